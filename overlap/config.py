@@ -1,0 +1,246 @@
+"""Every setting, with its default and its range. `config_file` reads them from YAML."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+import torch
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from overlap.errors import ConfigError
+
+MAX_CHUNKS = 64
+MAX_EXPERTS = 4096
+MAX_RANKS = 1024
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_SPELLINGS = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float": "fp32",
+    "false": "off",  # what YAML 1.1 tools make of `off`
+}
+
+
+def _word(value: Any) -> Any:
+    if not isinstance(value, str | bool | torch.dtype):
+        return value
+    word = str(value).strip().lower().removeprefix("torch.")
+    return _SPELLINGS.get(word, word)
+
+
+def _whole(value: Any) -> Any:
+    """Accepts `1e3`. Refuses `True`, which Python takes for 1."""
+    if isinstance(value, bool):
+        return str(value)
+    if isinstance(value, str) and "e" in value.lower():
+        try:
+            return float(value)
+        except ValueError:
+            return value
+    return value
+
+
+def _several(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Word = BeforeValidator(_word)
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Whole, Field(ge=1)]
+
+
+class Section(BaseModel):
+    """A part of the config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Check `values`. Raises a `SettingError` for the first that is wrong."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise _explain(cls, error.errors()[0]) from None
+
+
+class RuntimeConfig(Section):
+    """The `runtime:` section, and the keywords of `Runtime`."""
+
+    comm_sms: Annotated[Whole, Field(ge=0)] = 20
+    partition: Annotated[Literal["green", "cap", "off"], Word] = "green"
+    transport: Annotated[Literal["auto", "peer", "host", "collective"], Word] = "auto"
+    schedule: Annotated[Literal["pipeline", "serial"], Word] = "pipeline"
+    chunks: Annotated[Count, Field(le=MAX_CHUNKS)] = 4
+    bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
+    mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
+    kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
+    expert_grads: Annotated[Literal["mean", "sum"], Word] = "mean"
+    timeout: Annotated[float, Field(gt=0)] = 300.0
+    device: str = "auto"
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _known_device(cls, value: Any) -> str:
+        name = str(value).strip().lower()
+        kind, colon, index = name.partition(":")
+        if name not in ("auto", "cpu") and (kind != "cuda" or (colon and not index.isdigit())):
+            raise ValueError("must be auto, cpu, cuda or cuda:N")
+        return name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.comm_sms == 0 and self.partition != "off":
+            raise _Conflict(
+                "comm_sms",
+                "must be from 1 to two fewer than the GPU's SMs. To reserve none, use "
+                "partition: off",
+            )
+        if self.mirror and self.transport == "collective":
+            raise _Conflict("transport", "a mirror needs host or peer")
+        return self
+
+
+class ModelConfig(Section):
+    """The `model:` section: the MoE layer, and the transformer that `overlap train` puts it in."""
+
+    hidden_size: Count = 128
+    intermediate_size: Count = 128
+    num_experts: Annotated[Count, Field(le=MAX_EXPERTS)] = 8
+    top_k: Count = 2
+    layers: Count = 2
+    #: By default, as many as give each 64 channels.
+    heads: Count | None = None
+    #: `auto` is bf16 on a GPU and fp32 on a CPU.
+    dtype: Annotated[Literal["auto", "bf16", "fp16", "fp32"], Word] = "auto"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_k > self.num_experts:
+            raise _Conflict("top_k", f"must be at most num_experts, {self.num_experts}")
+        if self.heads and self.hidden_size % self.heads:
+            raise _Conflict("heads", f"must divide hidden_size, {self.hidden_size}")
+        return self
+
+    def torch_dtype(self, device: torch.device) -> torch.dtype:
+        """The dtype that the maths runs in."""
+        return DTYPES.get(self.dtype, torch.bfloat16 if device.type == "cuda" else torch.float32)
+
+
+class TrainConfig(Section):
+    """The `train:` section."""
+
+    steps: Count = 50
+    global_batch: Count = 8
+    seq_len: Count = 128
+    lr: Annotated[float, Field(gt=0)] = 3e-3
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    text: str | None = None
+
+
+Table = Annotated[Literal["step", "transfers", "lanes", "experts"], Word]
+Shape = Annotated[Literal["model", "dsv3", "qwen3", "mixtral", "fine"], Word]
+
+
+class BenchConfig(Section):
+    """The `bench:` section."""
+
+    tables: Annotated[tuple[Table, ...], BeforeValidator(_several), Field(min_length=1)] = (
+        "step",
+        "transfers",
+        "lanes",
+    )
+    tokens: Count = 8192
+    #: The shapes of the experts table.
+    shapes: Annotated[tuple[Shape, ...], BeforeValidator(_several)] = ("model",)
+    #: How many times more the busiest expert is picked than the idlest.
+    skew: Annotated[float, Field(ge=1)] = 1.0
+    rounds: Count = 7
+    #: How long each variant runs in each round.
+    seconds: Annotated[float, Field(ge=0)] = 0.15
+
+
+class Config(Section):
+    """A whole config file."""
+
+    model: ModelConfig = ModelConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    train: TrainConfig = TrainConfig()
+    bench: BenchConfig = BenchConfig()
+    #: Dotted keys with their values. `overlap bench` runs every combination.
+    sweep: dict[str, list[Any]] = {}
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with some dotted keys, such as `runtime.chunks`, changed."""
+        values = self.model_dump()
+        for key, value in changes.items():
+            section, _, name = key.partition(".")
+            values.setdefault(section, {})[name] = value
+        return self.parse(values)
+
+
+class SettingError(ConfigError):
+    """A wrong setting, with the path to its key."""
+
+    def __init__(self, path: tuple[str, ...], problem: str) -> None:
+        super().__init__(f"{'.'.join(path)}: {problem}")
+        self.path, self.problem = path, problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.problem)
+
+
+class _Conflict(ValueError):
+    """A value that is wrong only beside another."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice that `word` was most likely meant to be."""
+    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def _sections(root: type[Section]) -> dict[str, type[Section]]:
+    kinds = {name: field.annotation for name, field in root.model_fields.items()}
+    return {
+        name: kind
+        for name, kind in kinds.items()
+        if isinstance(kind, type) and not get_args(kind) and issubclass(kind, Section)
+    }
+
+
+def _explain(root: type[Section], error: Any) -> SettingError:
+    path = tuple(part for part in error["loc"] if isinstance(part, str))
+    value, context = error["input"], error.get("ctx", {})
+    cause = context.get("error")
+    if isinstance(cause, _Conflict):
+        return SettingError((*path, cause.key), str(cause))
+    if error["type"] == "extra_forbidden":
+        sections = _sections(root)
+        owner = sections[path[0]] if len(path) > 1 else root
+        homes = [name for name, kind in sections.items() if path[-1] in kind.model_fields]
+        meant = f"{homes[0]}.{path[-1]}" if homes else nearest(path[-1], owner.model_fields)
+        return SettingError(path, f"unknown key; did you mean {meant}?")
+    if error["type"] == "literal_error":
+        choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        meant = nearest(str(value), choices)
+        return SettingError(
+            path, f"{value!r} is not one of {', '.join(choices)}; did you mean {meant}?"
+        )
+    if error["type"] in ("model_type", "dict_type"):
+        return SettingError(path, f"must be a section of keys and values, not {value!r:.60}")
+    problem = str(cause) if cause else error["msg"].replace("Input should", "must")
+    return SettingError(path, f"{problem.split(', unable')[0]}, not {value!r:.60}")

@@ -1,0 +1,7 @@
+"""Compiling, caching and launching kernels."""
+
+from overlap.cuda.compiler import Source
+from overlap.cuda.kernel import ELEMENTS, address, launch, raise_if_stalled
+from overlap.cuda.stream import Stream
+
+__all__ = ["ELEMENTS", "Source", "Stream", "address", "launch", "raise_if_stalled"]

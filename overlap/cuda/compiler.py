@@ -1,0 +1,105 @@
+"""Compiles a kernel with NVRTC. Needs no GPU."""
+
+import ctypes
+import functools
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from overlap.cuda import driver
+from overlap.errors import DeviceError
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One variant of a kernel, which is a function of `(Args, Status)` in a `.cu` file."""
+
+    #: Relative to the package.
+    file: str
+    entry: str
+    #: The Python side of the file's `Args`. The compiler checks that the two agree.
+    arguments: type[ctypes.Structure]
+    defines: tuple[tuple[str, str | int], ...] = ()
+
+    def text(self) -> str:
+        """The file, followed by assertions on the layout of its `Args`."""
+        checks = [f"static_assert(sizeof(Args) == {ctypes.sizeof(self.arguments)});"]
+        for name, *_ in self.arguments._fields_:
+            field = getattr(self.arguments, name)
+            checks.append(f"static_assert(__INTADDR__(&((Args*)0)->{name}) == {field.offset});")
+            checks.append(f"static_assert(sizeof(Args::{name}) == {field.size});")
+        return "\n".join([(PACKAGE / self.file).read_text(), *checks])
+
+    def options(self, architecture: str) -> list[str]:
+        """The compiler's flags, less the include path, which does not change the result."""
+        return [
+            f"--gpu-architecture={architecture}",
+            "--std=c++20",
+            "--ptxas-options=-v",
+            *(f"-D{name}={value}" for name, value in self.defines),
+        ]
+
+    def fingerprint(self, architecture: str) -> str:
+        """A name that changes with the source, its headers, the flags and the compiler."""
+        version = _nvrtc("nvrtcVersion")
+        parts = [self.text(), _headers(), *self.options(architecture), str(version)]
+        return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Build:
+    """What the compiler made."""
+
+    cubin: bytes
+    ptx: str
+    log: str
+
+    @property
+    def local_bytes(self) -> int:
+        """Spilled registers and arrays that did not stay in registers."""
+        return sum(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", self.log)))
+
+
+@functools.cache
+def _headers() -> str:
+    return "".join(path.read_text() for path in sorted(PACKAGE.rglob("*.cuh")))
+
+
+def _nvrtc(name: str, *arguments: Any) -> list[Any]:
+    status, *results = getattr(driver.require("cuda.bindings.nvrtc"), name)(*arguments)
+    if status != 0:
+        raise DeviceError(f"{name} failed with {status.name}")
+    return results
+
+
+def _read(program: Any, what: str) -> bytes:
+    (size,) = _nvrtc(f"nvrtcGet{what}Size", program)
+    content = bytearray(size)
+    _nvrtc(f"nvrtcGet{what}", program, content)
+    return bytes(content)
+
+
+def _read_text(program: Any, what: str) -> str:
+    return _read(program, what).rstrip(b"\0").decode()
+
+
+def build(source: Source, architecture: str) -> Build:
+    """Compile `source` for an architecture such as `sm_90a`."""
+    options = [option.encode() for option in (*source.options(architecture), f"-I{PACKAGE}")]
+    text, name = source.text().encode(), source.file.encode()
+    (program,) = _nvrtc("nvrtcCreateProgram", text, name, 0, [], [])
+    try:
+        try:
+            _nvrtc("nvrtcCompileProgram", program, len(options), options)
+        except DeviceError as error:
+            log = _read_text(program, "ProgramLog")
+            raise DeviceError(f"cannot compile {source.file} for {architecture}:\n{log}") from error
+        return Build(
+            _read(program, "CUBIN"), _read_text(program, "PTX"), _read_text(program, "ProgramLog")
+        )
+    finally:
+        _nvrtc("nvrtcDestroyProgram", program)

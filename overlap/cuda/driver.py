@@ -1,0 +1,108 @@
+"""Checked access to the CUDA driver. Its packages are optional, so they load on first use."""
+
+import ctypes
+import functools
+import importlib
+import importlib.metadata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from overlap.errors import DeviceError
+
+
+def _extra() -> str:
+    return "cu" + (torch.version.cuda or "13").split(".")[0]
+
+
+@functools.cache
+def require(name: str) -> Any:
+    """Import a module that the CUDA extra brings, or say how to install it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise DeviceError(
+            f'the GPU path needs {name}: pip install "moe-overlap[{_extra()}]"'
+        ) from error
+
+
+def check_extra() -> None:
+    """Refuse packages that were built for another CUDA than torch's."""
+    other = {"cu12": "13", "cu13": "12"}.get(_extra())
+    for package in (f"nvidia-nccl-cu{other}", f"cupy-cuda{other}x"):
+        try:
+            importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        raise DeviceError(
+            f"torch is built for CUDA {torch.version.cuda}, but {package} is installed and "
+            f"overwrites its twin's files: pip uninstall {package} && "
+            f'pip install --force-reinstall "moe-overlap[{_extra()}]"'
+        )
+    require("cupy")
+
+
+def api() -> Any:
+    """The driver's bindings, for their types and constants."""
+    return require("cuda.bindings.driver")
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Call a driver function. Returns its one result, or a list if it has none or several."""
+    status, *results = getattr(api(), name)(*arguments)
+    if status != 0:
+        raise DeviceError(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def handle(device: torch.device) -> Any:
+    """The driver's name for a device."""
+    call("cuInit", 0)
+    return call("cuDeviceGet", device.index)
+
+
+@functools.cache
+def _primary_context(device: torch.device) -> Any:
+    return call("cuDevicePrimaryCtxRetain", handle(device))
+
+
+@contextmanager
+def context(device: torch.device) -> Iterator[None]:
+    """Make the device's context current. Autograd's threads may have none, or another GPU's."""
+    if device.type != "cuda":
+        yield
+        return
+    call("cuCtxPushCurrent", _primary_context(device))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+@functools.cache
+def sm_count(device: torch.device) -> int:
+    """How many SMs the device has; 0 for a CPU."""
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.cache
+def architecture(device: torch.device) -> str:
+    """The compiler's name for the device, with Hopper's own instructions switched on."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+
+
+def to_bytes(opaque: Any, size: int) -> bytes:
+    """The content of one of the driver's opaque structs."""
+    return ctypes.string_at(opaque.getPtr(), size)
+
+
+def from_bytes(kind: str, content: bytes) -> Any:
+    """The reverse of `to_bytes`."""
+    opaque = getattr(api(), kind)()
+    ctypes.memmove(opaque.getPtr(), content, len(content))
+    return opaque

@@ -1,0 +1,54 @@
+"""A place to queue work."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from overlap.cuda import driver
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A CUDA stream with the number of SMs that its kernels may fill.
+
+    On a CPU there is no queue: work is done when it is issued.
+    """
+
+    device: torch.device
+    queue: torch.cuda.Stream | None = None
+    sms: int = 0
+    #: A byte for each `%smid`, which our kernels set when they run there.
+    visited: torch.Tensor | None = None
+
+    @classmethod
+    def current(cls, device: torch.device) -> Self:
+        """The caller's stream, with the whole GPU."""
+        if device.type != "cuda":
+            return cls(device)
+        return cls(device, torch.cuda.current_stream(device), driver.sm_count(device))
+
+    @property
+    def handle(self) -> int:
+        """The driver's name for the stream."""
+        assert self.queue is not None
+        return self.queue.cuda_stream
+
+    def use(self) -> AbstractContextManager[Any]:
+        """Send PyTorch's own operations to this stream."""
+        return nullcontext() if self.queue is None else torch.cuda.stream(self.queue)
+
+    def record(self) -> torch.cuda.Event | None:
+        """Mark all that is queued so far."""
+        return None if self.queue is None else self.queue.record_event()
+
+    def wait(self, event: torch.cuda.Event | None) -> None:
+        """Hold later work back until the mark is reached."""
+        if self.queue is not None and event is not None:
+            self.queue.wait_event(event)
+
+    def synchronize(self) -> None:
+        """Block the host until the queue is empty."""
+        if self.queue is not None:
+            self.queue.synchronize()

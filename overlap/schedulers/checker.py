@@ -1,0 +1,56 @@
+"""Proves a schedule free of deadlock and of races on its buffers."""
+
+from overlap.errors import ConfigError
+from overlap.schedulers.schedule import Phase, Schedule, Step
+
+Buffer = tuple[str, int | None]
+
+_EXCHANGES = (Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE)
+
+
+def _reads(step: Step, chunks: int) -> set[Buffer]:
+    if step.phase is Phase.WEIGHT_GRADS:
+        return {(name, chunk) for name in ("rows", "results") for chunk in range(chunks)}
+    name = {Phase.EXPERTS: "rows", Phase.COMBINE: "results"}.get(step.phase)
+    return set() if name is None else {(name, step.chunk)}
+
+
+def _writes(step: Step) -> set[Buffer]:
+    if step.phase is Phase.EXPERTS:
+        # All chunks use the same scratch memory.
+        return {("results", step.chunk), ("scratch", None)}
+    return {("rows", step.chunk)} if step.phase is Phase.DISPATCH else set()
+
+
+def check(schedule: Schedule) -> Schedule:
+    """Return `schedule`, or raise with what is wrong with it.
+
+    A step may wait only for steps that are issued before it, and each phase takes its chunks in
+    order, as the ranks' counters do. So every rank can run the steps one by one: there is no
+    deadlock. Each buffer must be written before it is read, and steps that share one are ordered.
+    """
+    chunks = sum(step.phase is Phase.DISPATCH for step in schedule)
+    for phase in _EXCHANGES:
+        order = [step.chunk for step in schedule if step.phase is phase]
+        if order != list(range(chunks)):
+            raise ConfigError(f"the {phase.value} steps take chunks {order}, not 0 to {chunks - 1}")
+
+    finished_before: list[set[int]] = []
+    writer: dict[Buffer, int] = {}
+    for position, step in enumerate(schedule):
+        if any(not 0 <= other < position for other in step.after):
+            raise ConfigError(f"deadlock: {step} waits for a step that is not issued before it")
+        same_lane = [other for other in range(position) if schedule[other].lane is step.lane]
+        direct = {*step.after, *same_lane[-1:]}
+        finished = direct.union(*(finished_before[other] for other in direct))
+        finished_before.append(finished)
+
+        for buffer in sorted(_reads(step, chunks), key=str):
+            if writer.get(buffer) not in finished:
+                raise ConfigError(f"{step} may read the {buffer[0]} before they are written")
+        for buffer in _writes(step):
+            if buffer in writer and writer[buffer] not in finished:
+                user = schedule[writer[buffer]]
+                raise ConfigError(f"{step} may reuse the {buffer[0]} while {user} still runs")
+            writer[buffer] = position
+    return schedule

@@ -1,0 +1,33 @@
+"""A schedule is data: steps in the order in which they are issued, with their dependencies."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from overlap.sm_partition import Lane
+
+
+class Phase(Enum):
+    """The kinds of work. A backward pass has the same three as a forward one, and a fourth."""
+
+    DISPATCH = "dispatch"
+    EXPERTS = "experts"
+    COMBINE = "combine"
+    WEIGHT_GRADS = "weight gradients"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A phase of one chunk. Steps of one lane run in their order, so `after` names only others."""
+
+    lane: Lane
+    phase: Phase
+    #: The weight gradients cover all the chunks and have none.
+    chunk: int | None
+    #: Positions in the schedule.
+    after: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return self.phase.value + ("" if self.chunk is None else f" {self.chunk}")
+
+
+Schedule = tuple[Step, ...]

@@ -1,0 +1,125 @@
+"""Turns an SM budget into lanes."""
+
+import functools
+import os
+import warnings
+from dataclasses import replace
+
+import torch
+
+from overlap.cuda import Stream, driver
+from overlap.errors import ConfigError
+from overlap.sm_partition import green
+from overlap.sm_partition.lanes import Lane, Lanes
+
+#: One SM to send and one to receive; one cluster of two to compute.
+_LEAST_SMS = 2
+_MOST_SM_IDS = 1024
+
+
+def granted_sms(asked: int, total: int) -> int:
+    """The budget rounded up to whole pairs of SMs."""
+    most = (total - _LEAST_SMS) // 2 * 2
+    if not 1 <= asked <= most:
+        raise ConfigError(
+            f"comm_sms is {asked}, but on this GPU of {total} SMs it must be from 1 to {most}. "
+            "To reserve none, use partition: off"
+        )
+    return asked + asked % 2
+
+
+# Streams are kept for the life of the process, so runtimes with the same budget share them.
+@functools.cache
+def _green_streams(device: torch.device, comm_sms: int) -> list[Stream]:
+    comm, rest = green.split(device, 1, comm_sms)
+    if not comm or rest.sm.smCount < _LEAST_SMS:
+        raise ConfigError(f"the driver cannot split {comm_sms} SMs off {device}: ask for fewer")
+    return [*green.streams(device, [rest], 1), *green.streams(device, comm, 2)]
+
+
+@functools.cache
+def _plain_queues(device: torch.device) -> list[torch.cuda.Stream]:
+    """Where the lanes compete for an SM, the comm lane goes first."""
+    return [torch.cuda.Stream(device, priority=priority) for priority in (0, -1, -1)]
+
+
+def _plain_streams(device: torch.device, comm_sms: int, compute_sms: int) -> list[Stream]:
+    sizes = (compute_sms, comm_sms, comm_sms)
+    return [Stream(device, *pair) for pair in zip(_plain_queues(device), sizes, strict=True)]
+
+
+class Partition:
+    """How the GPU is divided.
+
+    `green` gives each lane SMs of its own. `cap` only limits the lanes' grids, on plain streams.
+    `off` lets both use the whole GPU. On a CPU the lanes exist, but the budget has no effect.
+    """
+
+    def __init__(self, device: torch.device, mode: str, comm_sms: int) -> None:
+        self.mode, self.asked_sms = mode, comm_sms
+        self._device, total = device, driver.sm_count(device)
+        self._visited: dict[Lane, torch.Tensor] = {}
+        if device.type != "cuda":
+            self.lanes = self.whole = Lanes.inline(device)
+            return
+
+        #: Both lanes on all SMs, for schedules that run one thing at a time.
+        self.whole = Lanes.of(*_plain_streams(device, total, total))
+        if mode == "off":
+            streams = _plain_streams(device, total, total)
+        elif mode == "cap":
+            granted = granted_sms(comm_sms, total)
+            streams = _plain_streams(device, granted, total - granted)
+        else:
+            streams = _green_streams(device, granted_sms(comm_sms, total))
+        self._visited = {
+            lane: torch.zeros(_MOST_SM_IDS, dtype=torch.uint8, device=device) for lane in Lane
+        }
+        lanes = (Lane.COMPUTE, Lane.COMM, Lane.COMM)
+        self.lanes = Lanes.of(
+            *(
+                replace(stream, visited=self._visited[lane])
+                for stream, lane in zip(streams, lanes, strict=True)
+            )
+        )
+        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+            warnings.warn(
+                "CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams in one hardware queue, so little "
+                "will overlap. Unset it",
+                stacklevel=3,
+            )
+
+    @property
+    def comm_sms(self) -> int:
+        """The SMs that the comm lane was granted."""
+        return self.lanes.comm.sms
+
+    @property
+    def compute_sms(self) -> int:
+        """The SMs that the compute lane was granted."""
+        return self.lanes.compute.sms
+
+    def sms_used(self) -> dict[str, set[int]]:
+        """For `comm` and `compute`, the `%smid` of every SM that our kernels have run on."""
+        self.synchronize()
+        return {
+            lane.value: set(visited.nonzero().flatten().tolist())
+            for lane, visited in self._visited.items()
+        }
+
+    def synchronize(self) -> None:
+        """Block the host until the lanes are idle."""
+        for lanes in (self.lanes, self.whole):
+            for lane in Lane:
+                for stream in lanes.streams(lane):
+                    stream.synchronize()
+
+    def __str__(self) -> str:
+        if self._device.type != "cuda":
+            return "no partition (SM budgets have no effect on a CPU)"
+        if self.mode == "off":
+            return f"no partition: both lanes use all {self.compute_sms} SMs"
+        return (
+            f"{self.mode} partition: {self.comm_sms} comm + {self.compute_sms} compute SMs "
+            f"({self.asked_sms} asked)"
+        )
