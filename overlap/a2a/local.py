@@ -1,0 +1,64 @@
+"""A single rank. The tokens are the rows and nothing moves, unless some have no pick at all."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from overlap.a2a.ops import OPEN, Places
+from overlap.a2a.plan import Counts, Plan
+from overlap.a2a.rows import Format, Rows
+from overlap.a2a.tag import Tag
+from overlap.a2a.transport import Combine, Dispatch, Transport
+from overlap.cuda import Stream
+from overlap.sm_partition import Lanes
+
+
+class LocalTransport(Transport):
+    """Plans to check the ids and to count the picks."""
+
+    name = "local"
+    pieces = 16
+
+    def _share_reports(
+        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
+    ) -> Counts:
+        with stream.use():
+            return self._report(ids, routes, bounds, tag, stream).cpu().numpy()[None]
+
+    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
+        return _Dispatch(self, plan, lanes, tokens)
+
+    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
+        return _Combine(self, plan, lanes, row)
+
+
+class _Dispatch(Dispatch):
+    def __init__(self, transport: Transport, plan: Plan, lanes: Lanes, tokens: Rows) -> None:
+        super().__init__(transport, plan, lanes, tokens)
+        if plan.rows < plan.tokens:
+            self.rows = Format.of(tokens, plan.top_k).empty(plan.rows, transport.device)
+        else:
+            self.rows = tokens if tokens.ids is None else replace(tokens, ids=tokens.ids.int())
+
+    def send(self, chunk: int) -> None:
+        pass
+
+    def collect(self, chunk: int) -> None:
+        if self.rows.x is not self.tokens.x:
+            super().collect(chunk)
+
+
+class _Combine(Combine):
+    def __init__(self, transport: Transport, plan: Plan, lanes: Lanes, row: Format) -> None:
+        super().__init__(plan, lanes)
+        self._ops = transport.ops
+        self.rows = self.result = row.empty(plan.tokens, transport.device)
+        if plan.rows < plan.tokens:
+            self.rows = row.empty(plan.rows, transport.device)
+
+    def receive(self, chunk: int) -> None:
+        if self.rows is self.result:
+            return
+        for piece in self.plan.chunks[chunk].pieces:
+            out, routes = self.result[piece.tokens], self.plan.routes[piece.tokens]
+            self._ops.combine(self.lanes.comm, OPEN, out, routes, Places([self.rows], piece.first))

@@ -1,0 +1,95 @@
+"""What the kernels and their twins have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from overlap.a2a.rows import Rows
+from overlap.cuda import Stream
+
+Flags = NDArray[np.uint32]
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    """The flags that an operation reads first and raises last. See `gate.cuh`."""
+
+    awaited: Flags | None = None
+    failed: Flags | None = None
+    raised: Flags | None = None
+    blocks_done: Tensor | None = None
+    round: int = 0
+
+
+#: For work that involves no other rank.
+OPEN = Gate()
+
+
+@dataclass(frozen=True, slots=True)
+class Places:
+    """For each rank, the rows that hold a piece's slots, and which of them is slot 0."""
+
+    rows: Sequence[Rows | None]
+    first: Sequence[int]
+
+
+class Ops(Protocol):
+    """`in_flight` bounds the bytes that are on the link at once; 0 leaves them unbounded."""
+
+    name: str
+
+    @property
+    def dtypes(self) -> Sequence[torch.dtype]:
+        """The element types that it can sum."""
+
+    def plan(
+        self,
+        stream: Stream,
+        gate: Gate,
+        ids: Tensor,
+        routes: Tensor,
+        reports: Tensor,
+        bounds: list[int],
+        ranks: int,
+    ) -> None:
+        """Fill `routes`, and a row of `reports` for each piece between `bounds`."""
+
+    def dispatch(
+        self,
+        stream: Stream,
+        gate: Gate,
+        tokens: Rows,
+        routes: Tensor,
+        targets: Places,
+        experts_per_rank: int,
+        in_flight: int = 0,
+    ) -> None:
+        """Store each token in its slots, leaving out the ranks that have no target."""
+
+    def copy(
+        self,
+        stream: Stream,
+        gate: Gate,
+        source: Rows,
+        target: Rows,
+        *,
+        reads_in_flight: int = 0,
+        writes_in_flight: int = 0,
+    ) -> None:
+        """Copy a run of rows."""
+
+    def combine(
+        self,
+        stream: Stream,
+        gate: Gate,
+        out: Rows,
+        routes: Tensor,
+        sources: Places,
+        in_flight: int = 0,
+    ) -> None:
+        """Sum each token's slots, in rank order."""

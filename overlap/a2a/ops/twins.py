@@ -1,0 +1,133 @@
+"""The operations in plain PyTorch: the CPU path, the fallback, and the kernels' test oracle."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from overlap.a2a.ops.base import Gate, Places
+from overlap.a2a.plan import BAD_ID, HEADER, TOKENS
+from overlap.a2a.rows import Rows
+from overlap.a2a.tag import DTYPES
+from overlap.cuda import Stream
+
+
+def _healthy(gate: Gate) -> bool:
+    return gate.failed is None or not gate.failed.any()
+
+
+def _leave(gate: Gate) -> None:
+    if gate.raised is not None:
+        gate.raised[0] = gate.round
+
+
+def _poison(rows: Rows) -> None:
+    for part in rows.tensors():
+        part.fill_(torch.nan if part.is_floating_point() else -1)
+
+
+def _slots(routes: Tensor, rank: int, first: int) -> tuple[Tensor, Tensor]:
+    """The tokens that go to `rank`, and their rows there."""
+    tokens, entries = (routes[..., 0] == rank).nonzero(as_tuple=True)
+    return tokens, routes[tokens, entries, 1].long() + first
+
+
+class Twins:
+    """Implements `Ops`. On a GPU it waits for the device often."""
+
+    name = "torch"
+    dtypes = DTYPES
+
+    def plan(
+        self,
+        stream: Stream,
+        gate: Gate,
+        ids: Tensor,
+        routes: Tensor,
+        reports: Tensor,
+        bounds: list[int],
+        ranks: int,
+    ) -> None:
+        experts = reports.shape[1] - HEADER - ranks
+        with stream.use():
+            for report, (start, stop) in zip(reports, pairwise(bounds), strict=True):
+                picks = ids[start:stop]
+                real = (picks >= 0) & (picks < experts)
+                goes = picks.new_zeros((stop - start, ranks + 1))
+                goes.scatter_(1, torch.where(real, picks // (experts // ranks), ranks), 1)
+                goes = goes[:, :ranks]
+                order = goes.argsort(dim=1, descending=True, stable=True)[:, : routes.shape[1]]
+                route = torch.stack([order, (goes.cumsum(0) - 1).gather(1, order)], dim=2)
+                routes[start:stop] = route.masked_fill(goes.gather(1, order)[..., None] == 0, -1)
+
+                bad = picks[~real & (picks != -1)]
+                report[TOKENS] = stop - start
+                report[BAD_ID] = bad[0] if len(bad) else 0
+                report[HEADER : HEADER + ranks] = goes.sum(0)
+                report[HEADER + ranks :] = picks[real].bincount(minlength=experts)
+        _leave(gate)
+
+    def dispatch(
+        self,
+        stream: Stream,
+        gate: Gate,
+        tokens: Rows,
+        routes: Tensor,
+        targets: Places,
+        experts_per_rank: int,
+        in_flight: int = 0,
+    ) -> None:
+        with stream.use():
+            for rank, target in enumerate(targets.rows):
+                if target is None or not _healthy(gate):
+                    continue
+                chosen, slots = _slots(routes, rank, targets.first[rank])
+                sent = tokens[chosen]
+                target.x[slots] = sent.x
+                if sent.ids is not None and sent.weights is not None:
+                    assert target.ids is not None and target.weights is not None
+                    local = sent.ids - rank * experts_per_rank
+                    theirs = (local >= 0) & (local < experts_per_rank)
+                    target.ids[slots] = torch.where(theirs, local, -1).int()
+                    target.weights[slots] = torch.where(theirs, sent.weights, 0)
+        _leave(gate)
+
+    def copy(
+        self,
+        stream: Stream,
+        gate: Gate,
+        source: Rows,
+        target: Rows,
+        *,
+        reads_in_flight: int = 0,
+        writes_in_flight: int = 0,
+    ) -> None:
+        with stream.use():
+            for to, part in zip(target.tensors(), source.tensors(), strict=True):
+                to.copy_(part)
+            if not _healthy(gate):
+                _poison(target)
+        _leave(gate)
+
+    def combine(
+        self,
+        stream: Stream,
+        gate: Gate,
+        out: Rows,
+        routes: Tensor,
+        sources: Places,
+        in_flight: int = 0,
+    ) -> None:
+        with stream.use():
+            wide = torch.promote_types(out.x.dtype, torch.float32)
+            totals = [torch.zeros_like(part, dtype=wide) for part in out.tensors()]
+            for rank, source in enumerate(sources.rows):
+                assert source is not None
+                chosen, slots = _slots(routes, rank, sources.first[rank])
+                for total, part in zip(totals, source[slots].tensors(), strict=True):
+                    total[chosen] += part
+            for part, total in zip(out.tensors(), totals, strict=True):
+                part.copy_(total)
+            if not _healthy(gate):
+                _poison(out)
+        _leave(gate)

@@ -1,0 +1,310 @@
+"""Our kernels move the rows, through memory that the ranks of a node share.
+
+Each rank has an inbox, which the others push a dispatch into, and an outbox, which they pull a
+combine from. Both are laid out like the rows that the rank receives in a call, so no chunk waits
+for another. A pass begins once every rank has released the last pass of its kind.
+
+With `peer` the boxes are GPU memory, which the compute lane reads and writes itself. With `host`
+they are pinned host memory, and the comm lane carries the rows across the link a second time.
+"""
+
+import time
+
+import torch
+from torch import Tensor
+
+from overlap.a2a.control import Control, Flag
+from overlap.a2a.group import Group
+from overlap.a2a.memory import DeviceMemory, HostMemory, SharedMemory
+from overlap.a2a.ops import OPEN, Gate, Ops, Places
+from overlap.a2a.plan import Counts, Plan, report_width
+from overlap.a2a.rows import Format, Rows
+from overlap.a2a.tag import Tag
+from overlap.a2a.transport import Combine, Dispatch, Transport
+from overlap.a2a.watchdog import Watchdog
+from overlap.cuda import Stream
+from overlap.errors import DeviceError, ExchangeError
+from overlap.sm_partition import Lanes
+
+#: What keeps PCIe 5 x16 busy. More would queue up and slow the GEMMs.
+HOST_BYTES_IN_FLIGHT = 112 * 1024
+#: A read is a round trip, so it takes more bytes in flight to reach the same rate.
+READS_PER_WRITE = 2
+_HOST_PIECES = 16
+_FIRST_BOX_BYTES = 2**20
+_HEADROOM = 1.25
+_CLOSING_SECONDS = 2.0
+
+
+class SharedTransport(Transport):
+    """`peer` or `host`. With more `ranks` than the group has, this rank mirrors them all."""
+
+    def __init__(
+        self,
+        name: str,
+        ops: Ops,
+        device: torch.device,
+        group: Group,
+        ranks: int,
+        bytes_in_flight: int | None,
+    ) -> None:
+        super().__init__(ops, device, group.rank, ranks)
+        self.name, self._group = name, group
+        #: Whether rows stop half way, in host memory.
+        self.staged = name == "host"
+        self.pieces = _HOST_PIECES if self.staged else 1
+        default = HOST_BYTES_IN_FLIGHT if self.staged else 0
+        self.writes_in_flight = default if bytes_in_flight is None else bytes_in_flight
+        self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
+        self._memory: SharedMemory | None = None
+        self._box_bytes = 0
+        self._views: dict[tuple[int, Format], list[Rows]] = {}
+
+        self.control = Control(group, device, ranks)
+        self._watchdog = Watchdog(self.control, group.timeout)
+        try:
+            self._allocate(_FIRST_BOX_BYTES)
+            self._verify()
+        except BaseException:
+            self.close()
+            raise
+
+    def _allocate(self, box_bytes: int) -> None:
+        on_device = self.device.type == "cuda" and not self.staged
+        kind = DeviceMemory if on_device else HostMemory
+        self._memory = kind(self._group, self.device, 2 * box_bytes)
+        self._box_bytes = box_bytes
+
+    def _boxes(self, which: int, row: Format) -> list[Rows]:
+        if (which, row) not in self._views:
+            assert self._memory is not None
+            boxes = [row.view(block.chunk(2)[which]) for block in self._memory.blocks]
+            self._views[which, row] = boxes * (self.ranks // len(boxes))
+        return self._views[which, row]
+
+    def _verify(self) -> None:
+        """Have every rank write to every inbox, then read all of them.
+
+        Some machines report peer access and then lose the data.
+        """
+        size, row = self._group.size, Format(torch.float32, 256, 1)
+        inboxes, stream = self._boxes(0, row)[:size], Stream.current(self.device)
+        payloads = torch.arange(1, size * size * 256 + 1, dtype=row.dtype, device=self.device)
+        payloads = payloads.view(size, size, 256)  # [owner, writer]
+        mine = slice(self.rank, self.rank + 1)
+
+        def write() -> None:
+            for inbox, payload in zip(inboxes, payloads, strict=True):
+                self.ops.copy(stream, OPEN, Rows(payload[mine]), inbox[mine])
+            stream.synchronize()
+
+        def read() -> None:
+            for owner, inbox in enumerate(inboxes):
+                seen = row.empty(size, self.device)
+                self.ops.copy(stream, OPEN, inbox[:size], seen)
+                if not torch.equal(seen.x, payloads[owner]):
+                    raise DeviceError(f"the test payload in rank {owner}'s buffer is corrupt")
+
+        self._group.attempt(write, "write to the other ranks")
+        self._group.attempt(read, "read from the other ranks")
+
+    def _wait_for_release(self) -> None:
+        """Block until no rank uses the boxes any more."""
+        for flag in (Flag.COLLECTED, Flag.PULLED):
+            self.control.poll(flag, self.control.issued[flag])
+
+    def _begin(self, plan: Plan, row: Format, tag: Tag) -> None:
+        """Announce a pass and make room for it. All ranks come to the same decision."""
+        self.control.announce(tag)
+        self.raise_if_failed()
+        needed = row.buffer_bytes(plan.most_rows)
+        if needed <= self._box_bytes:
+            return
+        assert self._memory is not None
+        self._wait_for_release()
+        self.raise_if_failed()
+        self._views.clear()
+        self._group.attempt(self._memory.unmap, "give up its buffers")
+        self._memory.free()
+        self._allocate(-(-int(needed * _HEADROOM) // _FIRST_BOX_BYTES) * _FIRST_BOX_BYTES)
+
+    def _share_reports(
+        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
+    ) -> Counts:
+        self.control.announce(tag)
+        self.raise_if_failed()
+        gate = self.control.gate(tag, Flag.PLANNED)
+        width = report_width(self.ranks, tag.experts)
+        reports = self.control.reports(gate.round, len(bounds) - 1, width)
+        self.ops.plan(stream, gate, ids, routes, reports[self.rank], bounds, self.ranks)
+        stream.synchronize()
+        self.control.poll(Flag.PLANNED, gate.round)
+        self.raise_if_failed()
+        return reports.numpy().copy()
+
+    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
+        row = Format.of(tokens, plan.top_k)
+        self._begin(plan, row, tag)
+        return _Dispatch(self, plan, lanes, tokens, tag, self._boxes(0, row))
+
+    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
+        self._begin(plan, row, tag)
+        return _Combine(self, plan, lanes, row, tag, self._boxes(1, row))
+
+    def fail(self, message: str) -> None:
+        self.control.fail(message)
+
+    def raise_if_failed(self) -> None:
+        if (failure := self.control.failure()) is not None:
+            raise ExchangeError(failure)
+
+    def close(self) -> None:
+        control = self.control
+        self._views.clear()
+        if self._memory is not None:
+            self._memory.unmap()
+        control.flags[Flag.CLOSED, self.rank] = 1
+        if isinstance(self._memory, DeviceMemory):
+            # The driver forbids freeing what another process has mapped. If one is slow to let
+            # go, the block stays until this process ends.
+            self._wait_for_release()
+            deadline = time.monotonic() + _CLOSING_SECONDS
+            while not control.flags[Flag.CLOSED].all() and time.monotonic() < deadline:
+                time.sleep(1e-3)
+            if control.flags[Flag.CLOSED].all():
+                self._memory.free()
+        elif self._memory is not None:
+            self._memory.free()
+        self._watchdog.stop()
+        control.memory.unmap()
+        control.memory.free()
+
+
+class _Handshake:
+    """One pass over a box: a rank raises `filled` for each piece, and then `emptied`."""
+
+    def __init__(self, control: Control, tag: Tag, filled: Flag, emptied: Flag) -> None:
+        self._control, self._tag, self._filled, self._emptied = control, tag, filled, emptied
+        self._last_pass: int | None = control.issued[filled]
+
+    def wait_until_free(self, stream: Stream) -> None:
+        if self._last_pass is not None:
+            self._control.wait(stream, self._emptied, self._last_pass)
+            self._last_pass = None
+
+    def fill(self, stream: Stream) -> Gate:
+        self.wait_until_free(stream)
+        return self._control.gate(self._tag, self._filled, self._emptied)
+
+    def empty(self, stream: Stream) -> Gate:
+        gate = self._control.gate(self._tag, self._emptied, self._filled)
+        self._control.wait(stream, self._filled, gate.round)
+        return gate
+
+
+class _Dispatch(Dispatch):
+    transport: SharedTransport
+
+    def __init__(
+        self,
+        transport: SharedTransport,
+        plan: Plan,
+        lanes: Lanes,
+        tokens: Rows,
+        tag: Tag,
+        inboxes: list[Rows],
+    ) -> None:
+        super().__init__(transport, plan, lanes, tokens)
+        self.rows = Format.of(tokens, plan.top_k).empty(plan.rows, transport.device)
+        self._inbox = inboxes[transport.rank]
+        self._others = _with_own(inboxes, transport.rank, None)
+        self._handshake = _Handshake(transport.control, tag, Flag.SENT, Flag.COLLECTED)
+
+    def send(self, chunk: int) -> None:
+        stream = self.lanes.send if self.transport.staged else self.lanes.comm
+        for piece in self.plan.chunks[chunk].pieces:
+            self.transport.ops.dispatch(
+                stream,
+                self._handshake.fill(stream),
+                self.tokens[piece.tokens],
+                self.plan.routes[piece.tokens],
+                Places(self._others, piece.first),
+                self.plan.experts_per_rank,
+                self.transport.writes_in_flight,
+            )
+
+    def receive(self, chunk: int) -> None:
+        if self.transport.staged:
+            for piece in self.plan.chunks[chunk].pieces:
+                self._empty_inbox(piece.remote, self.lanes.receive, self.transport.reads_in_flight)
+
+    def collect(self, chunk: int) -> None:
+        super().collect(chunk)
+        if not self.transport.staged:
+            for piece in self.plan.chunks[chunk].pieces:
+                self._empty_inbox(piece.remote, self.lanes.compute, 0)
+
+    def discard(self, chunk: int) -> None:
+        if not self.transport.staged:
+            for _ in self.plan.chunks[chunk].pieces:
+                self._empty_inbox(slice(0, 0), self.lanes.compute, 0)
+
+    def _empty_inbox(self, rows: slice, stream: Stream, in_flight: int) -> None:
+        gate = self._handshake.empty(stream)
+        source, target = self._inbox[rows], self.rows[rows]
+        self.transport.ops.copy(stream, gate, source, target, reads_in_flight=in_flight)
+
+
+class _Combine(Combine):
+    def __init__(
+        self,
+        transport: SharedTransport,
+        plan: Plan,
+        lanes: Lanes,
+        row: Format,
+        tag: Tag,
+        outboxes: list[Rows],
+    ) -> None:
+        super().__init__(plan, lanes)
+        self._transport, self._outbox = transport, outboxes[transport.rank]
+        self.rows = row.empty(plan.rows, transport.device) if transport.staged else self._outbox
+        self.result = row.empty(plan.tokens, transport.device)
+        self._sources = _with_own(outboxes, transport.rank, self.rows)
+        self._handshake = _Handshake(transport.control, tag, Flag.OFFERED, Flag.PULLED)
+
+    def reserve(self, chunk: int) -> Rows:
+        if not self._transport.staged:
+            self._handshake.wait_until_free(self.lanes.compute)
+        return super().reserve(chunk)
+
+    def offer(self, chunk: int) -> None:
+        if not self._transport.staged:
+            # The rows are in place, so there is only the flag to release.
+            for _ in self.plan.chunks[chunk].pieces:
+                self._fill_outbox(slice(0, 0), self.lanes.compute)
+
+    def send(self, chunk: int) -> None:
+        if self._transport.staged:
+            for piece in self.plan.chunks[chunk].pieces:
+                self._fill_outbox(piece.remote, self.lanes.send)
+
+    def _fill_outbox(self, rows: slice, stream: Stream) -> None:
+        gate, in_flight = self._handshake.fill(stream), self._transport.writes_in_flight
+        source, target = self.rows[rows], self._outbox[rows]
+        self._transport.ops.copy(stream, gate, source, target, writes_in_flight=in_flight)
+
+    def receive(self, chunk: int) -> None:
+        stream = self.lanes.receive if self._transport.staged else self.lanes.comm
+        for piece in self.plan.chunks[chunk].pieces:
+            self._transport.ops.combine(
+                stream,
+                self._handshake.empty(stream),
+                self.result[piece.tokens],
+                self.plan.routes[piece.tokens],
+                Places(self._sources, piece.first),
+                self._transport.reads_in_flight,
+            )
+
+
+def _with_own(boxes: list[Rows], rank: int, own: Rows | None) -> list[Rows | None]:
+    return [own if other == rank else box for other, box in enumerate(boxes)]

@@ -1,0 +1,154 @@
+"""The interface that all transports share.
+
+Every method only queues work. Ranks call them in one order, and that order also works when each
+call runs to its end before the next: so no way of sharing hardware queues can deadlock.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from overlap.a2a import plan as planning
+from overlap.a2a.ops import OPEN, Ops, Places
+from overlap.a2a.plan import Counts, Plan
+from overlap.a2a.rows import Format, Rows
+from overlap.a2a.tag import Tag
+from overlap.cuda import Stream
+from overlap.errors import ExchangeError
+from overlap.sm_partition import Lanes
+
+#: Less than this is not worth a kernel launch of its own.
+_LEAST_PIECE_BYTES = 2**20
+
+
+class Dispatch(ABC):
+    """One pass of tokens to their experts' ranks. For each chunk: send, receive, collect."""
+
+    #: All that this rank receives, in memory that outlives the pass.
+    rows: Rows
+
+    def __init__(self, transport: "Transport", plan: Plan, lanes: Lanes, tokens: Rows) -> None:
+        self.transport, self.plan, self.lanes, self.tokens = transport, plan, lanes, tokens
+
+    @abstractmethod
+    def send(self, chunk: int) -> None:
+        """On the comm lane: push the rows to the other ranks."""
+
+    def receive(self, chunk: int) -> None:  # noqa: B027
+        """On the comm lane: fetch the rows, if they have stopped half way."""
+
+    def move(self, chunk: int) -> None:
+        """All of a chunk's work on the comm lane."""
+        self.send(chunk)
+        self.receive(chunk)
+
+    def discard(self, chunk: int) -> None:  # noqa: B027
+        """In place of `collect`, to measure the link alone: wait for the rows and drop them."""
+
+    def collect(self, chunk: int) -> None:
+        """On the compute lane: complete the chunk's `rows` with the rank's own."""
+        rank = self.transport.rank
+        only_here = [self.rows if other == rank else None for other in range(self.transport.ranks)]
+        for piece in self.plan.chunks[chunk].pieces:
+            if piece.sent[rank]:
+                self.transport.ops.dispatch(
+                    self.lanes.compute,
+                    OPEN,
+                    self.tokens[piece.tokens],
+                    self.plan.routes[piece.tokens],
+                    Places(only_here, piece.first),
+                    self.plan.experts_per_rank,
+                )
+
+
+class Combine(ABC):
+    """One pass of results back to their tokens. For each chunk: reserve, offer, send, receive."""
+
+    #: The results that this rank offers, a row for each that it received.
+    rows: Rows
+    #: The sums, a row for each token.
+    result: Rows
+
+    def __init__(self, plan: Plan, lanes: Lanes) -> None:
+        self.plan, self.lanes = plan, lanes
+
+    def reserve(self, chunk: int) -> Rows:
+        """On the compute lane: where to write the chunk's results."""
+        return self.rows[self.plan.chunks[chunk].rows]
+
+    def offer(self, chunk: int) -> None:  # noqa: B027
+        """On the compute lane: they are written."""
+
+    def send(self, chunk: int) -> None:  # noqa: B027
+        """On the comm lane: move them to where the other ranks can read them."""
+
+    @abstractmethod
+    def receive(self, chunk: int) -> None:
+        """On the comm lane: read and sum this rank's tokens' rows."""
+
+    def move(self, chunk: int) -> None:
+        """All of a chunk's work on the comm lane."""
+        self.send(chunk)
+        self.receive(chunk)
+
+
+class Transport(ABC):
+    """Moves rows between `ranks` ranks. Passes allocate on the stream that is current."""
+
+    name: str
+    #: How many pieces a call is cut into, if it has fewer chunks.
+    pieces = 1
+
+    def __init__(self, ops: Ops, device: torch.device, rank: int, ranks: int) -> None:
+        self.ops, self.device, self.rank, self.ranks = ops, device, rank, ranks
+        #: Why this transport was chosen.
+        self.reason = ""
+        self._failure: str | None = None
+
+    def plan(self, ids: Tensor, tag: Tag, row: Format, chunks: int, stream: Stream) -> Plan:
+        """Route int64 picks, [tokens, top_k]. This is a call's only wait on the host."""
+        tokens, top_k = ids.shape
+        least = -(-_LEAST_PIECE_BYTES // (row.hidden * row.dtype.itemsize))
+        bounds = planning.cut(tokens, chunks, max(1, self.pieces // chunks), least)
+        shape = (tokens, min(top_k, self.ranks), 2)
+        routes = torch.empty(shape, dtype=torch.int32, device=self.device)
+        reports = self._share_reports(ids, routes, bounds, tag, stream)
+        return planning.lay_out(
+            routes, reports, rank=self.rank, ranks=self.ranks, chunks=chunks, top_k=top_k
+        )
+
+    @abstractmethod
+    def _share_reports(
+        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
+    ) -> Counts:
+        """Fill `routes` and return every rank's reports."""
+
+    def _report(
+        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
+    ) -> Tensor:
+        """Fill `routes` and return this rank's reports, on the device."""
+        shape = (len(bounds) - 1, planning.report_width(self.ranks, tag.experts))
+        reports = torch.empty(shape, dtype=torch.int64, device=self.device)
+        self.ops.plan(stream, OPEN, ids, routes, reports, bounds, self.ranks)
+        return reports
+
+    @abstractmethod
+    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
+        """Begin a dispatch."""
+
+    @abstractmethod
+    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
+        """Begin a combine."""
+
+    def fail(self, message: str) -> None:
+        """Give up for good, and tell the other ranks if there is a way."""
+        self._failure = self._failure or message
+
+    def raise_if_failed(self) -> None:
+        """Raise the first failure that is known so far. Does not wait."""
+        if self._failure is not None:
+            raise ExchangeError(self._failure)
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the transport holds. The lanes are idle. Needs no other rank to take part."""
