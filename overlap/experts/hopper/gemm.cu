@@ -1,0 +1,89 @@
+// A grouped GEMM over the experts: one of the six products in problem.cuh.
+//
+// It is persistent, in clusters of two blocks. In each block, warpgroup 0 finds work and loads it,
+// and warpgroups 1 and 2 each multiply 64 rows of a 128 x 256 tile.
+//
+//   tile_posted   block 0's scheduler has written this block's next tile
+//   tile_taken    every reader in both blocks has copied it, so the next can be posted
+//   stage_loaded  the TMA's bytes and the gatherers' copies have landed
+//   stage_used    the tensor cores of both blocks have read the stage. Both, because a block's
+//                 TMA also writes into the other's stage
+//
+// Blocks wait only within their cluster, which the hardware makes resident together. Each tile is
+// summed by one block in a fixed order, so the result does not depend on who draws it.
+#include "experts/hopper/epilogue.cuh"
+#include "experts/hopper/loaders.cuh"
+
+constexpr int kThreads = 384, kMultiplyingWarps = 8;
+constexpr int kTileReaders = kMultiplyingWarps + 1 + (kGathers ? kGatherThreads / 32 : 0);
+
+DEVICE void multiply(const Args& args, Shared shared, const Status& status, int warp) {
+  const auto release = [&](int stage) {
+    if (lane_index() < 2) mbarrier_arrive_remote(in_block(shared.stage_used(stage), lane_index()));
+  };
+  Accumulators sums = {};
+  Epilogue epilogue(shared.panel(warp / 4), warp);
+  Ring ring;
+  TileReader tiles;
+  for (Tile tile; tiles.next(tile, shared, status);) {
+    int last_stage = 0;
+    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
+      const u64 a = describe(shared.a(ring.stage) + warp / 4 * kBoxBytes);
+      const u64 b = describe(shared.b(ring.stage));
+      mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < kBox / 16; ++i) {
+        wgmma(sums, a + i * kNextSlice<kAAlongK>, b + i * kNextSlice<kBAlongK>, step + i > 0);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0) release(last_stage);
+      last_stage = ring.stage;
+      if (epilogue.busy()) epilogue.write_slice(args);
+    }
+    wgmma_wait<0>();
+    settle(sums);
+    if (tile.steps > 0) release(last_stage);
+    while (epilogue.busy()) epilogue.write_slice(args);
+    epilogue.begin(args, tile, sums);
+  }
+  while (epilogue.busy()) epilogue.write_slice(args);
+}
+
+extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
+    gemm(const __grid_constant__ Args args, const __grid_constant__ Status status) {
+  extern __shared__ __align__(1024) char memory[];
+  const Shared shared = {shared_address(memory)};
+  const int warp = warp_index();
+  status.mark_sm();
+  if (threadIdx.x == 0) {
+    mbarrier_init(shared.tile_posted(), 1);
+    mbarrier_init(shared.tile_taken(), 2 * kTileReaders);
+    for (int stage = 0; stage < kStages; ++stage) {
+      mbarrier_init(shared.stage_loaded(stage), 1 + (kGathers ? kGatherThreads : 0));
+      mbarrier_init(shared.stage_used(stage), 2 * kMultiplyingWarps);
+    }
+    fence_mbarrier_init_cluster();
+  }
+  cluster_sync();
+
+  if (warp < 4) {
+    shrink_registers<56>();
+    if (warp == 0) {
+      if (cluster_rank() == 0) post_tiles(args, shared, status);
+    } else if (warp == 1) {
+      load_boxes(args, shared, status);
+    } else if constexpr (kOverPicks) {
+      gather_picks(args, shared, status, warp - 2);
+    } else if constexpr (kGathers) {
+      gather_rows(args, shared, status, warp - 2);
+    }
+    // Neither block may end while the other can still reach into its shared memory.
+    cluster_sync();
+  } else {
+    grow_registers<224>();
+    multiply(args, shared, status, warp - 4);
+    cluster_sync();
+  }
+}

@@ -1,0 +1,121 @@
+"""The fused kernels put together into a forward and a backward pass. Shapes are as in `base`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from overlap.cuda import Stream
+from overlap.experts.base import Backward, Batch, Forward, Weights
+from overlap.experts.hopper import kernels
+from overlap.experts.hopper.kernels import Sorted, gemm
+from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
+
+_DOT_COLUMNS = 128
+
+
+def _chunk_of(every: Sorted, batch: Batch, chunk: int) -> Sorted:
+    picks, rows = batch.picks[chunk], batch.chunks[chunk]
+    offsets = every.offsets[chunk : chunk + 1]
+    return Sorted(offsets, every.row_of[picks], every.weight_of[picks], every.place_of[rows])
+
+
+class HopperForward(Forward):
+    """Keeps the pre-activation [P, 2I] and the sort, and nothing else."""
+
+    def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
+        super().__init__(weights, batch, stream)
+        experts, hidden, intermediate = weights.down.shape
+        x, picks = batch.x, batch.total_picks
+        self._preactivation = x.new_empty((picks, 2 * intermediate))
+        self._sorted = Sorted(
+            x.new_empty((len(batch.chunks), experts + 1), dtype=torch.int32),
+            x.new_empty(picks, dtype=torch.int32),
+            x.new_empty(picks, dtype=torch.float32),
+            x.new_empty((len(x), batch.top_k), dtype=torch.int32),
+        )
+        self.saved = (self._preactivation, *self._sorted)
+        self._tallies = x.new_empty((kernels.SORT_BLOCKS, experts), dtype=torch.int32)
+        self._activation = x.new_empty((batch.most_picks, intermediate))
+        self._results = x.new_empty((batch.most_picks, hidden))
+        self._next_work = x.new_zeros(1, dtype=torch.int32)
+
+    def run(self, chunk: int, ids: Tensor, pick_weights: Tensor, out: Tensor) -> None:
+        batch, weights, stream = self.batch, self.weights, self.stream
+        _, hidden, intermediate = weights.down.shape
+        picks, span = _chunk_of(self._sorted, batch, chunk), batch.picks[chunk]
+        first_row = batch.chunks[chunk].start
+        kernels.sort(
+            stream, ids, pick_weights, picks, self._tallies,
+            first_row=first_row, first_pick=span.start,
+        )  # fmt: skip
+        if count := len(picks.row_of):
+            gemm(
+                stream, "Up", picks, next_work=self._next_work,
+                gathered=batch.x, b=matrices(weights.gate_up), n=intermediate, k=hidden,
+                out=self._preactivation[span], activation=self._activation,
+            )  # fmt: skip
+            gemm(
+                stream, "Down", picks, next_work=self._next_work,
+                a=matrices(self._activation[:count]), b=matrices(weights.down),
+                n=hidden, k=intermediate, out=self._results,
+            )  # fmt: skip
+        kernels.sum_picks(stream, self._results, picks.place_of, out)
+
+
+class HopperBackward(Backward):
+    """Holds the gate's gradient and the activation of every chunk until the weight gradients."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        batch: Batch,
+        stream: Stream,
+        saved: Sequence[Tensor],
+        grad: Tensor,
+        wanted: Sequence[bool],
+    ) -> None:
+        super().__init__(weights, batch, stream, saved, grad, wanted)
+        _, hidden, intermediate = weights.down.shape
+        self._preactivation, self._sorted = saved[0], Sorted(*saved[1:])
+        rows = BOX + batch.total_picks  # see `windows`
+        self._gate_grad = grad.new_empty((rows, 2 * intermediate))
+        self._activation = grad.new_empty((rows, intermediate)) if wanted[1] else None
+        self._results = grad.new_empty((batch.most_picks, hidden))
+        parts = -(-intermediate // _DOT_COLUMNS)
+        self._dots = grad.new_empty((max(1, batch.most_picks), parts), dtype=torch.float32)
+        self._next_work = grad.new_zeros(1, dtype=torch.int32)
+
+    def run(self, chunk: int, grad_x: Tensor, grad_pick_weights: Tensor) -> None:
+        weights, stream = self.weights, self.stream
+        _, hidden, intermediate = weights.down.shape
+        picks, span = _chunk_of(self._sorted, self.batch, chunk), self.batch.picks[chunk]
+        shifted = slice(BOX + span.start, BOX + span.stop)
+        if len(picks.row_of):
+            gate_grad = self._gate_grad[shifted]
+            gemm(
+                stream, "GateGrad", picks, next_work=self._next_work,
+                gathered=self.grad, b=matrices(weights.down), n=intermediate, k=hidden,
+                preactivation=self._preactivation[span], out=gate_grad, dots=self._dots,
+                activation=None if self._activation is None else self._activation[shifted],
+            )  # fmt: skip
+            gemm(
+                stream, "InputGrad", picks, next_work=self._next_work,
+                a=matrices(gate_grad), b=matrices(weights.gate_up),
+                n=hidden, k=2 * intermediate, out=self._results,
+            )  # fmt: skip
+        kernels.sum_picks(
+            stream, self._results, picks.place_of, grad_x, self._dots, grad_pick_weights
+        )
+
+    def weight_grads(self, scale: float) -> None:
+        for product, gathered, wide, out in (
+            ("UpGrad", self.batch.x, self._gate_grad, self.grads[0]),
+            ("DownGrad", self.grad, self._activation, self.grads[1]),
+        ):
+            if out is not None and wide is not None:
+                gemm(
+                    self.stream, product, self._sorted, next_work=self._next_work,
+                    gathered=gathered, b=windows(wide), m=gathered.shape[1], n=wide.shape[1],
+                    out=out, scale=scale,
+                )  # fmt: skip

@@ -1,0 +1,86 @@
+// The six products of the experts, and the shapes that all of them share.
+//
+//   product       out              A (128 wide)         B (256 wide)      sums over
+//   Up            [picks, 2I]      x, gathered          gate_up           H
+//   Down          [picks, H]       activation           down              I
+//   GateGrad      [picks, 2I]      grad, gathered       down              H
+//   InputGrad     [picks, H]       gate gradient        gate_up           2I
+//   DownGrad      [E, H, I]        grad, gathered       activation        picks
+//   UpGrad        [E, 2I, H]       x, gathered          gate gradient     picks
+//
+// UpGrad is computed transposed, so that the gathered operand is always the narrow one.
+#pragma once
+
+#include "cuda/ptx_hopper.cuh"
+
+enum class Product { Up, Down, GateGrad, InputGrad, DownGrad, UpGrad };
+
+constexpr Product kProduct = Product::PRODUCT;
+constexpr bool kOverPicks = kProduct == Product::DownGrad || kProduct == Product::UpGrad;
+constexpr bool kGathers = kProduct != Product::Down && kProduct != Product::InputGrad;
+// Whether an operand's rows in memory run along the summed dimension.
+constexpr bool kAAlongK = !kOverPicks;
+constexpr bool kBAlongK = kProduct == Product::Up || kProduct == Product::Down;
+
+using Element = ELEMENT;
+
+// Operands are loaded in boxes of 64 x 64 elements. A line of a box is 128 bytes, whose 16-byte
+// units are swizzled by the line's number. A stage is two boxes of A and four of B.
+constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
+constexpr int kTileM = 128, kTileN = 256;
+constexpr int kStages = 4, kStageBytes = 6 * kBoxBytes;
+constexpr int kPanelBytes = 2 * kBoxBytes;
+// A tile of Up holds 128 gate columns and the same 128 up columns.
+constexpr int kTileColumns = kProduct == Product::Up ? kTileN / 2 : kTileN;
+
+DEVICE u32 swizzled(int unit, int line) { return (unit ^ (line & 7)) * 16; }
+
+// Tensors with a row for each pick begin at the first pick of the first of the `chunks`.
+struct Args {
+  TensorMap a, b;
+  const char* gathered;  // the rows that A is gathered from
+  const int* row_of;
+  const float* weight_of;
+  const int* offsets;  // [chunks, experts + 1]
+  u32* next_work;      // zero between kernels
+  char* out;
+  const char* preactivation;  // read by GateGrad
+  char* activation;           // written by Up, and by GateGrad if it is not null
+  float* dots;                // written by GateGrad
+  int experts, chunks;
+  int m, n, k;  // m or k is unused where picks take its place. For Up, n is I.
+  float scale;
+  int padding[8];
+};
+
+struct alignas(16) Tile {
+  int expert;
+  int m, rows;  // the first row, and how many of the 128 are real
+  int n;
+  int steps;     // of 64 along the summed dimension; negative when there are no more tiles
+  int shares_b;  // both blocks of the cluster have the same B, and each loads half of it
+};
+
+// Addresses in a block's shared memory.
+struct Shared {
+  u32 base;
+
+  DEVICE u32 a(int stage) const { return base + stage * kStageBytes; }
+  DEVICE u32 b(int stage) const { return a(stage) + 2 * kBoxBytes; }
+  DEVICE u32 panel(int warpgroup) const { return a(kStages) + warpgroup * kPanelBytes; }
+  DEVICE u32 tile() const { return panel(2); }
+  DEVICE u32 tile_posted() const { return tile() + sizeof(Tile); }
+  DEVICE u32 tile_taken() const { return tile_posted() + 8; }  // used in block 0 only
+  DEVICE u32 stage_loaded(int stage) const { return tile_taken() + 8 + 8 * stage; }
+  DEVICE u32 stage_used(int stage) const { return stage_loaded(kStages) + 8 * stage; }
+};
+
+// A position in the ring of stages.
+struct Ring {
+  int stage = 0;
+  u32 parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+};

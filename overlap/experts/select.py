@@ -1,0 +1,53 @@
+"""Chooses how the experts run."""
+
+from dataclasses import dataclass
+
+import torch
+
+from overlap.cuda import driver
+from overlap.experts import hopper, twin
+from overlap.experts.base import Backward, Forward, Weights
+
+
+@dataclass(frozen=True)
+class Path:
+    """An implementation of the experts, and why it was chosen."""
+
+    #: `hopper` or `torch`.
+    name: str
+    reason: str
+    forward: type[Forward]
+    backward: type[Backward]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})"
+
+
+def _obstacle(weights: Weights, kernels: str) -> str | None:
+    experts, hidden, intermediate = weights.down.shape
+    device, dtype = weights.down.device, weights.down.dtype
+    if device.type != "cuda" or driver.architecture(device) != "sm_90a":
+        return "the fused kernels need a Hopper GPU"
+    if kernels != "auto":
+        return f"kernels is set to {kernels}"
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"the fused kernels take bf16 and fp16, not {dtype}"
+    if weights.activation != "silu":
+        return f"the fused kernels have silu, not {weights.activation}"
+    if weights.gate_up_bias is not None or weights.down_bias is not None:
+        return "the fused kernels take no biases"
+    if hidden % 8 or intermediate % 8:
+        return f"the fused kernels take sizes in multiples of 8, not {hidden} x {intermediate}"
+    if experts > hopper.MAX_EXPERTS:
+        return f"the fused kernels take {hopper.MAX_EXPERTS} experts a rank, not {experts}"
+    return None
+
+
+def choose(weights: Weights, top_k: int, kernels: str = "auto") -> Path:
+    """Our fused kernels if they can take these experts, else plain PyTorch."""
+    obstacle = _obstacle(weights, kernels)
+    if obstacle is None and top_k > hopper.MAX_TOP_K:
+        obstacle = f"the fused kernels take top-{hopper.MAX_TOP_K} at most, not top-{top_k}"
+    if obstacle is None:
+        return Path("hopper", "fused kernels", hopper.HopperForward, hopper.HopperBackward)
+    return Path("torch", obstacle, twin.TorchForward, twin.TorchBackward)
