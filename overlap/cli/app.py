@@ -1,0 +1,30 @@
+"""The `overlap` command."""
+
+import sys
+import warnings
+
+import torch
+import typer
+
+from overlap.cli.bench import bench
+from overlap.cli.train import train
+from overlap.errors import ConfigError, OverlapError
+
+app = typer.Typer(
+    help="Hides a Mixture-of-Experts model's communication behind its computation.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(train)
+app.command()(bench)
+
+
+def main() -> None:
+    """Run a command. Our errors are one line: status 2 for a wrong setting, else 1."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="overlap")
+    except (OverlapError, torch.OutOfMemoryError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,116 @@
+"""What the commands that run a job share: their arguments, their ranks and their folder."""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from overlap import config_file
+from overlap.config import Config
+from overlap.errors import ConfigError
+
+DEFAULTS = Path(__file__).parent / "defaults"
+_CPU_RANKS = 2
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [KEY=VALUE]...",
+        help="A YAML file, then settings that override it, such as runtime.comm_sms=8.",
+        show_default=False,
+    ),
+]
+Processes = Annotated[
+    str | None,
+    typer.Option(
+        "--nproc",
+        metavar="N",
+        help=f"Start N ranks on this machine. auto: one for each GPU, else {_CPU_RANKS} on the CPU.",
+    ),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", metavar="DIR", help="Where results go. By default a new folder in runs/."
+    ),
+]
+
+
+def names_file(arguments: list[str] | None) -> bool:
+    """Whether the first argument is a config file, and not a setting."""
+    return arguments is not None and any("=" not in a or os.path.isfile(a) for a in arguments[:1])
+
+
+def read_config(arguments: list[str] | None, default: str) -> Config:
+    """The config that the command line describes."""
+    overrides = list(arguments or [])
+    path = overrides.pop(0) if names_file(arguments) else DEFAULTS / default
+    return config_file.load(path, overrides)
+
+
+def count_ranks(nproc: str | None, config: Config) -> int:
+    """How many ranks this process has to start; 1 if it is itself a rank."""
+    if nproc is None:
+        return 1
+    if "RANK" in os.environ:
+        raise ConfigError("--nproc: the launcher has started the ranks already; leave it out")
+    if nproc == "auto":
+        gpus = 0 if config.runtime.device == "cpu" else torch.cuda.device_count()
+        return 1 if config.runtime.mirror else gpus or _CPU_RANKS
+    if not nproc.isdecimal() or int(nproc) < 1:
+        raise ConfigError(f"--nproc: must be auto or at least 1, not {nproc!r}")
+    if int(nproc) > 1 and config.runtime.mirror:
+        raise ConfigError("--nproc: a mirror is one process; set runtime.mirror=null")
+    return int(nproc)
+
+
+def check_division(config: Config, ranks: int) -> None:
+    """Refuse now what each of the ranks would refuse later."""
+    if config.model.num_experts % ranks:
+        raise ConfigError(
+            f"model.num_experts: {config.model.num_experts} experts cannot be divided evenly "
+            f"among {ranks} ranks"
+        )
+
+
+def become_torchrun(
+    command: str, ranks: int, arguments: list[str] | None, out: Path | None
+) -> None:
+    """Replace this process by torchrun, which starts the same command on each rank."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // ranks)))
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    # The first -- keeps torchrun from reading our options as abbreviations of its own.
+    ours = [
+        "-m",
+        "--",
+        "overlap",
+        command,
+        *(arguments or []),
+        *(["--out", str(out)] if out else []),
+    ]
+    os.execv(sys.executable, [sys.executable, *torchrun, *ours])
+
+
+def prepare(out: Path | None, command: str, config: Config, results: str) -> Path:
+    """Make the folder and write the config. Returns the path for `results`.
+
+    The files of an earlier run there are kept, under numbered names.
+    """
+    folder = out or Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    files = [folder / results, folder / "config.yaml"]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        number = 1
+        while any(file.with_suffix(f".{number}{file.suffix}").exists() for file in files):
+            number += 1
+        for file in files:
+            if file.exists():
+                file.rename(file.with_suffix(f".{number}{file.suffix}"))
+        files[1].write_text(config_file.dump(config), encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"--out: cannot write to {folder}: {error.strerror}") from None
+    return files[0]

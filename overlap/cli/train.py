@@ -1,0 +1,52 @@
+"""`overlap train`."""
+
+import json
+import math
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from overlap.cli import job
+from overlap.experiments.data import Text
+from overlap.experiments.train import Trainer
+from overlap.runtime import Runtime
+
+#: How many lines a log that is no terminal gets in place of the progress bar.
+_LOG_LINES = 10
+
+
+def train(
+    arguments: job.Arguments = None, nproc: job.Processes = None, out: job.Out = None
+) -> None:
+    """Train a small byte-level MoE transformer on real text."""
+    config = job.read_config(arguments, "train.yaml")
+    Text(config.train)
+    if (ranks := job.count_ranks(nproc, config)) > 1:
+        job.check_division(config, ranks)
+        job.become_torchrun("train", ranks, arguments, out)
+
+    with Runtime(**config.runtime.model_dump()) as runtime:
+        trainer = Trainer(config, runtime)
+        if runtime.rank > 0:
+            for _ in trainer.run():
+                pass
+            return
+
+        path, steps = job.prepare(out, "train", config, "metrics.jsonl"), config.train.steps
+        console = Console(markup=False, highlight=False, soft_wrap=True)
+        console.print(f"{runtime}\nTraining on {trainer.text.name} in {trainer.dtype}")
+        columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
+        bar = Progress(*columns, console=console, disable=not console.is_terminal)
+        with bar, path.open("w", buffering=1) as log:
+            task = bar.add_task("", total=steps)
+            for metrics in trainer.run():
+                # JSON has no NaN.
+                line = {k: v if math.isfinite(v) else None for k, v in asdict(metrics).items()}
+                log.write(json.dumps(line) + "\n")
+                status = f"loss {metrics.loss:.4f}  {metrics.tokens_per_second:,.0f} tokens/s"
+                bar.update(task, advance=1, description=status)
+                due = metrics.step in (1, steps) or metrics.step % -(-steps // _LOG_LINES) == 0
+                if due and not console.is_terminal:
+                    console.print(f"step {metrics.step}/{steps}  {status}")
+        console.print(f"Experts: {trainer.experts_path()}\nWrote {path}")

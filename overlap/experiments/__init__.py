@@ -1,0 +1,1 @@
+"""The reference model and trainer, and the benchmarks."""

@@ -1,0 +1,93 @@
+"""The halves of a step on their own: the experts without transfers, and the reverse."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from overlap import experts
+from overlap.a2a import Format, Rows, Stage
+from overlap.cuda import Stream, driver
+from overlap.experiments.bench.workload import Tokens, Workload
+from overlap.moe.engine import Call
+from overlap.moe.function import batch_of
+from overlap.runtime import Runtime
+from overlap.schedulers import Phase, execute, transfer
+
+
+def plan(tokens: Tokens, runtime: Runtime, experts: int) -> tuple[Call, Rows]:
+    """Plan the tokens as one chunk."""
+    rows = runtime.engine.tokens(tokens.x, tokens.ids, tokens.weights)
+    return runtime.engine.plan(rows, layer=-1, experts=experts, chunks=1, grad=False), rows
+
+
+class Compute:
+    """The experts' forward and backward, in one chunk, on the rows that this rank receives."""
+
+    def __init__(self, workload: Workload) -> None:
+        runtime, count = workload.runtime, workload.experts.num_experts
+        with torch.no_grad():
+            self._weights = workload.experts.local_weights(workload.dtype)
+            got = runtime.dispatch(workload.x, workload.ids, workload.weights, count)
+            self._grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
+        self._ids, self._pick_weights = got.topk_ids.int(), got.topk_weights
+        self._batch = batch_of(plan(workload, runtime, count)[0].plan, got.x)
+        self.path = experts.choose(self._weights, got.topk_ids.shape[1], runtime.config.kernels)
+
+    @torch.no_grad()
+    def __call__(self, stream: Stream) -> list[Tensor | None]:
+        weights, batch = self._weights, self._batch
+        with driver.context(stream.device), stream.use():
+            out, grad_weights = torch.empty_like(batch.x), torch.empty_like(self._pick_weights)
+            forward = self.path.forward(weights, batch, stream)
+            forward.run(0, self._ids, self._pick_weights, out)
+            saved, wanted = forward.saved, (True, True, False, False)
+            del forward
+            backward = self.path.backward(weights, batch, stream, saved, self._grad, wanted)
+            backward.run(0, out, grad_weights)
+            backward.weight_grads(1.0)
+        return backward.grads
+
+
+class Transfers:
+    """A dispatch and a combine with nothing between them. Only the comm lane moves rows."""
+
+    def __init__(self, tokens: Tokens, runtime: Runtime, experts: int) -> None:
+        self._runtime = runtime
+        # The hand-offs that the compute lane would make go on the comm lane too.
+        self._lanes = replace(runtime.engine.lanes, compute=runtime.engine.lanes.comm)
+        self._call, self._tokens = plan(tokens, runtime, experts)
+        pieces, rank = self._call.plan.chunks[0].pieces, runtime.transport.rank
+        rows = sum(sum(piece.sent) - piece.sent[rank] for piece in pieces)
+        #: What one pass sends to other ranks, not counting the picks.
+        self.remote_bytes = rows * tokens.x.shape[1] * tokens.x.itemsize
+
+    def replan(self) -> None:
+        """Plan again, on the comm lane."""
+        engine, call, ids = self._runtime.engine, self._call, self._tokens.ids
+        assert ids is not None
+        row, stream = Format.of(self._tokens, call.plan.top_k), engine.lanes.comm
+        with engine.running():
+            planned = engine.transport.plan(ids, call.tag, row, 1, stream)
+        self._call = Call(engine, planned, call.tag)
+
+    def dispatch(self) -> None:
+        """Send the tokens, until they are in the GPU memory of their ranks."""
+        with self._runtime.engine.running():
+            lanes = self._lanes
+            dispatch = self._call.dispatch(Stage.FORWARD_DISPATCH, lanes, self._tokens)
+            work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.discard}
+            execute(transfer(Phase.DISPATCH), lanes, work)
+
+    def combine(self) -> None:
+        """Sum, for each token, whatever its ranks' buffers hold."""
+        with self._runtime.engine.running():
+            lanes = self._lanes
+            combine = self._call.combine(Stage.FORWARD_COMBINE, lanes, self._tokens.x)
+
+            def offer(chunk: int) -> None:
+                combine.reserve(chunk)
+                combine.offer(chunk)
+
+            work = {Phase.EXPERTS: offer, Phase.COMBINE: combine.move}
+            execute(transfer(Phase.COMBINE), lanes, work)

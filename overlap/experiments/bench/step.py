@@ -1,0 +1,70 @@
+"""A forward and backward step of the layer: compute, serial, overlapped and pytorch."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+
+from overlap.a2a.shared import HOST_BYTES_IN_FLIGHT
+from overlap.config import Config
+from overlap.cuda import Stream
+from overlap.experiments.bench import baseline
+from overlap.experiments.bench.parts import Compute
+from overlap.experiments.bench.table import Row, Table, Timing
+from overlap.experiments.bench.timing import Variant, interleave
+from overlap.experiments.bench.workload import Layer, Workload
+from overlap.runtime import Runtime
+
+
+def _paces(runtime: Runtime) -> list[int | None]:
+    """With no GEMM to disturb, the link may be faster with more in flight. Serial gets the best."""
+    if runtime.transport.name != "host" or runtime.device.type != "cuda":
+        return [None]
+    return [HOST_BYTES_IN_FLIGHT, 2 * HOST_BYTES_IN_FLIGHT, 0]
+
+
+def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
+    """The four variants, and how much of the traffic is hidden."""
+    workload, notes = Workload(config, runtime), []
+    with ExitStack() as stack:
+        layers: dict[str, Layer] = {}
+        for pace in _paces(runtime):
+            settings = {
+                **runtime.config.model_dump(),
+                "schedule": "serial",
+                "bytes_in_flight": pace,
+            }
+            layers[f"serial {pace}"] = workload.ours(stack.enter_context(Runtime(**settings)))
+        layers["overlapped"] = workload.ours(runtime)
+        if not baseline.can_run(workload.experts.local_weights(workload.dtype)):
+            notes.append("pytorch is left out: grouped_mm cannot take these sizes.")
+        elif runtime.transport.ranks == 1:
+            layers["pytorch"] = baseline.local_experts
+        else:
+            layers["pytorch"] = baseline.ExpertParallel(runtime)
+        workload.check(layers)
+
+        compute = Compute(workload)
+        variants: dict[str, Variant] = {"compute": partial(compute, Stream.current(runtime.device))}
+        variants.update({name: partial(workload.step, layer) for name, layer in layers.items()})
+        measured = interleave(variants, config.bench, runtime)
+
+    times: dict[str, Timing] = {}
+    for name, timing in measured.items():
+        kind = name.split()[0]
+        times[kind] = min(times.get(kind, timing), timing, key=lambda time: time.median)
+    serial, overlapped = times["serial"].median, times["overlapped"].median
+    summary = {"speed-up over serial": serial / overlapped}
+    if "pytorch" in times:
+        summary["speed-up over pytorch"] = times["pytorch"].median / overlapped
+    if runtime.transport.ranks > 1 and serial > times["compute"].median:
+        summary["hidden"] = (serial - overlapped) / (serial - times["compute"].median)
+    yield Table(
+        "step",
+        "Forward and backward",
+        [
+            Row(name, ms, {"TFLOP/s": ms.per_second(workload.flops / 1e12)})
+            for name, ms in times.items()
+        ],
+        summary,
+        [f"Experts: {compute.path}.", *notes],
+    )

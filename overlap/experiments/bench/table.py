@@ -1,0 +1,37 @@
+"""What a benchmark reports."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The milliseconds of one run: the median over the rounds, and their range."""
+
+    median: float
+    low: float
+    high: float
+
+    def per_second(self, amount: float) -> float:
+        """The rate at which a run gets through `amount`."""
+        return amount / self.median * 1e3
+
+
+@dataclass(frozen=True)
+class Row:
+    """A variant, with the figures that follow from its time."""
+
+    name: str
+    ms: Timing
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Variants that were timed together."""
+
+    name: str
+    title: str
+    rows: list[Row]
+    #: Figures that compare the rows.
+    summary: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,57 @@
+"""Times of variants that take turns, warm and under sustained load."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from overlap.config import BenchConfig
+from overlap.cuda import Stream
+from overlap.experiments.bench.table import Timing
+from overlap.runtime import Runtime
+
+Variant = Callable[[], object]
+
+
+def _slowest(sampler: Callable[[], float], runtime: Runtime) -> float:
+    runtime.group.gather(None, "start a measurement")
+    return max(runtime.group.gather(sampler(), "end a measurement"))
+
+
+def rounds(
+    samplers: Mapping[str, Callable[[], float]], config: BenchConfig, runtime: Runtime
+) -> dict[str, Timing]:
+    """Take the slowest rank's milliseconds from each sampler in turn, round after round.
+
+    A GPU's clock follows its power and its heat, so only times from one such run can be compared.
+    The first round is a warm-up, and the order reverses so that none always follows the same.
+    """
+    times: dict[str, list[float]] = {name: [] for name in samplers}
+    for number in range(1 + config.rounds):
+        for name in list(samplers)[:: -1 if number % 2 else 1]:
+            times[name].append(_slowest(samplers[name], runtime))
+    runtime.check()
+    return {
+        name: Timing(statistics.median(kept), min(kept), max(kept))
+        for name, (_, *kept) in times.items()
+    }
+
+
+def interleave(
+    variants: Mapping[str, Variant], config: BenchConfig, runtime: Runtime
+) -> dict[str, Timing]:
+    """The wall time of one run of each variant, repeated for `config.seconds` in each round."""
+
+    def wall_time(variant: Variant, runs: int) -> float:
+        start = time.perf_counter()
+        for _ in range(runs):
+            variant()
+        Stream.current(runtime.device).synchronize()
+        return (time.perf_counter() - start) / runs * 1e3
+
+    samplers = {}
+    for name, variant in variants.items():
+        wall_time(variant, 1)
+        once = _slowest(partial(wall_time, variant, 1), runtime)
+        samplers[name] = partial(wall_time, variant, max(1, round(config.seconds * 1e3 / once)))
+    return rounds(samplers, config, runtime)

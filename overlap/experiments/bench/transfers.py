@@ -1,0 +1,75 @@
+"""The bare dispatch and combine rates."""
+
+from collections.abc import Iterator
+
+import torch
+
+from overlap.config import Config
+from overlap.errors import OverlapError
+from overlap.experiments.bench.parts import Transfers
+from overlap.experiments.bench.table import Row, Table
+from overlap.experiments.bench.timing import Variant, interleave
+from overlap.experiments.bench.workload import Tokens
+from overlap.runtime import Runtime
+
+
+def _check(tokens: Tokens, runtime: Runtime, experts: int) -> None:
+    """Each rank scales the rows that it gets by its picks' weights, which sum to one."""
+    got = runtime.dispatch(tokens.x, tokens.ids, tokens.weights, experts)
+    rows = got.x * got.topk_weights.sum(1, keepdim=True)
+    back = runtime.combine(rows.to(tokens.dtype), got)
+    right = torch.allclose(back, tokens.x, rtol=4 * torch.finfo(tokens.dtype).eps, atol=1e-5)
+    if not all(runtime.group.gather(right, "compare results")):
+        raise OverlapError("dispatch and combine did not bring the tokens back")
+
+
+def _both_ways(size: int, device: torch.device) -> Variant:
+    """Copy engines that move `size` bytes each way at once, neither waiting for the other."""
+    here = torch.randint(256, (2, size), dtype=torch.uint8, device=device)
+    there = torch.empty(2, size, dtype=torch.uint8, pin_memory=True)
+    copies = (
+        (torch.cuda.Stream(device), there[0], here[0]),
+        (torch.cuda.Stream(device), here[1], there[1]),
+    )
+
+    def run() -> None:
+        caller = torch.cuda.current_stream(device)
+        for stream, target, source in copies:
+            stream.wait_stream(caller)
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+        for stream, *_ in copies:
+            caller.wait_stream(stream)
+
+    return run
+
+
+@torch.no_grad()
+def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
+    """Rates count the rows that go to other ranks, one way."""
+    if runtime.transport.ranks == 1:
+        return
+    tokens, experts = Tokens(config, runtime), config.model.num_experts
+    _check(tokens, runtime, experts)
+    transfers = Transfers(tokens, runtime, experts)
+
+    def dispatch() -> None:
+        transfers.replan()
+        transfers.dispatch()
+
+    variants: dict[str, Variant] = {"dispatch": dispatch, "combine": transfers.combine}
+    if runtime.device.type == "cuda" and runtime.transport.name == "host":
+        variants["copy engines"] = _both_ways(transfers.remote_bytes, runtime.device)
+    times = interleave(variants, config.bench, runtime)
+
+    rows, summary, sms = [], {}, runtime.engine.lanes.comm.sms
+    for name, timing in times.items():
+        figures = {"GB/s": timing.per_second(transfers.remote_bytes / 1e9)}
+        if name != "copy engines":
+            if sms:
+                figures["GB/s per SM"] = figures["GB/s"] / sms
+            if "copy engines" in times:
+                summary[f"{name} / copy engines"] = times["copy engines"].median / timing.median
+        rows.append(Row(name, timing, figures))
+    notes = ["Dispatch includes its planning. Rates count the rows for other ranks, one way."]
+    yield Table("transfers", "Transfers alone", rows, summary, notes)

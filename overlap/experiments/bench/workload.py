@@ -1,0 +1,131 @@
+"""A layer with random inputs, and the check of its results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from overlap.config import Config
+from overlap.errors import OverlapError
+from overlap.experiments import reference
+from overlap.experts import Weights
+from overlap.moe import MoE
+from overlap.moe.layer import local
+from overlap.runtime import Runtime
+
+#: Takes x, ids, routing weights and this rank's experts.
+Layer = Callable[[Tensor, Tensor, Tensor, Weights], Tensor]
+
+_RESULTS = ("output", "input gradient", "routing gradient", "gate_up gradient", "down gradient")
+#: For the worst row. A misrouted token is off by about 0.3 or more.
+_TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.002}
+
+
+class Tokens:
+    """One rank's random tokens, their picks, and a gradient for their outputs."""
+
+    def __init__(self, config: Config, runtime: Runtime) -> None:
+        model, count, device = config.model, config.bench.tokens, runtime.device
+        self.dtype = model.torch_dtype(device)
+        random = torch.Generator(device).manual_seed(config.train.seed + 1 + runtime.rank)
+        self.x, self.grad = (
+            torch.randn(count, model.hidden_size, generator=random, device=device, dtype=self.dtype)
+            for _ in range(2)
+        )
+        self.ids = _picks(count, model.num_experts, model.top_k, config.bench.skew, random)
+        self.weights = torch.randn(count, model.top_k, generator=random, device=device).softmax(1)
+
+
+def _picks(tokens: int, experts: int, top_k: int, skew: float, random: torch.Generator) -> Tensor:
+    """Distinct random picks, with loads that rise evenly from 1 to `skew` over shuffled experts."""
+    device = random.device
+    order = torch.randperm(experts, generator=torch.Generator().manual_seed(0))
+    loads = torch.linspace(1, skew, experts)[order].to(device)
+    noise = torch.empty(tokens, experts, device=device).exponential_(generator=random)
+    odds = loads.clone()
+    # A token takes an expert once at most, which flattens the loads. This corrects for it.
+    for _ in range(8 if skew > 1 else 0):
+        seen = (odds / noise).topk(top_k).indices.flatten().bincount(minlength=experts)
+        odds *= loads / (seen + 1)
+        odds /= odds.sum()
+    return (odds / noise).topk(top_k).indices
+
+
+class Workload(Tokens):
+    """The tokens with a layer."""
+
+    def __init__(self, config: Config, runtime: Runtime) -> None:
+        super().__init__(config, runtime)
+        model, self.runtime = config.model, runtime
+        self._sizes = (model.hidden_size, model.intermediate_size, model.num_experts, model.top_k)
+        torch.manual_seed(config.train.seed)
+        self.experts = MoE(*self._sizes, runtime, dtype=self.dtype).experts
+        self.flops = 18 * self.ids.numel() * model.hidden_size * model.intermediate_size
+
+    def ours(self, runtime: Runtime) -> Layer:
+        """Our layer on `runtime`, with the same parameters."""
+        experts = self.experts
+        if runtime is not self.runtime:
+            experts = MoE(*self._sizes, runtime, dtype=self.dtype).experts
+            experts.gate_up_proj, experts.down_proj = self.experts.parameters()
+        return lambda x, ids, weights, _: experts(x, ids, weights)
+
+    def step(self, layer: Layer, dtype: torch.dtype | None = None) -> list[Tensor]:
+        """Forward and backward. Gives this rank's part of the `_RESULTS`."""
+        x, weights = self.x.to(dtype or self.dtype).detach(), self.weights.detach()
+        leaves = (x.requires_grad_(), weights.requires_grad_(), *self.experts.parameters())
+        y = layer(x, self.ids, weights, self.experts.local_weights(self.dtype))
+        return [y.detach(), *map(local, torch.autograd.grad(y, leaves, self.grad.to(y.dtype)))]
+
+    def _reference(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Weights) -> Tensor:
+        """Each rank runs a plain loop over its experts on all ranks' tokens, and they add up."""
+        count, rank = len(experts.down), self.runtime.rank
+        if self.runtime.world_size == 1:
+            return reference.experts(x, ids % count, weights, experts)
+        x, ids, weights = (Linear.apply(part, _gather, _add_up) for part in (x, ids, weights))
+        mine = reference.experts(x, ids - rank * count, weights, experts)
+        return Linear.apply(mine, _add_up, _gather)
+
+    def check(self, variants: dict[str, Layer]) -> None:
+        """Raise, on every rank, if a variant differs from the fp32 reference in any row."""
+        expected = self.step(self._reference, torch.float32)
+        for name, layer in variants.items():
+            for what, got, want in zip(_RESULTS, self.step(layer), expected, strict=True):
+                error = max(map(reference.worst_row, _parts(got), _parts(want)))
+                error = max(self.runtime.group.gather(error, "compare results"))
+                if error > _TOLERANCE[self.dtype]:
+                    raise OverlapError(
+                        f"{name} is wrong: a row of its {what} is off by {error:.3g}"
+                    )
+
+
+def _parts(tensor: Tensor) -> Sequence[Tensor]:
+    """Expert by expert, so that the comparison needs little memory."""
+    return tensor.unbind() if tensor.dim() == 3 else [tensor]
+
+
+def _gather(mine: Tensor) -> Tensor:
+    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, mine.contiguous())
+    return torch.cat(parts)
+
+
+def _add_up(everyones: Tensor) -> Tensor:
+    total = everyones.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total.chunk(dist.get_world_size())[dist.get_rank()].clone()
+
+
+class Linear(torch.autograd.Function):
+    """A linear map `there`, such as a collective, with its transpose `back`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, there: Any, back: Any) -> Tensor:
+        ctx.back = back
+        return there(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(grad), None, None

@@ -1,0 +1,68 @@
+"""Optimizer helpers for models that mix plain tensors with the experts' DTensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from overlap.errors import InputError
+from overlap.moe.layer import local
+
+
+def param_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """The trainable parameters, as optimizer groups that foreach and fused kernels can take.
+
+    Those kernels, the default on a GPU, refuse a group that mixes tensors and DTensors.
+    """
+    groups: dict[Any, list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
+            groups.setdefault(mesh, []).append(parameter)
+    return [{"params": parameters} for parameters in groups.values()]
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """Clip the gradients by their norm over all ranks, and return that norm.
+
+    Each parameter counts once: the experts of every rank, and one copy of the dense ones. Every
+    rank must call it, and all get the same norm.
+    """
+    if not norm_type > 0:
+        raise InputError(f"norm_type must be positive, not {norm_type}")
+    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    grads = [p.grad for p in dict.fromkeys(listed) if p.grad is not None]
+    if not grads:
+        return torch.zeros(())
+
+    def total(norms: Iterable[Tensor]) -> Tensor:
+        return torch.linalg.vector_norm(torch.stack(list(norms)), norm_type)
+
+    by_spread: dict[Any, list[Tensor]] = {}
+    for grad in grads:
+        spread = (grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None
+        wide = torch.promote_types(grad.dtype, torch.float32)
+        norm = torch.linalg.vector_norm(local(grad), norm_type, dtype=wide)
+        by_spread.setdefault(spread, []).append(norm)
+
+    parts = []
+    for spread, norms in by_spread.items():
+        part = total(norms)
+        for axis, placement in enumerate(spread[1] if spread else ()):
+            if not placement.is_replicate():
+                everyone = [torch.empty_like(part) for _ in range(spread[0].size(axis))]
+                dist.all_gather(everyone, part, group=spread[0].get_group(axis))
+                part = total(everyone)
+        parts.append(part)
+
+    norm = total(parts)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for grad in grads:
+        local(grad).mul_(factor)
+    return norm

@@ -1,0 +1,172 @@
+"""What a runtime's calls have in common: planning, lanes, schedules and failures."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from overlap import schedulers
+from overlap.a2a import Combine, Dispatch, Format, Plan, Rows, Stage, Tag, Transport
+from overlap.config import MAX_EXPERTS, RuntimeConfig
+from overlap.cuda import Stream, driver, raise_if_stalled
+from overlap.errors import ConfigError, InputError, OverlapError
+from overlap.sm_partition import Lanes, Partition
+
+
+class Engine:
+    """The working part of a `Runtime`."""
+
+    def __init__(
+        self,
+        config: RuntimeConfig,
+        device: torch.device,
+        partition: Partition,
+        transport: Transport,
+    ) -> None:
+        self.config, self.device = config, device
+        self.partition, self.transport = partition, transport
+        self.closed = False
+        #: The modules whose gradients depend on our exchanges.
+        self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        #: Whether a backward exchange has begun since the last check that passed.
+        self.ran_backward = False
+        self._layers = self._calls = 0
+        self._overlaps = transport.ranks > 1 and config.schedule == "pipeline"
+
+    @property
+    def lanes(self) -> Lanes:
+        """With nothing to overlap, each kernel gets every SM."""
+        if self.transport.ranks == 1:
+            return Lanes.inline(self.device)
+        return self.partition.lanes if self._overlaps else self.partition.whole
+
+    @property
+    def chunks(self) -> int:
+        """The chunks of a layer's call."""
+        return self.config.chunks if self._overlaps else 1
+
+    def schedule(self, *, weight_grads: bool = False) -> schedulers.Schedule:
+        """The schedule of a layer's pass."""
+        if self._overlaps:
+            return schedulers.pipeline(self.chunks, weight_grads=weight_grads)
+        return schedulers.serial(weight_grads=weight_grads)
+
+    def number_layer(self) -> int:
+        """A new layer's number, the same on every rank."""
+        self._layers += 1
+        return self._layers - 1
+
+    def local_experts(self, experts: int) -> int:
+        """How many of a layer's experts each rank holds."""
+        ranks = self.transport.ranks
+        if not 1 <= experts <= MAX_EXPERTS:
+            raise ConfigError(f"num_experts must be from 1 to {MAX_EXPERTS}, not {experts}")
+        if experts % ranks:
+            raise ConfigError(f"{experts} experts cannot be divided evenly among {ranks} ranks")
+        return experts // ranks
+
+    def raise_if_failed(self) -> None:
+        """Raise a failure that is known already."""
+        self.transport.raise_if_failed()
+        raise_if_stalled(self.device)
+
+    def check(self) -> None:
+        """Wait for the lanes, and raise what has failed there."""
+        self.partition.synchronize()
+        self.raise_if_failed()
+        self.ran_backward = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds each exchange. An error in one leaves the ranks out of step for good."""
+        if self.closed:
+            raise OverlapError("this runtime is closed")
+        self.raise_if_failed()
+        try:
+            with driver.context(self.device), torch.autocast(self.device.type, enabled=False):
+                yield
+        except InputError:
+            raise
+        except BaseException as error:
+            if self.transport.ranks > 1:
+                ours = isinstance(error, OverlapError)
+                rank = self.transport.rank
+                self.transport.fail(str(error) if ours else f"rank {rank} raised {error!r}")
+            raise
+
+    def rows(self, x: Tensor, name: str) -> Tensor:
+        """Check a [rows, hidden] argument, and lay it out as the kernels need it."""
+        if not isinstance(x, Tensor) or x.dim() != 2 or x.shape[1] == 0:
+            raise InputError(f"{name} must be a tensor of [rows, hidden], not {_describe(x)}")
+        if x.device != self.device:
+            raise InputError(f"{name} is on {x.device}, but the runtime is on {self.device}")
+        if x.dtype not in self.transport.ops.dtypes:
+            choices = ", ".join(map(str, self.transport.ops.dtypes))
+            raise InputError(f"{name} is {x.dtype}, but must be one of {choices}")
+        return dense(x)
+
+    def tokens(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Rows:
+        """Check a call's arguments, and convert them, differentiably, to what is sent."""
+        x = self.rows(x, "x")
+        for name, picks in (("topk_ids", topk_ids), ("topk_weights", topk_weights)):
+            if not isinstance(picks, Tensor) or picks.dim() != 2 or picks.shape[0] != len(x):
+                raise InputError(f"{name} must be [{len(x)}, top_k], not {_describe(picks)}")
+            if picks.device != self.device:
+                raise InputError(f"{name} is on {picks.device}, but x is on {self.device}")
+        if topk_ids.shape != topk_weights.shape or topk_ids.shape[1] == 0:
+            raise InputError(
+                "topk_ids and topk_weights must have the same number of picks, at least one, not "
+                f"{topk_ids.shape[1]} and {topk_weights.shape[1]}"
+            )
+        if topk_ids.is_floating_point() or topk_ids.dtype == torch.bool:
+            raise InputError(f"topk_ids must be integers, not {topk_ids.dtype}")
+        if not topk_weights.is_floating_point():
+            raise InputError(f"topk_weights must be floats, not {topk_weights.dtype}")
+        wide = torch.promote_types(x.dtype, torch.float32)
+        return Rows(x, topk_ids.long().contiguous(), topk_weights.to(wide).contiguous())
+
+    def plan(self, tokens: Rows, *, layer: int, experts: int, chunks: int, grad: bool) -> "Call":
+        """Begin a call: agree with the other ranks on who sends what."""
+        assert tokens.ids is not None
+        row = Format.of(tokens, tokens.ids.shape[1])
+        self._calls += 1
+        tag = Tag.first(layer, self._calls, grad, experts, row)
+        with self.running():
+            plan = self.transport.plan(tokens.ids, tag, row, chunks, Stream.current(self.device))
+        return Call(self, plan, tag)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A planned call. Its exchanges, forward and backward, start here."""
+
+    engine: Engine
+    plan: Plan
+    tag: Tag
+
+    def dispatch(self, stage: Stage, lanes: Lanes, tokens: Rows) -> Dispatch:
+        """Begin to send `tokens` to their experts."""
+        self.engine.ran_backward |= stage is Stage.BACKWARD_DISPATCH
+        tag = self.tag.then(stage, Format.of(tokens, self.plan.top_k))
+        return self.engine.transport.dispatch(self.plan, lanes, tokens, tag)
+
+    def combine(self, stage: Stage, lanes: Lanes, like: Tensor) -> Combine:
+        """Begin to sum rows like those of `like`; in a backward pass, their weights too."""
+        backward = stage is Stage.BACKWARD_COMBINE
+        self.engine.ran_backward |= backward
+        row = Format(like.dtype, like.shape[1], self.plan.top_k, weights=backward)
+        return self.engine.transport.combine(self.plan, lanes, row, self.tag.then(stage, row))
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor itself if it is contiguous and aligned to 16 bytes, else a copy that is."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _describe(value: object) -> str:
+    return str(list(value.shape)) if isinstance(value, Tensor) else type(value).__name__

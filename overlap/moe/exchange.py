@@ -1,0 +1,115 @@
+"""Dispatch and combine on their own, for users who bring their own experts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from overlap.a2a import Rows, Stage
+from overlap.errors import InputError
+from overlap.moe.engine import Call, Engine, dense
+from overlap.schedulers import Phase, execute, transfer
+
+
+@dataclass(frozen=True)
+class Dispatched:
+    """What `Runtime.dispatch` brought to this rank: a row for each token that picks an expert here.
+
+    Attributes:
+        x: [rows, hidden].
+        topk_ids: [rows, top_k], counted from this rank's first expert; -1 for other ranks' picks.
+        topk_weights: [rows, top_k]; 0 for other ranks' picks.
+    """
+
+    x: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    _call: Call = field(repr=False)
+    #: Ties the combine to the dispatch in the graph, so that a rank whose experts got no rows, and
+    #: so never read `x`, still joins the dispatch's backward pass.
+    _link: Tensor = field(repr=False)
+
+
+def _dispatch(call: Call, stage: Stage, tokens: Rows) -> Rows:
+    with call.engine.running():
+        lanes = call.engine.lanes
+        dispatch = call.dispatch(stage, lanes, tokens)
+        work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.collect}
+        execute(transfer(Phase.DISPATCH), lanes, work)
+    rows = dispatch.rows
+    return Rows(*(part.clone() for part in rows.tensors())) if rows.x is tokens.x else rows
+
+
+def _combine(call: Call, stage: Stage, rows: Rows) -> Rows:
+    with call.engine.running():
+        lanes = call.engine.lanes
+        combine = call.combine(stage, lanes, rows.x)
+
+        def offer(chunk: int) -> None:
+            reserved = combine.reserve(chunk)
+            with lanes.compute.use():
+                for to, part in zip(reserved.tensors(), rows.tensors(), strict=True):
+                    to.copy_(part)
+            combine.offer(chunk)
+
+        execute(transfer(Phase.COMBINE), lanes, {Phase.EXPERTS: offer, Phase.COMBINE: combine.move})
+    return combine.result
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Any, ...]:
+        ctx.call = call
+        rows = _dispatch(call, Stage.FORWARD_DISPATCH, Rows(x, ids, weights))
+        ctx.mark_non_differentiable(rows.ids)
+        return rows.x, rows.ids, rows.weights, x.new_empty(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(
+        ctx: Any, grad_x: Tensor, _: Any, grad_weights: Tensor, __: Any
+    ) -> tuple[Any, ...]:
+        grads = _combine(ctx.call, Stage.BACKWARD_COMBINE, Rows(grad_x, None, grad_weights))
+        return None, grads.x, None, grads.weights
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, rows: Tensor, link: Tensor) -> Tensor:
+        ctx.call = call
+        return _combine(call, Stage.FORWARD_COMBINE, Rows(rows)).x
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return None, _dispatch(ctx.call, Stage.BACKWARD_DISPATCH, Rows(dense(grad))).x, None
+
+
+def dispatch(
+    engine: Engine, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, num_experts: int
+) -> Dispatched:
+    """See `Runtime.dispatch`."""
+    engine.local_experts(num_experts)
+    tokens = engine.tokens(x, topk_ids, topk_weights)
+    grad = torch.is_grad_enabled() and (x.requires_grad or topk_weights.requires_grad)
+    call = engine.plan(tokens, layer=-1, experts=num_experts, chunks=1, grad=grad)
+    rows, ids, weights, link = _Dispatch.apply(call, *tokens.tensors())
+    # The mask also keeps this rank's gradients away from other ranks' picks.
+    weights = torch.where(ids >= 0, weights, 0).to(topk_weights.dtype)
+    return Dispatched(rows, ids.long(), weights, call, link)
+
+
+def combine(engine: Engine, rows: Tensor, dispatched: Dispatched) -> Tensor:
+    """See `Runtime.combine`."""
+    if not isinstance(dispatched, Dispatched) or dispatched._call.engine is not engine:
+        raise InputError("combine needs what this runtime's dispatch returned")
+    rows = engine.rows(rows, "rows")
+    if len(rows) != len(dispatched.x):
+        raise InputError(f"dispatch brought {len(dispatched.x)} rows, but combine got {len(rows)}")
+    link = dispatched._link
+    if torch.is_grad_enabled() and not link.requires_grad:
+        # Whether `rows` need a gradient can differ between ranks, but all must go backward.
+        link = link.detach().requires_grad_()
+    return _Combine.apply(dispatched._call, rows, link)
