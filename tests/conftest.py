@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from tests.ranks import Pool
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100, H200 or H800")
+
+
+@pytest.fixture(scope="session")
+def pools():
+    made = {}
+    yield lambda size, device: made.setdefault((size, device), Pool(size, device))
+    for pool in made.values():
+        pool.stop()
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["peer", "host", "collective"])
+def settings(request, device):
+    """The settings of a runtime with several ranks."""
+    return {"device": device, "transport": request.param}
+
+
+@pytest.fixture
+def on_ranks(pools, settings):
+    """Calls `function(settings, ...)` on each of `size` ranks."""
+
+    def run(size, function, *args, **kwargs):
+        return pools(size, settings["device"]).run(function, settings, *args, **kwargs)
+
+    return run

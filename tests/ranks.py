@@ -1,0 +1,92 @@
+"""Rank processes that live through many tests, because starting one takes seconds."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import torch
+
+import overlap
+from overlap import world
+
+_runtimes = {}
+
+
+def shared_runtime(**settings):
+    """One runtime for each set of settings. Its buffers carry over from test to test."""
+    key = tuple(sorted(settings.items()))
+    if key not in _runtimes:
+        _runtimes[key] = overlap.Runtime(**{"timeout": 60, **settings})
+    return _runtimes[key]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(rank, size, port, device, pipe):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    warnings.filterwarnings("ignore", message=".*ranks share.*")
+    torch.set_num_threads(1)
+    world.join(world.choose_device(device))
+    while True:
+        try:
+            function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            reply = (None, function(*args, **kwargs))
+        except BaseException:
+            reply = (traceback.format_exc(), None)
+        pipe.send_bytes(pickle.dumps(reply))
+
+
+class Pool:
+    """`size` ranks. A test that fails on one takes them all down, and the next gets new ones."""
+
+    def __init__(self, size, device):
+        self.size, self.device = size, device
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            arguments = (rank, self.size, port, self.device, theirs)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def run(self, function, *args, **kwargs):
+        """Call a module-level function on every rank, and return the results by rank."""
+        if not self._processes:
+            self._start()
+        results = {}
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            while len(results) < self.size:
+                for pipe in wait([pipe for pipe in self._pipes if pipe not in results]):
+                    error, results[pipe] = pickle.loads(pipe.recv_bytes())
+                    assert error is None, f"rank {self._pipes.index(pipe)}:\n{error}"
+        except BaseException:
+            self.stop(patience=0)
+            raise
+        return [results[pipe] for pipe in self._pipes]
+
+    def stop(self, patience=20):
+        for pipe in self._pipes:
+            pipe.close()
+        for process in self._processes:
+            process.join(patience)
+            process.kill()
+        self._processes, self._pipes = [], []
