@@ -172,7 +172,7 @@ def load(path: str | os.PathLike[str] | None = None, overrides: Sequence[str] = 
 def sweep_points(config: Config) -> Iterator[tuple[dict[str, Any], Config]]:
     """Each combination of the `sweep:` section, with its config. Without one, the config alone."""
     for key, choices in config.sweep.items():
-        if not choices or key.count(".") != 1:
+        if not choices or key.count(".") != 1 or key.startswith("sweep."):
             raise SettingError(("sweep", key), "expected section.key: [one or more values]")
     count = math.prod(map(len, config.sweep.values()))
     if count > MAX_SWEEP_POINTS:

@@ -96,7 +96,7 @@ class Runtime:
         self.engine.check()
 
     def close(self) -> None:
-        """Wait for the lanes and free the buffers. Safe to repeat, and when other ranks are gone."""
+        """Wait for the lanes and free the buffers. Safe to repeat, and to call alone."""
         self.engine.closed = True
         self._close()
 

@@ -37,7 +37,10 @@ class Case:
 
     def inputs(self, rank):
         """x, ids, routing weights and the output's gradient, on the CPU."""
-        random, tokens = torch.Generator().manual_seed(100 * self.seed + rank), self.tokens[rank]
+        random, tokens = (
+            torch.Generator().manual_seed(100 * (self.seed + 1) + rank),
+            self.tokens[rank],
+        )
         x, grad = torch.randn(2, tokens, self.hidden, generator=random).to(self.dtype)
         ids = torch.rand(tokens, self.experts, generator=random).topk(self.top_k).indices
         if isinstance(self.picks, tuple):
@@ -146,7 +149,7 @@ def assert_matches(results, case, runtime):
         assert error < TOLERANCE[case.dtype], f"a row of {name} is off by {error}"
 
 
-def matches(settings, case=Case(), **more_settings):  # noqa: B008
+def matches(settings, case=Case(), **more_settings):
     """Checks the output and every gradient, row by row."""
     runtime = shared_runtime(**settings, **more_settings)
     case = case.on(runtime)

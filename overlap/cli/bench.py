@@ -86,7 +86,9 @@ def bench(
             console.print(f"{setting['card']}; {runtime}")
             if link := setting.get("mirrored_link"):
                 console.print(f"Mirrored link: {link}. One hop, and no imbalance between ranks.")
-            points.append({"sweep": point, **setting, "tables": []})
+            values = settings.model_dump(mode="json")
+            swept = {key: values[key.partition(".")[0]][key.partition(".")[2]] for key in point}
+            points.append({"sweep": swept, **setting, "tables": []})
             for table in benchmarks.run(settings, runtime):
                 _show(console, table)
                 points[-1]["tables"].append(asdict(table))

@@ -29,7 +29,7 @@ Processes = Annotated[
     typer.Option(
         "--nproc",
         metavar="N",
-        help=f"Start N ranks on this machine. auto: one for each GPU, else {_CPU_RANKS} on the CPU.",
+        help=f"Start N ranks here. auto: one for each GPU, else {_CPU_RANKS} on the CPU.",
     ),
 ]
 Out = Annotated[

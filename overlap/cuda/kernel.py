@@ -36,7 +36,8 @@ def _load(source: Source, device: torch.device) -> int:
         _stall_flags[device] = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
     module = cupy.moduleLoadData(cache.cubin(source, driver.architecture(device)))
     function = cupy.moduleGetFunction(module, source.entry)
-    limit = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    most = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    limit = driver.call("cuDeviceGetAttribute", most, driver.handle(device))
     spare = limit - cupy.funcGetAttribute(_STATIC_SHARED_BYTES, function)
     cupy.funcSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, spare)
     return function

@@ -58,23 +58,26 @@ DEVICE void mbarrier_arrive_release_cluster(u32 barrier) {
 // Waits until the barrier's phase of this parity is over. These barriers wait for this GPU's own
 // work only, so two seconds mean a fault: the thread then sets the sticky flag and ends. It must
 // also have tried often, because the clock runs on while another process has the GPU.
-#define MBARRIER_WAIT(scope)                                                          \
-  asm volatile("{ .reg .pred over, patient; .reg .u32 start, waited, tries;"          \
-               "  mbarrier.try_wait.parity.acquire." scope ".shared::cta.b64 over, [%0], %1;" \
-               "  @over bra DONE;"                                                \
-               "  mov.u32 start, %%globaltimer_lo; mov.u32 tries, 0;"                 \
-               "AGAIN:"                                                               \
-               "  mbarrier.try_wait.parity.acquire." scope ".shared::cta.b64 over, [%0], %1;" \
-               "  @over bra DONE;"                                                \
-               "  add.u32 tries, tries, 1; setp.lt.u32 patient, tries, 4096;"         \
-               "  @patient bra AGAIN;"                                            \
-               "  mov.u32 waited, %%globaltimer_lo; sub.u32 waited, waited, start;"   \
-               "  setp.lt.u32 patient, waited, 2000000000;"                           \
-               "  @patient bra AGAIN;"                                            \
-               "  st.relaxed.sys.global.u32 [%2], 1; exit;"                           \
-               "DONE: }" ::"r"(barrier),                                              \
-               "r"(parity), "l"(status.stalled)                                       \
-               : "memory")
+#define MBARRIER_WAIT(scope)                                               \
+  asm volatile(                                                            \
+      "{ .reg .pred over, patient; .reg .u32 start, waited, tries;"        \
+      "  mbarrier.try_wait.parity.acquire." scope                          \
+      ".shared::cta.b64 over, [%0], %1;"                                   \
+      "  @over bra DONE;"                                                  \
+      "  mov.u32 start, %%globaltimer_lo; mov.u32 tries, 0;"               \
+      "AGAIN:"                                                             \
+      "  mbarrier.try_wait.parity.acquire." scope                          \
+      ".shared::cta.b64 over, [%0], %1;"                                   \
+      "  @over bra DONE;"                                                  \
+      "  add.u32 tries, tries, 1; setp.lt.u32 patient, tries, 4096;"       \
+      "  @patient bra AGAIN;"                                              \
+      "  mov.u32 waited, %%globaltimer_lo; sub.u32 waited, waited, start;" \
+      "  setp.lt.u32 patient, waited, 2000000000;"                         \
+      "  @patient bra AGAIN;"                                              \
+      "  st.relaxed.sys.global.u32 [%2], 1; exit;"                         \
+      "DONE: }" ::"r"(barrier),                                            \
+      "r"(parity), "l"(status.stalled)                                     \
+      : "memory")
 
 DEVICE void mbarrier_wait_acquire_cta(u32 barrier, u32 parity, const Status& status) {
   MBARRIER_WAIT("cta");
@@ -166,9 +169,10 @@ DEVICE Unit<16> ld_shared(u32 from) {
 template <bool Transposed>
 DEVICE void st_matrices(u32 row, const u32* words) {
   if constexpr (Transposed) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+        "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
   } else {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                  "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])

@@ -54,7 +54,8 @@ DEVICE void sum_some(char* to, const char* row, u32 lanes, int row_bytes) {
     for (int d = 0; d < kDepth; ++d) {
 #pragma unroll
       for (int r = 0; r < Count; ++r) {
-        if (at + d * kStride < row_bytes) units[d][r] = ld_global<Bytes>(rows[r] + at + d * kStride);
+        if (at + d * kStride < row_bytes)
+          units[d][r] = ld_global<Bytes>(rows[r] + at + d * kStride);
       }
     }
 #pragma unroll

@@ -88,7 +88,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     }
     report[2 + rank] = total;
   }
-  for (int e = threadIdx.x; e < args.experts; e += blockDim.x) report[2 + args.ranks + e] = picks[e];
+  for (int e = threadIdx.x; e < args.experts; e += blockDim.x)
+    report[2 + args.ranks + e] = picks[e];
   __syncthreads();
 
   walk<false>(args, begin, end, my_slots, picks, &bad_id);

@@ -25,7 +25,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     variants: dict[str, Variant] = {"compute": lambda: compute(whole)}
     if runtime.transport.ranks > 1:
         transfers = Transfers(workload, runtime, config.model.num_experts)
-        variants["traffic"] = lambda: (transfers.dispatch(), transfers.combine())
+        variants["traffic"] = transfers.there_and_back
     first = interleave(variants, config.bench.model_copy(update={"rounds": 1}), runtime)
     runs = max(1, round(config.bench.seconds * 1e3 / first["compute"].median))
 

@@ -91,3 +91,8 @@ class Transfers:
 
             work = {Phase.EXPERTS: offer, Phase.COMBINE: combine.move}
             execute(transfer(Phase.COMBINE), lanes, work)
+
+    def there_and_back(self) -> None:
+        """A forward pass's traffic."""
+        self.dispatch()
+        self.combine()

@@ -77,7 +77,8 @@ DEVICE void gather_rows(const Args& args, Shared shared, const Status& status, i
       mbarrier_wait_acquire_cta(shared.stage_used(ring.stage), ring.parity ^ 1, status);
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const u32 to = shared.a(ring.stage) + first_line * 128 + swizzled(unit, first_line + i % 2 * 4);
+        const u32 to =
+            shared.a(ring.stage) + first_line * 128 + swizzled(unit, first_line + i % 2 * 4);
         cp_async_or_zero(to + i * 512, row_address(from, rows[i], row_bytes), 4 * i < real_lines);
       }
       cp_async_arrive(shared.stage_loaded(ring.stage));

@@ -1,0 +1,172 @@
+"""The commands, as users run them."""
+
+import json
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from overlap import config_file
+from overlap.cli import main
+from overlap.config import Config
+from overlap.errors import OverlapError
+from overlap.experiments.bench.baseline import ExpertParallel
+from overlap.experiments.bench.workload import Workload
+from overlap.experiments.train import Trainer
+from tests.ranks import shared_runtime
+
+ROOT = Path(__file__).parents[2]
+SHORT = {"train.steps": 12, "train.seq_len": 32, "train.global_batch": 6, "model.dtype": "fp32"}
+ARGUMENTS = [f"{key}={value}" for key, value in SHORT.items()]
+
+
+@pytest.fixture
+def overlap_command(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, and gives its exit status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["overlap", *arguments])
+        monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def losses(folder):
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    return [line["loss"] for line in lines]
+
+
+def curve(settings, changes=SHORT):
+    trainer = Trainer(Config().updated(changes), shared_runtime(**settings))
+    return [value for step in trainer.run() for value in (step.loss, step.grad_norm)]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_any_number_of_ranks_gives_the_same_curve(on_ranks, device, size):
+    """Six sequences do not divide among four ranks. The norms would show a wrong factor."""
+    alone = curve({"device": device})
+    assert alone[-2] < 0.7 * alone[0]
+    assert on_ranks(size, curve) == [pytest.approx(alone, rel=2e-3)] * size
+
+
+def test_more_ranks_than_sequences(pools):
+    changes = {**SHORT, "train.global_batch": 1, "train.steps": 2}
+    results = pools(2, "cpu").run(curve, {"device": "cpu"}, changes)
+    assert results == [pytest.approx(curve({"device": "cpu"}, changes), rel=1e-4)] * 2
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_narrow_dtypes_follow_the_fp32_curve(device, dtype):
+    short = {**SHORT, "train.steps": 4}
+    narrow = curve({"device": device}, {**short, "model.dtype": dtype})
+    assert narrow == pytest.approx(curve({"device": device}, short), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        ["-m", "overlap", "train", "--nproc", "2"],
+        [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--nproc-per-node=2",
+            "-m",
+            "overlap",
+            "train",
+        ],
+    ],
+    ids=["nproc", "torchrun"],
+)
+def test_launchers(tmp_path, launcher):
+    command = [sys.executable, *launcher, *ARGUMENTS, "runtime.device=cpu", "--out", str(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "2 ranks" in done.stdout and "tokens/s" in done.stdout
+    assert losses(tmp_path) == pytest.approx(curve({"device": "cpu"})[::2], rel=1e-3)
+
+
+def test_train_on_a_file_and_keep_earlier_results(overlap_command):
+    Path("mine.txt").write_bytes(b"ab\xff" * 40)
+    for steps in (12, 2):
+        arguments = [*ARGUMENTS, "train.text=mine.txt", f"train.steps={steps}", "--out", "o"]
+        assert overlap_command("train", *arguments)[0] == 0
+    assert len(losses(Path("o"))) == config_file.load("o/config.yaml").train.steps == 2
+    earlier = Path("o/metrics.1.jsonl").read_text().splitlines()
+    assert json.loads(earlier[11])["loss"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bad.yaml"], "bad.yaml:2: runtime.chunk: unknown key; did you mean chunks?"),
+        (["absent.yaml"], "absent.yaml: No such file"),
+        (["train.text=absent"], "train.text: cannot read absent"),
+        (["train.text=bad.yaml"], "has 19 bytes, but train.seq_len 128 needs at least 129"),
+        (["--nproc", "3"], "8 experts cannot be divided evenly among 3 ranks"),
+        (["--nproc", "0"], "must be auto or at least 1"),
+        (["--out", "bad.yaml"], "cannot write to bad.yaml"),
+    ],
+)
+def test_wrong_settings_get_one_line_and_status_2(overlap_command, arguments, message):
+    Path("bad.yaml").write_text("runtime:\n  chunk: 4")
+    status, _, errors = overlap_command("train", *arguments)
+    assert status == 2
+    assert message in errors and errors.count("\n") == 1
+
+
+def test_bench_reports_every_variant_for_every_point(overlap_command):
+    status, output, _ = overlap_command(
+        "bench",
+        "runtime.device=cpu",
+        "bench.tokens=64",
+        "bench.seconds=0",
+        "bench.tables=[step, transfers, experts]",
+        "sweep.runtime.chunks=[1, 2]",
+        "--out=o",
+    )
+    assert status == 0 and "speed-up over serial" in output
+    points = json.loads(Path("o/bench.json").read_text())["points"]
+    assert [point["sweep"] for point in points] == [{"runtime.chunks": 1}, {"runtime.chunks": 2}]
+    step, transfers, experts = (
+        {row["name"]: row["ms"]["median"] for row in table["rows"]} for table in points[0]["tables"]
+    )
+    assert list(step) == ["compute", "serial", "overlapped", "pytorch"]
+    assert list(transfers) == ["dispatch", "combine"]
+    assert list(experts) == ["ours", "grouped_mm", "ceiling"]
+    speed_up = points[0]["tables"][0]["summary"]["speed-up over serial"]
+    assert speed_up == step["serial"] / step["overlapped"]
+
+
+def bench_check():
+    runtime = shared_runtime(device="cpu", expert_grads="sum")
+    workload = Workload(Config().updated({"bench.tokens": 200}), runtime)
+    ours = workload.ours(runtime)
+
+    def one_token_misrouted(x, ids, weights, experts):
+        ids = ids.clone()
+        ids[7, 0] = (ids[7, 0] + (runtime.rank == 1)) % 8
+        return ours(x, ids, weights, experts)
+
+    workload.check({"ours": ours, "pytorch": ExpertParallel(runtime)})
+    with pytest.raises(OverlapError, match="faulty is wrong: a row of its output"):
+        workload.check({"faulty": one_token_misrouted})
+
+
+def test_bench_refuses_to_time_a_wrong_result(pools):
+    pools(2, "cpu").run(bench_check)
+
+
+def test_skewed_loads_are_as_skewed_as_asked():
+    changes = {"bench.skew": 4, "model.num_experts": 8, "model.hidden_size": 8}
+    workload = Workload(Config().updated(changes), shared_runtime(device="cpu"))
+    loads = torch.bincount(workload.ids.flatten())
+    assert loads.max() / loads.min() == pytest.approx(4, rel=0.03)

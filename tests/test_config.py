@@ -1,0 +1,143 @@
+"""Config files as people write them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import overlap
+from overlap import config_file
+from overlap.cli.job import DEFAULTS
+from overlap.config import Config, ModelConfig
+from overlap.errors import ConfigError
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, *overrides):
+        Path("c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+        return config_file.load("c.yaml", overrides)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("content", "meant"),
+    [
+        ("train: {lr: 3e-4}", {"train.lr": 0.0003}),
+        ("runtime: {partition: off}", {"runtime.partition": "off"}),
+        ("runtime: {partition: false}", {"runtime.partition": "off"}),
+        ('runtime: {comm_sms: "12"}', {"runtime.comm_sms": 12}),
+        ("runtime: {comm_sms: 010}", {"runtime.comm_sms": 10}),
+        ("model: {dtype: BF16}", {"model.dtype": "bf16"}),
+        ("model: {dtype: bfloat16}", {"model.dtype": "bf16"}),
+        ("model: {dtype: torch.float32}", {"model.dtype": "fp32"}),
+        ("train: {seq_len: 8_192, steps: 1e3}", {"train.seq_len": 8192, "train.steps": 1000}),
+        ("train: {text: 2024}", {"train.text": "2024"}),
+        ("bench: {tables: step}", {"bench.tables": ["step"]}),
+        (b"\xef\xbb\xbftrain:\r\n  steps: 7\r\n", {"train.steps": 7}),
+        ("train: {steps: 7}".encode("utf-16"), {"train.steps": 7}),
+        ("model: {top_k: &n 3}\nruntime: {chunks: *n}", {"model.top_k": 3, "runtime.chunks": 3}),
+        (
+            "base: &base {chunks: 2, comm_sms: 6}\nruntime:\n  chunks: 8\n  <<: *base",
+            {"runtime.chunks": 8, "runtime.comm_sms": 6},
+        ),
+        ("runtime: {<<: [{chunks: 2}, {chunks: 3}]}", {"runtime.chunks": 2}),
+        ("runtime:\nmodel: {}\nsweep:\n", {}),
+        ("# nothing\n", {}),
+    ],
+)
+def test_means_what_the_writer_meant(load, content, meant):
+    assert load(content) == Config().updated(meant)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "runtime:\n  comm_sm: 4",
+            "c.yaml:2: runtime.comm_sm: unknown key; did you mean comm_sms?",
+        ),
+        ("\nrunitme: {}", "c.yaml:2: runitme: unknown key; did you mean runtime?"),
+        ("model: {chunks: 4}", "c.yaml:1: model.chunks: unknown key; did you mean runtime.chunks?"),
+        ("train:\n  lr: 1\n  lr: 2", "c.yaml:3: train.lr: repeats the key of line 2"),
+        ("train:\n\tlr: 1", "c.yaml:2: lr: YAML does not allow a tab here; use spaces"),
+        ("runtime:\n  chunks: 65", "c.yaml:2: runtime.chunks: must be less than or equal to 64"),
+        ("runtime:\n  chunks: 0", "c.yaml:2: runtime.chunks: must be greater than or equal to 1"),
+        ("runtime: {chunks: 2.5}", "c.yaml:1: runtime.chunks: must be a valid integer, not '2.5'"),
+        ("runtime: {chunks: true}", "runtime.chunks: must be a valid integer"),
+        ("runtime: {partition: gren}", "'gren' is not one of green, cap, off; did you mean green?"),
+        ("runtime: {device: gpu}", "c.yaml:1: runtime.device: must be auto, cpu, cuda or cuda:N"),
+        ("train: {lr: nan}", "train.lr: must be a finite number"),
+        (
+            "model:\n  layers: 1\n  top_k: 9",
+            "c.yaml:3: model.top_k: must be at most num_experts, 8",
+        ),
+        ("runtime: 4", "c.yaml:1: runtime: must be a section"),
+        ("- a", "c.yaml:1: expected sections"),
+        ("train: {lr: [1", "c.yaml:1: while parsing"),
+        ("train: !!python/object/apply:os.getcwd []", "c.yaml:1: train: the tag"),
+        (b"train: {text: caf\xe9}", "c.yaml:1: this is not UTF-8"),
+        (b"a: \0", "is it a text file?"),
+        (
+            "sweep:\n  runtime.chunk: [1]",
+            "c.yaml:2: sweep.runtime.chunk: unknown key; did you mean chunks?",
+        ),
+        ("sweep:\n  runtime.chunks: [1, 0]", "c.yaml:2: sweep.runtime.chunks: must be greater"),
+        ("sweep:\n  sweep.x: [1]", "c.yaml:2: sweep.sweep.x:"),
+        pytest.param("#" * 2**20 + "\n", "1048576 bytes at most", id="large"),
+        pytest.param(BOMB, "expands to more than 20000 values", id="aliases"),
+        pytest.param("a: &a [*a]", "nested more than 20 deep", id="cycle"),
+        pytest.param("[" * 5000, "nested more than 20 deep", id="deep"),
+        pytest.param(
+            f"sweep: {{train.seed: {list(range(99))}, train.steps: {list(range(1, 99))}}}",
+            "c.yaml:1: sweep: has 9702 points; the limit is 4096",
+            id="sweep",
+        ),
+    ],
+)
+def test_faults_get_one_line(load, content, message):
+    with pytest.raises(ConfigError) as caught:
+        load(content)
+    assert message in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_overrides_win_and_leave_the_sweep(load):
+    text = "runtime: {chunks: 2, mirror: 4}\nsweep: {runtime.chunks: [1, 2], train.seed: [3, 4]}"
+    config = load(text, "runtime.chunks=3", "runtime.mirror=null", "runtime.partition=off")
+    points = [settings for _, settings in config_file.sweep_points(config)]
+    assert [(point.runtime.chunks, point.train.seed) for point in points] == [(3, 3), (3, 4)]
+    assert (config.runtime.mirror, config.runtime.partition) == (None, "off")
+    with pytest.raises(ConfigError, match=r"^command line: train\.step: unknown key"):
+        load(text, "train.step=3")
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
+def test_shipped_configs_load_and_survive_a_round_trip(load, path):
+    config = config_file.load(path)
+    assert load(config_file.dump(config)) == config
+
+
+def test_the_packaged_defaults_are_the_shipped_configs():
+    assert (
+        config_file.load(DEFAULTS / "train.yaml")
+        == config_file.load(CONFIGS / "tiny.yaml")
+        == Config()
+    )
+    assert config_file.load(DEFAULTS / "bench_gpu.yaml") == config_file.load(
+        CONFIGS / "headline.yaml"
+    )
+
+
+def test_python_callers_get_the_same_checks():
+    assert ModelConfig.parse({"dtype": torch.float16}).dtype == "fp16"
+    with pytest.raises(overlap.OverlapError, match="comm_sm: unknown key; did you mean comm_sms"):
+        overlap.Runtime(comm_sm=4)
+    with overlap.Runtime.from_yaml(CONFIGS / "deepseek_v3.yaml", device="cpu") as runtime:
+        assert runtime.partition.asked_sms == 20
