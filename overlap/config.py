@@ -234,6 +234,8 @@ def _explain(root: type[Section], error: Any) -> SettingError:
         homes = [name for name, kind in sections.items() if path[-1] in kind.model_fields]
         meant = f"{homes[0]}.{path[-1]}" if homes else nearest(path[-1], owner.model_fields)
         return SettingError(path, f"unknown key; did you mean {meant}?")
+    if value is None:
+        return SettingError(path, "has no value; give one, or leave the key out for its default")
     if error["type"] == "literal_error":
         choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         meant = nearest(str(value), choices)

@@ -69,7 +69,10 @@ class _Reader:
         number = error.problem_mark.line if error.problem_mark else 0
         line = "".join(text.splitlines()[number : number + 1])
         problem = " ".join(filter(None, (error.context, error.problem)))
-        if "\t" in line:
+        if "\xa0" in text:
+            number = text.count("\n", 0, text.index("\xa0"))
+            problem = "this line has a no-break space, as pasted text often does; retype it"
+        elif "\t" in line:
             key = line.strip().partition(":")[0]
             problem = f"{key}: YAML does not allow a tab here; use spaces"
         return ConfigError(f"{self._place(number)}: {problem}")

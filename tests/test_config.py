@@ -78,6 +78,8 @@ def test_means_what_the_writer_meant(load, content, meant):
             "model:\n  layers: 1\n  top_k: 9",
             "c.yaml:3: model.top_k: must be at most num_experts, 8",
         ),
+        ("model:\n  dtype:", "c.yaml:2: model.dtype: has no value"),
+        ("model:\n  top_k:\xa02\n  layers: 1", "c.yaml:2: this line has a no-break space"),
         ("runtime: 4", "c.yaml:1: runtime: must be a section"),
         ("- a", "c.yaml:1: expected sections"),
         ("train: {lr: [1", "c.yaml:1: while parsing"),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from overlap.a2a.ops import OPEN, Places
-from overlap.a2a.plan import Counts, Plan
+from overlap.a2a.plan import Chunk, Counts, Plan, refuse_bad_ids
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag
 from overlap.a2a.transport import Combine, Dispatch, Transport
@@ -18,6 +18,33 @@ class LocalTransport(Transport):
 
     name = "local"
     pieces = 16
+
+    def plan(
+        self,
+        ids: Tensor,
+        tag: Tag,
+        row: Format,
+        chunks: int,
+        stream: Stream,
+        *,
+        counts: bool = True,
+    ) -> Plan:
+        if counts:
+            return super().plan(ids, tag, row, chunks, stream)
+        # No size depends on the picks, so the host can wait after it has queued the experts, and
+        # the GPU never idles. Every token keeps its row.
+        with stream.use():
+            routes, bounds = self._cut(ids, row, 1)
+            reports = self._report(ids, routes, bounds, tag, stream).to("cpu", non_blocking=True)
+        arrived = stream.record()
+
+        def confirm() -> None:
+            if arrived is not None:
+                arrived.synchronize()
+            refuse_bad_ids(reports.numpy()[None], tag.experts)
+
+        every = Chunk([], slice(0, len(ids)), None)
+        return Plan(routes, [every], row.top_k, tag.experts, len(ids), confirm)
 
     def _share_reports(
         self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream

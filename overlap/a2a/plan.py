@@ -6,6 +6,7 @@ chunk after chunk. Inside a chunk come the other ranks' rows, by piece, then by 
 order; and last the rank's own, which never cross the link.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -47,8 +48,8 @@ class Chunk:
     pieces: list[Piece]
     #: The rows that this rank receives.
     rows: slice
-    #: How often each local expert is picked by them.
-    picks: list[int]
+    #: How often each local expert is picked by them; None if the host has not waited to see.
+    picks: list[int] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,8 @@ class Plan:
     experts_per_rank: int
     #: The rows of the busiest rank. Every rank knows it, so all grow their buffers together.
     most_rows: int
+    #: Raises for bad ids, if the plan was made before they were checked. Call it last.
+    confirm: Callable[[], None] = lambda: None
 
     @property
     def tokens(self) -> int:
@@ -96,7 +99,7 @@ def lay_out(
     reporters, pieces, width = reports.shape
     experts = width - HEADER - ranks
     local = experts // ranks
-    _refuse_bad_ids(reports[:, :, BAD_ID], experts)
+    refuse_bad_ids(reports, experts)
 
     counts = reports[:, :, HEADER : HEADER + ranks]  # [source, piece, target]
     sent = counts[rank]
@@ -151,7 +154,9 @@ def lay_out(
     )
 
 
-def _refuse_bad_ids(bad_ids: Counts, experts: int) -> None:
+def refuse_bad_ids(reports: Counts, experts: int) -> None:
+    """Every rank sees every report, so all raise alike."""
+    bad_ids = reports[:, :, BAD_ID]
     if bad_ids.any():
         rank, piece = np.argwhere(bad_ids)[0]
         raise InputError(

@@ -106,17 +106,32 @@ class Transport(ABC):
         self.reason = ""
         self._failure: str | None = None
 
-    def plan(self, ids: Tensor, tag: Tag, row: Format, chunks: int, stream: Stream) -> Plan:
-        """Route int64 picks, [tokens, top_k]. This is a call's only wait on the host."""
-        tokens, top_k = ids.shape
-        least = -(-_LEAST_PIECE_BYTES // (row.hidden * row.dtype.itemsize))
-        bounds = planning.cut(tokens, chunks, max(1, self.pieces // chunks), least)
-        shape = (tokens, min(top_k, self.ranks), 2)
-        routes = torch.empty(shape, dtype=torch.int32, device=self.device)
+    def plan(
+        self,
+        ids: Tensor,
+        tag: Tag,
+        row: Format,
+        chunks: int,
+        stream: Stream,
+        *,
+        counts: bool = True,
+    ) -> Plan:
+        """Route int64 picks, [tokens, top_k]. This is a call's only wait on the host.
+
+        Without `counts` the plan need not say how often each expert is picked.
+        """
+        routes, bounds = self._cut(ids, row, chunks)
         reports = self._share_reports(ids, routes, bounds, tag, stream)
         return planning.lay_out(
-            routes, reports, rank=self.rank, ranks=self.ranks, chunks=chunks, top_k=top_k
+            routes, reports, rank=self.rank, ranks=self.ranks, chunks=chunks, top_k=row.top_k
         )
+
+    def _cut(self, ids: Tensor, row: Format, chunks: int) -> tuple[Tensor, list[int]]:
+        """Room for the routes, and the bounds of the pieces."""
+        least = -(-_LEAST_PIECE_BYTES // (row.hidden * row.dtype.itemsize))
+        bounds = planning.cut(len(ids), chunks, max(1, self.pieces // chunks), least)
+        shape = (len(ids), min(row.top_k, self.ranks), 2)
+        return torch.empty(shape, dtype=torch.int32, device=self.device), bounds
 
     @abstractmethod
     def _share_reports(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -47,13 +48,17 @@ class Batch:
     x: Tensor  # [R, H]
     top_k: int
     chunks: Sequence[slice]
-    #: For each chunk, how often each expert is picked.
-    counts: Sequence[Sequence[int]]
+    #: For each chunk, how often each expert is picked. With None, there is room for any picks.
+    counts: Sequence[Sequence[int] | None]
 
     @cached_property
     def picks(self) -> list[slice]:
         """Where each chunk's picks lie among all of them, sorted by chunk and then by expert."""
-        return [slice(*pair) for pair in pairwise([0, *accumulate(map(sum, self.counts))])]
+        sizes = (
+            (rows.stop - rows.start) * self.top_k if counts is None else sum(counts)
+            for rows, counts in zip(self.chunks, self.counts, strict=True)
+        )
+        return [slice(*pair) for pair in pairwise([0, *accumulate(sizes)])]
 
     @property
     def total_picks(self) -> int:
@@ -69,6 +74,8 @@ class Batch:
 class Forward(ABC):
     """A forward pass. What outlives a chunk is allocated here, on the caller's stream."""
 
+    #: Whether the host must know the batch's `counts`.
+    needs_counts: ClassVar[bool]
     #: What the backward pass needs beside the batch and the weights.
     saved: tuple[Tensor, ...]
 

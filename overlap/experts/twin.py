@@ -19,7 +19,8 @@ from overlap.experts.base import ACTIVATIONS, Backward, Batch, Forward, Weights
 class _Groups:
     """Products over picks that are sorted by expert."""
 
-    def __init__(self, experts: Tensor, counts: Sequence[int], weights: Weights) -> None:
+    def __init__(self, experts: Tensor, counts: Sequence[int] | None, weights: Weights) -> None:
+        assert counts is not None
         self._slices = [slice(*pair) for pair in pairwise([0, *accumulate(counts)])]
         self._ends = None
         down = weights.down
@@ -82,6 +83,8 @@ def _sum_picks(results: Tensor, order: Tensor, top_k: int, out: Tensor) -> None:
 
 class TorchForward(Forward):
     """Keeps each pick's pre-activation, weight, expert, and position in its chunk's [rows, k]."""
+
+    needs_counts = True
 
     def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
         super().__init__(weights, batch, stream)

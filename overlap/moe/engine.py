@@ -128,14 +128,24 @@ class Engine:
         wide = torch.promote_types(x.dtype, torch.float32)
         return Rows(x, topk_ids.long().contiguous(), topk_weights.to(wide).contiguous())
 
-    def plan(self, tokens: Rows, *, layer: int, experts: int, chunks: int, grad: bool) -> "Call":
+    def plan(
+        self,
+        tokens: Rows,
+        *,
+        layer: int,
+        experts: int,
+        chunks: int,
+        grad: bool,
+        counts: bool = True,
+    ) -> "Call":
         """Begin a call: agree with the other ranks on who sends what."""
         assert tokens.ids is not None
         row = Format.of(tokens, tokens.ids.shape[1])
         self._calls += 1
         tag = Tag.first(layer, self._calls, grad, experts, row)
         with self.running():
-            plan = self.transport.plan(tokens.ids, tag, row, chunks, Stream.current(self.device))
+            stream = Stream.current(self.device)
+            plan = self.transport.plan(tokens.ids, tag, row, chunks, stream, counts=counts)
         return Call(self, plan, tag)
 
 

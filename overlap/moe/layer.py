@@ -137,9 +137,16 @@ class Experts(nn.Module):
         self.path = experts.choose(weights, topk_ids.shape[1], engine.config.kernels)
         scale = 1 / self.runtime.world_size if engine.config.expert_grads == "mean" else 1.0
         call = engine.plan(
-            tokens, layer=self._number, experts=self.num_experts, chunks=engine.chunks, grad=grad
+            tokens,
+            layer=self._number,
+            experts=self.num_experts,
+            chunks=engine.chunks,
+            grad=grad,
+            counts=self.path.forward.needs_counts,
         )
-        return ExpertParallel.apply(Recipe(call, self.path, self.activation, scale), *inputs)
+        y = ExpertParallel.apply(Recipe(call, self.path, self.activation, scale), *inputs)
+        call.plan.confirm()
+        return y
 
     def extra_repr(self) -> str:
         return (

@@ -23,6 +23,8 @@ def _chunk_of(every: Sorted, batch: Batch, chunk: int) -> Sorted:
 class HopperForward(Forward):
     """Keeps the pre-activation [P, 2I] and the sort, and nothing else."""
 
+    needs_counts = False
+
     def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
         super().__init__(weights, batch, stream)
         experts, hidden, intermediate = weights.down.shape
