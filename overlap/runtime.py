@@ -133,6 +133,7 @@ def _require_agreement(group: Group, settings: dict[str, Any]) -> None:
 def _close(partition: Partition, transport: Transport, group: Group) -> None:
     try:
         with driver.context(transport.device):
+            transport.settle()
             partition.synchronize()
             transport.close()
     finally:

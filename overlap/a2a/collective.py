@@ -1,5 +1,6 @@
 """Rows go through NCCL or gloo, between our own pack and reduce steps."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,11 +43,12 @@ class CollectiveTransport(Transport):
         super().__init__(ops, device, group.rank, group.size)
         self._timeout = group.timeout
         self._unchecked: deque[_Announced] = deque()
-        self._nccl = None
+        self._nccl, self._aborted = None, False
         if device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
             options.config.max_ctas = min(comm_sms, _NCCL_MOST_BLOCKS)
-            timeout = timedelta(seconds=group.timeout)
+            # NCCL's own deadline ends the process, so it is only the backstop for `settle`.
+            timeout = timedelta(seconds=2 * group.timeout + 60)
             self._nccl = dist.new_group(backend="nccl", timeout=timeout, pg_options=options)
         self._group = self._nccl or group.gloo
 
@@ -74,8 +76,8 @@ class CollectiveTransport(Transport):
         self._unchecked.append(_Announced(tag, tags, stream.record()))
         self.raise_if_failed()
 
-    def raise_if_failed(self) -> None:
-        while self._unchecked:
+    def _compare_tags(self) -> None:
+        while self._unchecked and self._failure is None:
             oldest = self._unchecked[0]
             if oldest.arrived is not None and not oldest.arrived.query():
                 break
@@ -85,7 +87,26 @@ class CollectiveTransport(Transport):
                     require_same(self.rank, oldest.tag, rank, other)
             except ExchangeError as error:
                 self.fail(str(error))
+
+    def raise_if_failed(self) -> None:
+        self._compare_tags()
         super().raise_if_failed()
+
+    def settle(self) -> None:
+        """Wait until every rank has come to the last exchange. If one has not, end NCCL's waits."""
+        oldest, since = None, 0.0
+        while self._unchecked and self._failure is None:
+            if self._unchecked[0] is not oldest:
+                oldest, since = self._unchecked[0], time.monotonic()
+            waited = time.monotonic() - since
+            if waited > self._timeout:
+                late = f"a rank did not come to {oldest.tag}"
+                self.fail(f"{late} within the timeout of {self._timeout:g} s")
+            time.sleep(min(waited / 100, 1e-3))
+            self._compare_tags()
+        if self._failure is not None and self._nccl is not None and not self._aborted:
+            self._aborted = True
+            self._nccl.abort()
 
     def _share_reports(
         self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
@@ -93,9 +114,11 @@ class CollectiveTransport(Transport):
         self.announce(tag, stream)
         reports = self._report(ids, routes, bounds, tag, stream)
         with self._communicating(tag, stream):
-            everyone = self._gather(reports).cpu().numpy()
+            everyone = self._gather(reports).to("cpu", non_blocking=True)
+        self.settle()
         self.raise_if_failed()
-        return everyone
+        stream.synchronize()
+        return everyone.numpy()
 
     def swap(
         self, out: Rows, rows: Rows, outgoing: list[int], incoming: list[int], tag: Tag, on: Stream

@@ -69,12 +69,15 @@ class SharedTransport(Transport):
             self.close()
             raise
 
+    # The boxes outlive a call, and inference tensors could not be written in a training step.
+    @torch.inference_mode(False)
     def _allocate(self, box_bytes: int) -> None:
         on_device = self.device.type == "cuda" and not self.staged
         kind = DeviceMemory if on_device else HostMemory
         self._memory = kind(self._group, self.device, 2 * box_bytes)
         self._box_bytes = box_bytes
 
+    @torch.inference_mode(False)
     def _boxes(self, which: int, row: Format) -> list[Rows]:
         if (which, row) not in self._views:
             assert self._memory is not None

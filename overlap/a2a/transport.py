@@ -165,5 +165,8 @@ class Transport(ABC):
         if self._failure is not None:
             raise ExchangeError(self._failure)
 
+    def settle(self) -> None:  # noqa: B027
+        """Make sure that waiting for the lanes will end. May block, but never raises."""
+
     def close(self) -> None:  # noqa: B027
         """Free what the transport holds. The lanes are idle. Needs no other rank to take part."""

@@ -75,7 +75,9 @@ class Engine:
 
     def check(self) -> None:
         """Wait for the lanes, and raise what has failed there."""
+        self.transport.settle()
         self.partition.synchronize()
+        self.lanes.compute.synchronize()  # the caller's stream, on a single rank
         self.raise_if_failed()
         self.ran_backward = False
 

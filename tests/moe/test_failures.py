@@ -49,6 +49,23 @@ def test_a_slow_rank_passes_and_an_absent_one_is_named(pools, device, transport)
     pools(2, device).run(slow_then_absent, {"device": device, "transport": transport})
 
 
+def absent_from_a_collective(settings):
+    with overlap.Runtime(**settings, timeout=5) as runtime:
+        case, layer = warm_layer(runtime)
+        backward = forward(case, layer)
+        if runtime.rank == 0:
+            with pytest.raises(
+                ExchangeError, match=r"backward dispatch of layer 0 .*timeout.* 5 s"
+            ):
+                backward()
+                runtime.check()
+        meet()
+
+
+def test_a_collective_that_a_rank_stays_away_from_ends_in_an_error(pools, device):
+    pools(2, device).run(absent_from_a_collective, {"device": device, "transport": "collective"})
+
+
 def absent_from_backward(settings):
     with overlap.Runtime(**settings, timeout=3) as runtime:
         case, layer = warm_layer(runtime)

@@ -181,6 +181,16 @@ def test_frozen_experts_under_activation_checkpointing(on_ranks):
     on_ranks(2, frozen_and_recomputed)
 
 
+@pytest.mark.parametrize("transport", ["peer", "host"])
+def test_training_after_inference(device, transport):
+    with overlap.Runtime(device=device, mirror=2, transport=transport) as runtime:
+        case = Case(tokens=(3000,), hidden=256, bias=True).on(runtime)
+        layer = build(case, runtime)
+        with torch.inference_mode():
+            layer(case.inputs(0)[0].to(runtime.device))
+        assert_matches(forward(case, layer)(), case, runtime)
+
+
 def global_weights():
     torch.manual_seed(7)
     layer = overlap.MoE(16, 8, 4, 2, shared_runtime(device="cpu"))

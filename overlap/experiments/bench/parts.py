@@ -68,6 +68,7 @@ class Transfers:
         assert ids is not None
         row, stream = Format.of(self._tokens, call.plan.top_k), engine.lanes.comm
         with engine.running():
+            stream.wait(Stream.current(engine.device).record())
             planned = engine.transport.plan(ids, call.tag, row, 1, stream)
         self._call = Call(engine, planned, call.tag)
 
