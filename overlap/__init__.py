@@ -1,7 +1,17 @@
 """Hides a Mixture-of-Experts model's communication behind its computation."""
 
 from overlap.errors import OverlapError
-from overlap.integrations import clip_grad_norm_, param_groups, replicate
+from overlap.integrations import (
+    clip_grad_norm_,
+    from_pretrained,
+    fully_shard,
+    load_checkpoint,
+    parallelize,
+    param_groups,
+    replicate,
+    save_checkpoint,
+    save_pretrained,
+)
 from overlap.moe import Dispatched, MoE
 from overlap.runtime import Runtime
 
@@ -11,6 +21,12 @@ __all__ = [
     "OverlapError",
     "Runtime",
     "clip_grad_norm_",
+    "from_pretrained",
+    "fully_shard",
+    "load_checkpoint",
+    "parallelize",
     "param_groups",
     "replicate",
+    "save_checkpoint",
+    "save_pretrained",
 ]

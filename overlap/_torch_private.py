@@ -26,3 +26,18 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
     """Stop DDP from broadcasting and averaging these parameters. It has no public way."""
     hidden = [*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names]
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
+
+
+def in_backward_pass() -> bool:
+    """Whether autograd is running, as it is while activation checkpointing recomputes."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper."""
+    return getattr(model, "_orig_mod", model)
+
+
+def uncompiled_name(name: str) -> str:
+    """A parameter's name without what those wrappers add to it."""
+    return name.replace("_orig_mod.", "")

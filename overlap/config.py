@@ -83,6 +83,7 @@ class RuntimeConfig(Section):
     schedule: Annotated[Literal["pipeline", "serial"], Word] = "pipeline"
     chunks: Annotated[Count, Field(le=MAX_CHUNKS)] = 4
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
+    ep_size: Count | None = None
     mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
     expert_grads: Annotated[Literal["mean", "sum"], Word] = "mean"
@@ -111,6 +112,28 @@ class RuntimeConfig(Section):
         return self
 
 
+class RouterConfig(Section):
+    """The `router:` section, and the router's keywords of `MoE`."""
+
+    scores: Annotated[Literal["softmax", "sigmoid"], Word] = "softmax"
+    renormalize: bool = True
+    scale: Annotated[float, Field(gt=0)] = 1.0
+    groups: Count = 1
+    top_groups: Count | None = None
+    #: A group is ranked by the sum of this many of its best scores.
+    group_score_top: Count = 2
+    fp32_logits: bool = False
+    balance_loss: Annotated[float, Field(ge=0)] = 0.0
+    #: None means no bias; 0, one that stays as it was loaded.
+    bias_step: Annotated[float, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_groups and self.top_groups > self.groups:
+            raise _Conflict("top_groups", f"must be at most groups, {self.groups}")
+        return self
+
+
 class ModelConfig(Section):
     """The `model:` section: the MoE layer, and the transformer that `overlap train` puts it in."""
 
@@ -118,6 +141,7 @@ class ModelConfig(Section):
     intermediate_size: Count = 128
     num_experts: Annotated[Count, Field(le=MAX_EXPERTS)] = 8
     top_k: Count = 2
+    shared_experts: Annotated[Whole, Field(ge=0)] = 0
     layers: Count = 2
     #: By default, as many as give each 64 channels.
     heads: Count | None = None
@@ -146,9 +170,12 @@ class TrainConfig(Section):
     lr: Annotated[float, Field(gt=0)] = 3e-3
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     text: str | None = None
+    wrapper: Annotated[Literal["ddp", "fsdp"], Word] = "ddp"
+    #: Steps from one checkpoint to the next; 0 writes none.
+    save_every: Annotated[Whole, Field(ge=0)] = 0
 
 
-Table = Annotated[Literal["step", "transfers", "lanes", "experts"], Word]
+Table = Annotated[Literal["step", "transfers", "lanes", "experts", "transformers"], Word]
 Shape = Annotated[Literal["model", "dsv3", "qwen3", "mixtral", "fine"], Word]
 
 
@@ -174,6 +201,7 @@ class Config(Section):
     """A whole config file."""
 
     model: ModelConfig = ModelConfig()
+    router: RouterConfig = RouterConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     train: TrainConfig = TrainConfig()
     bench: BenchConfig = BenchConfig()

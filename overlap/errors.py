@@ -19,3 +19,7 @@ class DeviceError(OverlapError, RuntimeError):
 
 class ExchangeError(OverlapError, RuntimeError):
     """An exchange between ranks failed. The runtime raises it again on every later call."""
+
+
+class CheckpointError(OverlapError, RuntimeError):
+    """A checkpoint cannot be written, is damaged, or does not fit the model."""

@@ -4,8 +4,7 @@ import os
 import weakref
 from typing import Any, Self
 
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from overlap import config_file, world
@@ -13,7 +12,7 @@ from overlap.a2a import Group, Transport, open_transport
 from overlap.config import RuntimeConfig
 from overlap.cuda import driver
 from overlap.errors import ConfigError
-from overlap.moe import Dispatched, exchange, guard
+from overlap.moe import Dispatched, exchange, guard, sharding
 from overlap.moe.engine import Engine
 from overlap.sm_partition import Partition
 
@@ -25,45 +24,58 @@ class Runtime:
     is a single rank. Every rank must create it, with the same settings.
 
     Args:
+        mesh: A `DeviceMesh` of all ranks, with an axis named `ep` and at most one more.
         **settings: The keys of the YAML `runtime:` section: `comm_sms`, `partition`, `transport`,
-            `schedule`, `chunks`, `bytes_in_flight`, `mirror`, `kernels`, `expert_grads`, `timeout`
-            and `device`. See docs/configuration.md.
+            `schedule`, `chunks`, `bytes_in_flight`, `ep_size`, `mirror`, `kernels`, `expert_grads`,
+            `timeout` and `device`. See docs/configuration.md.
 
     Attributes:
         config: The settings, with their defaults.
         device: Where this rank's layers and inputs live.
         rank, world_size: Of the real ranks. A mirrored rank is 0 of 1.
-        mesh: The ranks, on an axis named `ep`; None for a single one.
+        ep_rank, ep_size: The same, among the ranks that share one copy of the experts.
+        mesh: The ranks, on the axes `dp` and `ep`; None for a single one.
         partition: The SMs that were asked for and granted.
         transport: Its `name`, and the `reason` why it was chosen.
     """
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, *, mesh: DeviceMesh | None = None, **settings: Any) -> None:
         self.config = config = RuntimeConfig.parse(settings)
         self.device = device = world.choose_device(config.device)
         if device.type == "cuda" and config.kernels != "torch":
             driver.check_extra()
         world.join(device)
-        group = Group(config.timeout)
-        self.rank, self.world_size = group.rank, group.size
+        self.group = everyone = group = Group(config.timeout)
+        self.rank, self.world_size = everyone.rank, everyone.size
         try:
-            _require_agreement(group, {**config.model_dump(), "device": device.type})
-            if config.mirror and group.size > 1:
-                raise ConfigError(f"a mirror is one process, but this job has {group.size}")
+            _require_agreement(everyone, {**config.model_dump(), "device": device.type})
+            if config.mirror and everyone.size > 1:
+                raise ConfigError(f"a mirror is one process, but this job has {everyone.size}")
+            self.mesh = world.expert_mesh(device, config.ep_size, mesh)
+            if self.mesh is not None and self.mesh["ep"].size() < everyone.size:
+                group = Group(config.timeout, world.expert_groups(self.mesh))
             with driver.context(device):
                 self.partition = Partition(device, config.partition, config.comm_sms)
-                self.transport = open_transport(config, group, device, self.partition.comm_sms)
+                sms = self.partition.comm_sms
+                self.transport = open_transport(config, everyone, group, device, sms)
         except BaseException:
             group.close()
+            everyone.close()
             raise
-        self.mesh = None
-        if group.size > 1:
-            assert dist.group.WORLD is not None
-            self.mesh = DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=("ep",))
-        self.group = group
+        self.ep_rank, self.ep_size = group.rank, group.size
         self.engine = Engine(config, device, self.partition, self.transport)
         guard.watch(self.engine)
-        self._close = weakref.finalize(self.engine, _close, self.partition, self.transport, group)
+        self._close = weakref.finalize(
+            self.engine, _close, self.partition, self.transport, group, everyone
+        )
+
+    @property
+    def replicas(self) -> DeviceMesh | None:
+        """The ranks that hold the same experts as this one, if the mesh has such an axis."""
+        if self.mesh is None:
+            return None
+        others = [name for name in self.mesh.mesh_dim_names or () if name != "ep"]
+        return self.mesh[others[0]] if others else None
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
@@ -91,6 +103,16 @@ class Runtime:
         """
         return exchange.combine(self.engine, rows, dispatched)
 
+    def shard_experts(self, module: nn.Module) -> nn.Module:
+        """Spread a module of your own over the ranks, in place. All its parameters are [E, ...].
+
+        They become `Shard(0)` DTensors that `replicate`, `fully_shard` and checkpoints handle. In
+        its `forward` the module sees plain tensors with this rank's experts, and their gradients
+        follow `expert_grads`.
+        """
+        sharding.shard_own_experts(module, self)
+        return module
+
     def check(self) -> None:
         """Wait for the lanes, and raise what has failed there."""
         self.engine.check()
@@ -112,9 +134,12 @@ class Runtime:
 
     def __str__(self) -> str:
         transport = self.transport
-        ranks = f"{transport.ranks} {'mirrored ' if self.config.mirror else ''}rank"
+        count = self.config.mirror or self.world_size
+        ranks = f"{count} {'mirrored ' if self.config.mirror else ''}rank{'s' * (count > 1)}"
+        if self.ep_size < self.world_size:
+            ranks += f" in expert groups of {self.ep_size}"
         return (
-            f"{ranks}{'s' * (transport.ranks > 1)} on {self.device.type}; {self.partition}; "
+            f"{ranks} on {self.device.type}; {self.partition}; "
             f"{transport.name} transport with {transport.ops.name} kernels ({transport.reason})"
         )
 
@@ -130,11 +155,12 @@ def _require_agreement(group: Group, settings: dict[str, Any]) -> None:
                 )
 
 
-def _close(partition: Partition, transport: Transport, group: Group) -> None:
+def _close(partition: Partition, transport: Transport, *groups: Group) -> None:
     try:
         with driver.context(transport.device):
             transport.settle()
             partition.synchronize()
             transport.close()
     finally:
-        group.close()
+        for group in groups:
+            group.close()

@@ -1,12 +1,14 @@
 """Finds this process's device and its fellow ranks."""
 
 import atexit
+import functools
 import os
 import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from overlap.errors import ConfigError, DeviceError
 
@@ -49,10 +51,70 @@ def join(device: torch.device) -> None:
         if os.environ["WORLD_SIZE"] == "1":
             return
         raise ConfigError(f"RANK and WORLD_SIZE are set, but {missing[0]} is not: use torchrun")
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group(_backend(device))
     atexit.register(_leave)
+
+
+def _backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def start_alone(device: torch.device) -> None:
+    """Give a single process a process group, for the parts of PyTorch that insist on one."""
+    if not dist.is_initialized():
+        dist.init_process_group(_backend(device), store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(_leave)
+
+
+# Meshes own process groups, so runtimes share them. `_world` tells a restarted job's apart.
+@functools.cache
+def _mesh(
+    device_type: str, shape: tuple[int, ...], names: tuple[str, ...], _world: object
+) -> DeviceMesh:
+    return init_device_mesh(device_type, shape, mesh_dim_names=names)
+
+
+def flat_mesh(device: torch.device) -> DeviceMesh:
+    """All ranks on one axis."""
+    return _mesh(device.type, (dist.get_world_size(),), ("world",), dist.group.WORLD)
+
+
+def expert_mesh(
+    device: torch.device, ep_size: int | None, given: DeviceMesh | None
+) -> DeviceMesh | None:
+    """The ranks on an `ep` axis and an axis of replicas; None for a single process."""
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    if given is None:
+        ep_size = ep_size or size
+        if size % ep_size:
+            raise ConfigError(f"ep_size is {ep_size}, which does not divide the {size} rank(s)")
+        shape = (size // ep_size, ep_size)
+        return _mesh(device.type, shape, ("dp", "ep"), dist.group.WORLD) if size > 1 else None
+
+    names = getattr(given, "mesh_dim_names", None) or ()
+    if (
+        "ep" not in names
+        or len(names) > 2
+        or given.size() != size
+        or given.device_type != device.type
+    ):
+        raise ConfigError(
+            f"mesh must have all {size} ranks on {device.type}, on an axis named ep and at most "
+            f"one more, of replicas; got {given}"
+        )
+    if ep_size not in (None, given["ep"].size()):
+        raise ConfigError(f"ep_size is {ep_size}, but the mesh's ep axis has {given['ep'].size()}")
+    if any(team != sorted(team) for team in expert_groups(given)):
+        raise ConfigError("the ranks along the mesh's ep axis must be in ascending order")
+    return given
+
+
+def expert_groups(mesh: DeviceMesh) -> list[list[int]]:
+    """The sets of ranks that each hold one copy of the experts."""
+    axis = (mesh.mesh_dim_names or ()).index("ep")
+    return mesh.mesh.movedim(axis, -1).reshape(-1, mesh.size(axis)).tolist()

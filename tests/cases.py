@@ -6,8 +6,8 @@ import torch
 
 import overlap
 from overlap.experiments import reference
-from overlap.experts import Weights
-from overlap.moe.layer import local
+from overlap.experts import Gated, Weights
+from overlap.moe.sharding import local
 from tests.ranks import shared_runtime
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
@@ -122,7 +122,7 @@ def expected(case, runtime):
     held = held_experts(case, runtime)
     parameters = {n: p.double().requires_grad_() for n, p in case.parameters(held).items()}
     router, *experts = parameters.values()
-    weights = Weights(*experts, activation=case.activation)
+    weights = Weights(*experts, gate=Gated(case.activation))
     results = {}
     for rank in range(runtime.world_size):
         x, ids, routing, grad = case.inputs(rank)

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from itertools import accumulate
 
 import torch
@@ -48,8 +47,7 @@ class CollectiveTransport(Transport):
             options = dist.ProcessGroupNCCL.Options()
             options.config.max_ctas = min(comm_sms, _NCCL_MOST_BLOCKS)
             # NCCL's own deadline ends the process, so it is only the backstop for `settle`.
-            timeout = timedelta(seconds=2 * group.timeout + 60)
-            self._nccl = dist.new_group(backend="nccl", timeout=timeout, pg_options=options)
+            self._nccl = group.new_process_group("nccl", 2 * group.timeout + 60, options)
         self._group = self._nccl or group.gloo
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -14,14 +14,24 @@ T = TypeVar("T")
 class Group:
     """Passes small Python values among the ranks, for set-up. Alone unless it joins a world."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float, teams: list[list[int]] | None = None) -> None:
+        """Join the one of the `teams` that has this rank; by default all ranks are one team."""
+        self.timeout, self._teams = timeout, teams
         self.rank, self.size = 0, 1
         #: Our own gloo group, so that nothing of ours can cross the user's collectives.
         self.gloo: dist.ProcessGroup | None = None
         if dist.is_initialized() and dist.get_world_size() > 1:
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self.gloo = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+            self.gloo = self.new_process_group("gloo", timeout)
+            self.rank, self.size = self.gloo.rank(), self.gloo.size()
+
+    def new_process_group(
+        self, backend: str, timeout: float, options: Any = None
+    ) -> dist.ProcessGroup:
+        """Another process group of the same ranks. All ranks of all teams call it."""
+        seconds = timedelta(seconds=timeout)
+        if self._teams is None:
+            return dist.new_group(backend=backend, timeout=seconds, pg_options=options)
+        return dist.new_subgroups_by_enumeration(self._teams, seconds, backend, options)[0]
 
     def gather(self, value: T, purpose: str) -> list[T]:
         """Every rank's value, on every rank. Also a barrier."""

@@ -4,7 +4,9 @@ import os
 import socket
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,42 +80,59 @@ def _obstacle(seats: list[_Seat]) -> str | None:
 
 
 def open_transport(
-    config: RuntimeConfig, group: Group, device: torch.device, comm_sms: int
+    config: RuntimeConfig, everyone: Group, group: Group, device: torch.device, comm_sms: int
 ) -> Transport:
-    """Set up the transport that `config` asks for. A collective call."""
-    transport, reason = _open(config, group, device, comm_sms)
-    transport.reason = reason
-    return transport
+    """Set up the transport that `config` asks for, among the ranks of `group`.
 
-
-def _open(
-    config: RuntimeConfig, group: Group, device: torch.device, comm_sms: int
-) -> tuple[Transport, str]:
+    `everyone` calls it, and all groups come to the same kind of transport.
+    """
     ops, ranks = _ops(config.kernels, device), config.mirror or group.size
-    if ranks == 1:
-        return LocalTransport(ops, device, 0, 1), "a single rank has nothing to send"
-
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-    seats = group.gather(_Seat(_node(), gpu, isinstance(ops, Kernels)), "say where it runs")
-    _let_nccl_share_gpus(seats, group.rank)
+    seat = _Seat(_node(), gpu, isinstance(ops, Kernels))
+    _let_nccl_share_gpus(everyone.gather(seat, "say where it runs"), everyone.rank)
+    obstacles = everyone.gather(_obstacle(group.gather(seat, "say where it runs")), "compare")
+    obstacle = next(filter(None, obstacles), None)
 
-    def make(name: str) -> Transport:
-        if name == "collective":
-            return CollectiveTransport(ops, device, group, comm_sms)
-        if obstacle := _obstacle(seats):
+    def make(name: str, reason: str) -> Transport:
+        transport: Transport
+        if name == "local":
+            transport = LocalTransport(ops, device, 0, 1)
+        elif name == "collective":
+            transport = CollectiveTransport(ops, device, group, comm_sms)
+        elif obstacle:
             raise ConfigError(f"transport {name} cannot work here: {obstacle}")
-        return SharedTransport(name, ops, device, group, ranks, config.bytes_in_flight)
+        else:
+            transport = _shared(
+                everyone,
+                partial(SharedTransport, name, ops, device, group, ranks, config.bytes_in_flight),
+            )
+        transport.reason = reason
+        return transport
 
+    if ranks == 1:
+        return make("local", "a rank that holds all the experts has nothing to send")
     if config.transport != "auto":
-        return make(config.transport), "it was asked for"
+        return make(config.transport, "it was asked for")
     if config.mirror:
-        return make("host"), "a mirror's link is PCIe unless another is asked for"
-    if reason := _obstacle(seats) or ("the ranks are CPUs" if gpu is None else None):
-        return make("collective"), reason
+        return make("host", "the default for a mirror")
+    if obstacle or gpu is None:
+        return make("collective", obstacle or "the ranks are CPUs")
     refusals: list[str] = []
     for name in ("peer", "host"):
         try:
-            return make(name), "; ".join(refusals) or "the GPUs can reach each other's memory"
+            return make(name, "; ".join(refusals) or "the GPUs can reach each other's memory")
         except DeviceError as error:
             refusals.append(f"{name} failed: {error}")
-    return make("collective"), "; ".join(refusals)
+    return make("collective", "; ".join(refusals))
+
+
+def _shared(everyone: Group, make: Callable[[], Transport]) -> Transport:
+    """If one group cannot share memory, none does."""
+    made: list[Transport] = []
+    try:
+        everyone.attempt(lambda: made.append(make()), "share memory")
+    except DeviceError:
+        for transport in made:
+            transport.close()
+        raise
+    return made[0]

@@ -80,7 +80,7 @@ def bench(
         with Runtime(**keywords) as runtime:
             console.quiet = runtime.rank > 0
             if runtime.rank == 0:
-                path = path or job.prepare(out, "bench", config, "bench.json")
+                path = path or job.prepare(job.folder_for("bench", out), config, "bench.json")
             setting = _setting(runtime)
             console.rule(" ".join(f"{key}={value}" for key, value in point.items()))
             console.print(f"{setting['card']}; {runtime}")

@@ -70,6 +70,7 @@ def count_ranks(nproc: str | None, config: Config) -> int:
 
 def check_division(config: Config, ranks: int) -> None:
     """Refuse now what each of the ranks would refuse later."""
+    ranks = config.runtime.ep_size or ranks
     if config.model.num_experts % ranks:
         raise ConfigError(
             f"model.num_experts: {config.model.num_experts} experts cannot be divided evenly "
@@ -95,12 +96,16 @@ def become_torchrun(
     os.execv(sys.executable, [sys.executable, *torchrun, *ours])
 
 
-def prepare(out: Path | None, command: str, config: Config, results: str) -> Path:
+def folder_for(command: str, out: Path | None) -> Path:
+    """Where the results go."""
+    return out or Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def prepare(folder: Path, config: Config, results: str) -> Path:
     """Make the folder and write the config. Returns the path for `results`.
 
     The files of an earlier run there are kept, under numbered names.
     """
-    folder = out or Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
     files = [folder / results, folder / "config.yaml"]
     try:
         folder.mkdir(parents=True, exist_ok=True)

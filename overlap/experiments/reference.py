@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from overlap.experts import ACTIVATIONS, Weights
+from overlap.experts import Weights
 
 
 def experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, weights: Weights) -> Tensor:
@@ -14,8 +14,7 @@ def experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, weights: Weights)
         hidden = x[tokens] @ gate_up.to(x.dtype).T
         if weights.gate_up_bias is not None:
             hidden = hidden + weights.gate_up_bias[expert]
-        gate, up = hidden.chunk(2, dim=1)
-        result = (ACTIVATIONS[weights.activation](gate) * up) @ down.to(x.dtype).T
+        result = weights.gate(hidden) @ down.to(x.dtype).T
         if weights.down_bias is not None:
             result = result + weights.down_bias[expert]
         out.index_add_(0, tokens, result * topk_weights[tokens, picks, None].to(x.dtype))

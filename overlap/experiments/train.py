@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,8 +12,15 @@ import torch.nn.functional as F
 from overlap.config import Config
 from overlap.experiments.data import Text
 from overlap.experiments.model import ByteTransformer
-from overlap.integrations import clip_grad_norm_, param_groups, replicate
-from overlap.moe import Experts
+from overlap.integrations import (
+    clip_grad_norm_,
+    fully_shard,
+    load_checkpoint,
+    param_groups,
+    replicate,
+    save_checkpoint,
+)
+from overlap.moe import MoE
 from overlap.runtime import Runtime
 
 _MAX_GRAD_NORM = 1.0
@@ -38,18 +46,31 @@ class Trainer:
         self.text = Text(config.train)
         self.dtype = config.model.torch_dtype(runtime.device)
         torch.manual_seed(config.train.seed)
-        model = ByteTransformer(config.model, config.train.seq_len, runtime)
-        self.model = replicate(model, runtime)
+        model = ByteTransformer(config, runtime)
+        self._layers = [module for module in model.modules() if isinstance(module, MoE)]
+        self.model = (fully_shard if config.train.wrapper == "fsdp" else replicate)(model, runtime)
+        #: The steps that are done. It is also the position in the data.
+        self.step = 0
         self._optimizer = torch.optim.AdamW(param_groups(self.model), lr=config.train.lr)
 
     def experts_path(self) -> str:
         """How the last step ran the experts."""
-        return next(str(m.path) for m in self.model.modules() if isinstance(m, Experts))
+        return str(self._layers[0].experts.path)
 
-    def run(self) -> Iterator[Metrics]:
-        """Train, and report each step."""
-        for step in range(1, self._config.steps + 1):
-            yield self._step(step)
+    def resume(self, checkpoint: Path) -> None:
+        """Continue from a checkpoint of any number of ranks, at the config's learning rate."""
+        self.step = load_checkpoint(checkpoint, self.model, self._optimizer)["step"]
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._config.lr
+
+    def run(self, checkpoint: Path | None = None) -> Iterator[Metrics]:
+        """Train, and report each step before it is saved."""
+        every, last = self._config.save_every, self._config.steps
+        while self.step < last:
+            self.step += 1
+            yield self._step(self.step)
+            if checkpoint and every and (self.step % every == 0 or self.step == last):
+                save_checkpoint(checkpoint, self.model, self._optimizer, {"step": self.step})
 
     def _step(self, step: int) -> Metrics:
         runtime, start = self._runtime, time.perf_counter()
@@ -62,7 +83,10 @@ class Trainer:
 
         # Gradients are averaged over the ranks, whose shares of the batch may differ.
         scale = _FP16_LOSS_SCALE if self.dtype == torch.float16 else 1.0
-        (share * runtime.world_size * scale).backward()
+        balance = [
+            layer.balance_loss() for layer in self._layers if layer.router.config.balance_loss
+        ]
+        ((share * runtime.world_size + sum(balance)) * scale).backward()
         if scale != 1:
             for parameter in self.model.parameters():
                 assert parameter.grad is not None

@@ -1,6 +1,16 @@
 """The experts' maths, on rows that have arrived."""
 
-from overlap.experts.base import ACTIVATIONS, Backward, Batch, Forward, Weights
+from overlap.experts.base import ACTIVATIONS, Backward, Batch, Forward, Gate, Gated, Weights
 from overlap.experts.select import Path, choose
 
-__all__ = ["ACTIVATIONS", "Backward", "Batch", "Forward", "Path", "Weights", "choose"]
+__all__ = [
+    "ACTIVATIONS",
+    "Backward",
+    "Batch",
+    "Forward",
+    "Gate",
+    "Gated",
+    "Path",
+    "Weights",
+    "choose",
+]

@@ -26,19 +26,44 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+#: Makes the activations [P, I] from the first projection's output, row by row.
+Gate = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Gated:
+    """The usual `Gate`: `activation(gate) * up`, with the gate's columns first."""
+
+    activation: str
+
+    def __call__(self, preactivation: Tensor) -> Tensor:
+        gate, up = preactivation.chunk(2, dim=1)
+        return ACTIVATIONS[self.activation](gate) * up
+
+
+SWIGLU = Gated("silu")
+
+
 @dataclass(frozen=True)
 class Weights:
-    """This rank's experts, contiguous and in the rows' dtype."""
+    """Some experts. A pass takes this rank's, in the rows' dtype."""
 
     gate_up: Tensor  # [E, 2I, H], gate rows first
     down: Tensor  # [E, H, I]
     gate_up_bias: Tensor | None = None  # [E, 2I]
     down_bias: Tensor | None = None  # [E, H]
-    activation: str = "silu"
+    gate: Gate = SWIGLU
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of their gradients."""
         return self.gate_up, self.down, self.gate_up_bias, self.down_bias
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
+        """The same experts with each tensor changed."""
+        first, second = (
+            None if b is None else change(b) for b in (self.gate_up_bias, self.down_bias)
+        )
+        return Weights(change(self.gate_up), change(self.down), first, second, self.gate)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 
 from overlap.cuda import driver
 from overlap.experts import hopper, twin
-from overlap.experts.base import Backward, Forward, Weights
+from overlap.experts.base import SWIGLU, Backward, Forward, Weights
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,11 @@ def _obstacle(weights: Weights, kernels: str) -> str | None:
         return f"kernels is set to {kernels}"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the fused kernels take bf16 and fp16, not {dtype}"
-    if weights.activation != "silu":
-        return f"the fused kernels have silu, not {weights.activation}"
+    if weights.gate != SWIGLU:
+        other = getattr(weights.gate, "activation", "the model's own activation")
+        return f"the fused kernels have gated silu, not {other}"
+    if not (weights.gate_up.is_contiguous() and weights.down.is_contiguous()):
+        return "the fused kernels take no transposed weights"
     if weights.gate_up_bias is not None or weights.down_bias is not None:
         return "the fused kernels take no biases"
     if hidden % 8 or intermediate % 8:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from overlap._torch_private import sm_carveout
 from overlap.cuda import Stream, driver
-from overlap.experts.base import ACTIVATIONS, Backward, Batch, Forward, Weights
+from overlap.experts.base import Backward, Batch, Forward, Weights
 
 
 class _Groups:
@@ -65,11 +65,6 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _gated(preactivation: Tensor, weights: Weights) -> Tensor:
-    gate, up = preactivation.chunk(2, dim=1)
-    return ACTIVATIONS[weights.activation](gate) * up
-
-
 def _sum_picks(results: Tensor, order: Tensor, top_k: int, out: Tensor) -> None:
     """Add up each row's picks, in the order of the picks."""
     places = order.new_full((len(out) * top_k,), len(order))
@@ -112,7 +107,7 @@ class TorchForward(Forward):
             preactivation.copy_(groups.times(x, weights.gate_up.mT))
             if weights.gate_up_bias is not None:
                 preactivation += weights.gate_up_bias[experts]
-            activation = (_gated(_wide(preactivation), weights) * weight).to(x.dtype)
+            activation = (weights.gate(_wide(preactivation)) * weight).to(x.dtype)
             results = groups.times(activation, weights.down.mT)
             if weights.down_bias is not None:
                 results += weights.down_bias[experts] * weight
@@ -147,7 +142,7 @@ class TorchBackward(Backward):
                 torch.autograd.graph.saved_tensors_hooks(*[Tensor.detach] * 2),
             ):
                 leaf = _wide(preactivation).detach().requires_grad_()
-                activation = _gated(leaf, weights)
+                activation = weights.gate(leaf)
             (grad_leaf,) = torch.autograd.grad(activation, leaf, grad_weighted * weight)
             activation = activation.detach()
             self._grad_preactivation[picks] = grad_leaf

@@ -1,6 +1,19 @@
-"""Fitting the layer into PyTorch's own training tools."""
+"""Fitting the layer into transformers and into PyTorch's own training tools."""
 
+from overlap.integrations.checkpoint import load_checkpoint, save_checkpoint
 from overlap.integrations.ddp import replicate
+from overlap.integrations.fsdp import fully_shard
+from overlap.integrations.hf import from_pretrained, parallelize, save_pretrained
 from overlap.integrations.optim import clip_grad_norm_, param_groups
 
-__all__ = ["clip_grad_norm_", "param_groups", "replicate"]
+__all__ = [
+    "clip_grad_norm_",
+    "from_pretrained",
+    "fully_shard",
+    "load_checkpoint",
+    "parallelize",
+    "param_groups",
+    "replicate",
+    "save_checkpoint",
+    "save_pretrained",
+]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from overlap.errors import InputError
-from overlap.moe.layer import local
+from overlap.moe.sharding import local
 
 
 def param_groups(model: nn.Module) -> list[dict[str, Any]]:

@@ -48,11 +48,11 @@ class Engine:
         """The chunks of a layer's call."""
         return self.config.chunks if self._overlaps else 1
 
-    def schedule(self, *, weight_grads: bool = False) -> schedulers.Schedule:
+    def schedule(self, *, shared: bool, weight_grads: bool = False) -> schedulers.Schedule:
         """The schedule of a layer's pass."""
         if self._overlaps:
-            return schedulers.pipeline(self.chunks, weight_grads=weight_grads)
-        return schedulers.serial(weight_grads=weight_grads)
+            return schedulers.pipeline(self.chunks, shared=shared, weight_grads=weight_grads)
+        return schedulers.serial(shared=shared, weight_grads=weight_grads)
 
     def number_layer(self) -> int:
         """A new layer's number, the same on every rank."""

@@ -1,18 +1,32 @@
-"""Keeps the gradients of a failed exchange away from the weights.
+"""What has to happen around every optimizer step.
 
-An exchange fails on the device, long after the host has queued it. So before an optimizer steps
-on parameters that depend on a runtime, the host waits for that runtime's lanes.
+Before it: an exchange fails on the device, long after the host has queued it. So the host waits
+for the lanes, and the gradients of a failed exchange never reach the weights. After it: the
+routers' biases move.
 """
 
 import functools
+import itertools
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch import nn
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from overlap.moe.engine import Engine
+from overlap.moe.router import end_step
+
+if TYPE_CHECKING:
+    from overlap.moe.layer import MoE
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+#: In the order in which they were built, which is the same on every rank.
+_layers: "weakref.WeakValueDictionary[int, MoE]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 def watch(engine: Engine) -> None:
@@ -21,15 +35,34 @@ def watch(engine: Engine) -> None:
     _engines.add(engine)
 
 
+def watch_layer(layer: "MoE") -> None:
+    """Tell the layer's router of each optimizer step on the layer."""
+    _layers[next(_numbers)] = layer
+
+
 @functools.cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _parameters(optimizer: Optimizer) -> set[int]:
+    return {id(p) for group in optimizer.param_groups for p in group["params"]}
+
+
+def _has_any(module: nn.Module, parameters: set[int]) -> bool:
+    return any(id(parameter) in parameters for parameter in module.parameters())
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    stepped = _parameters(optimizer)
     for engine in list(_engines):
-        ours = (p for module in engine.modules for p in module.parameters())
         # With frozen experts, or the user's own, we cannot tell which gradients came through us.
-        if (engine.ran_backward and not engine.closed) or any(id(p) in stepped for p in ours):
+        suspect = engine.ran_backward and not engine.closed
+        if suspect or any(_has_any(module, stepped) for module in engine.modules):
             engine.check()
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    stepped = _parameters(optimizer)
+    end_step([layer.router for layer in list(_layers.values()) if _has_any(layer, stepped)])

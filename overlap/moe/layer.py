@@ -1,39 +1,77 @@
 """The MoE layer."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard
 
 from overlap import experts
-from overlap.config import nearest
+from overlap.config import RouterConfig, nearest
 from overlap.errors import ConfigError, InputError
-from overlap.moe.engine import dense
-from overlap.moe.function import ExpertParallel, Recipe
+from overlap.moe import guard
 from overlap.moe.router import Router
+from overlap.moe.sharding import Sharded, local, spread
 
 if TYPE_CHECKING:
     from overlap.runtime import Runtime
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+class _Projections(nn.Module):
+    """The parameters of some experts, named as in transformers."""
+
+    gate_up_proj: nn.Parameter
+    down_proj: nn.Parameter
+    gate_up_proj_bias: nn.Parameter | None
+    down_proj_bias: nn.Parameter | None
+
+    def __init__(
+        self, hidden: int, intermediate: int, activation: str, bias: bool, make: Any
+    ) -> None:
+        super().__init__()
+        self.hidden_size, self.intermediate_size, self.activation = hidden, intermediate, activation
+        self.gate_up_proj = nn.Parameter(make(2 * intermediate, hidden))
+        self.down_proj = nn.Parameter(make(hidden, intermediate))
+        for name, size in (("gate_up_proj_bias", 2 * intermediate), ("down_proj_bias", hidden)):
+            self.register_parameter(name, nn.Parameter(make(size)) if bias else None)
+
+    def weights(self) -> experts.Weights:
+        """The parameters as they are now. FSDP2 swaps them around each call."""
+        biases = (self.gate_up_proj_bias, self.down_proj_bias)
+        gate = experts.Gated(self.activation)
+        return experts.Weights(self.gate_up_proj, self.down_proj, *biases, gate)
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size} -> {self.intermediate_size}, activation={self.activation}"
 
 
-class Experts(nn.Module):
+def _bound(matrix: Tensor) -> float:
+    """As `nn.Linear` draws its weight."""
+    return 1 / math.sqrt(matrix.shape[-1])
+
+
+class SharedExperts(_Projections):
+    """The experts that every token gets, side by side as one wide one. Its parameters are dense."""
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw the weights and zero the biases."""
+        for parameter in self.parameters():
+            if parameter.dim() == 1:
+                parameter.zero_()
+            else:
+                parameter.uniform_(-_bound(parameter), _bound(parameter))
+
+
+class Experts(_Projections):
     """A layer's experts, spread over the ranks. Call it with the picks of any router.
 
     With several ranks the parameters are `Shard(0)` DTensors of the global shape. A mirrored rank
     has plain tensors with its own experts only.
     """
 
-    gate_up_proj: nn.Parameter
-    down_proj: nn.Parameter
-    gate_up_proj_bias: nn.Parameter | None
-    down_proj_bias: nn.Parameter | None
+    _overlap: Sharded
 
     def __init__(
         self,
@@ -43,120 +81,70 @@ class Experts(nn.Module):
         runtime: "Runtime",
         activation: str,
         bias: bool,
-        dtype: torch.dtype | None,
+        **placement: Any,
     ) -> None:
-        super().__init__()
-        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
-        self.num_experts, self.activation, self.runtime = num_experts, activation, runtime
-        #: How the last call ran the experts, and why: `path.name` is `hopper` or `torch`.
-        self.path: experts.Path | None = None
         count = runtime.engine.local_experts(num_experts)
-        self._number = runtime.engine.number_layer()
 
-        def parameter(*shape: int) -> nn.Parameter:
-            mine = torch.empty(count, *shape, device=runtime.device, dtype=dtype)
-            if runtime.mesh is not None:
-                mine = DTensor.from_local(mine, runtime.mesh, [Shard(0)], run_check=False)
-            return nn.Parameter(mine)
+        def make(*shape: int) -> Tensor:
+            return spread(torch.empty(count, *shape, **placement), runtime)
 
-        self.gate_up_proj = parameter(2 * intermediate_size, hidden_size)
-        self.down_proj = parameter(hidden_size, intermediate_size)
-        self.register_parameter(
-            "gate_up_proj_bias", parameter(2 * intermediate_size) if bias else None
-        )
-        self.register_parameter("down_proj_bias", parameter(hidden_size) if bias else None)
+        super().__init__(hidden_size, intermediate_size, activation, bias, make)
+        self.num_experts, self.runtime = num_experts, runtime
+        Sharded.mark(self, runtime, num_experts)
         self.reset_parameters()
-        self.register_state_dict_pre_hook(_check_before_saving)
+
+    @property
+    def path(self) -> experts.Path | None:
+        """How the last call ran the experts, and why: `path.name` is `hopper` or `torch`."""
+        return self._overlap.path
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draw the weights as `nn.Linear` does, and zero the biases.
+        """Draw the weights and zero the biases.
 
         Each expert has a seed of its own, so the weights do not depend on the number of ranks.
         """
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        gate_up, down = local(self.gate_up_proj), local(self.down_proj)
-        generator = torch.Generator(gate_up.device)
-        for index, matrices in enumerate(zip(gate_up, down, strict=True)):
-            generator.manual_seed(seed + self.runtime.rank * len(gate_up) + index)
-            for matrix in matrices:
-                bound = 1 / math.sqrt(matrix.shape[1])
-                matrix.uniform_(-bound, bound, generator=generator)
+        if self.down_proj.is_meta:
+            return
+        runtime, seed = self.runtime, int(torch.randint(2**62, (), device="cpu"))
+        count = runtime.engine.local_experts(self.num_experts)
+        generator = torch.Generator(self.down_proj.device)
+        for number, parameter in enumerate((self.gate_up_proj, self.down_proj)):
+            shape, mine = (count, *parameter.shape[1:]), local(parameter)
+            # FSDP2 shards a rank's experts once more, over their replicas.
+            whole = mine if mine.shape == shape else mine.new_empty(shape)
+            for index, matrix in enumerate(whole, runtime.ep_rank * count):
+                generator.manual_seed(seed + 2 * index + number)
+                matrix.uniform_(-_bound(matrix), _bound(matrix), generator=generator)
+            if whole is not mine:
+                assert runtime.replicas is not None
+                cut = next(d for d, size in enumerate(shape) if size != mine.shape[d])
+                mine.copy_(whole.split(mine.shape[cut], cut)[runtime.replicas.get_local_rank()])
         for bias in (self.gate_up_proj_bias, self.down_proj_bias):
             if bias is not None:
                 local(bias).zero_()
 
-    def local_weights(self, dtype: torch.dtype) -> experts.Weights:
-        """This rank's experts in `dtype`, differentiably."""
-
-        def prepare(parameter: Tensor | None) -> Any:
-            return None if parameter is None else dense(local(parameter).to(dtype))
-
-        parameters = (
-            self.gate_up_proj,
-            self.down_proj,
-            self.gate_up_proj_bias,
-            self.down_proj_bias,
-        )
-        gate_up, down, gate_up_bias, down_bias = map(prepare, parameters)
-        return experts.Weights(gate_up, down, gate_up_bias, down_bias, self.activation)
-
-    def check_input(self, x: Tensor) -> None:
-        """Raise if the last dimension, the device or the dtype of `x` does not fit the weights."""
-        weight = self.down_proj
-        if not isinstance(x, Tensor) or x.shape[-1:] != (self.hidden_size,):
-            got = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
-            raise InputError(f"x must be [..., {self.hidden_size}], not {got}")
-        if not x.device == weight.device == self.runtime.device:
-            raise InputError(
-                f"x is on {x.device} and the weights are on {weight.device}, but both must be on "
-                f"the runtime's device, {self.runtime.device}"
-            )
-        casts = torch.is_autocast_enabled(x.device.type) and x.is_floating_point()
-        if x.dtype != weight.dtype and not casts:
-            raise InputError(
-                f"x is {x.dtype}, but the weights are {weight.dtype}: cast one, or use autocast"
-            )
-
-    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    @torch.compiler.disable
+    def forward(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        shared: SharedExperts | None = None,
+    ) -> Tensor:
         """For each token, the weighted sum of its experts' outputs.
 
         Args:
             x: [tokens, hidden]. Ranks may have different numbers of tokens, or none.
             topk_ids: [tokens, top_k] integers. -1 is no pick, and a repeated id counts each time.
             topk_weights: [tokens, top_k].
+            shared: The layer's `shared_experts`, to run them while the dispatch is in flight.
         """
-        self.check_input(x)
-        engine = self.runtime.engine
-        engine.modules.add(self)
-        if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        tokens, weights = engine.tokens(x, topk_ids, topk_weights), self.local_weights(x.dtype)
-        inputs = (*tokens.tensors(), *weights.tensors())
-        grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-        self.path = experts.choose(weights, topk_ids.shape[1], engine.config.kernels)
-        scale = 1 / self.runtime.world_size if engine.config.expert_grads == "mean" else 1.0
-        call = engine.plan(
-            tokens,
-            layer=self._number,
-            experts=self.num_experts,
-            chunks=engine.chunks,
-            grad=grad,
-            counts=self.path.forward.needs_counts,
-        )
-        y = ExpertParallel.apply(Recipe(call, self.path, self.activation, scale), *inputs)
-        call.plan.confirm()
-        return y
+        extra = None if shared is None else shared.weights().map(lambda weight: weight[None])
+        return self._overlap.run(self, x, topk_ids, topk_weights, self.weights(), extra)
 
     def extra_repr(self) -> str:
-        return (
-            f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size}), "
-            f"activation={self.activation}"
-        )
-
-
-def _check_before_saving(module: Experts, *_: Any) -> None:
-    module.runtime.check()
+        return f"{self.num_experts} x {super().extra_repr()}"
 
 
 class MoE(nn.Module):
@@ -169,7 +157,10 @@ class MoE(nn.Module):
         runtime: Gives the layer its ranks and its device.
         activation: `silu`, `gelu`, `gelu_tanh` or `relu`.
         bias: Whether the experts' projections have biases.
+        shared_experts: How many more experts of the same size every token gets, with weight 1.
         dtype: Of the parameters; by default PyTorch's default.
+        **router: The keys of the YAML `router:` section: `scores`, `renormalize`, `scale`,
+            `groups`, `top_groups`, `group_score_top`, `fp32_logits`, `balance_loss`, `bias_step`.
     """
 
     def __init__(
@@ -182,18 +173,20 @@ class MoE(nn.Module):
         *,
         activation: str = "silu",
         bias: bool = False,
+        shared_experts: int = 0,
         dtype: torch.dtype | None = None,
+        **router: Any,
     ) -> None:
         super().__init__()
-        sizes = {
-            "hidden_size": hidden_size,
-            "intermediate_size": intermediate_size,
-            "num_experts": num_experts,
-            "top_k": top_k,
-        }
-        for name, size in sizes.items():
-            if not isinstance(size, int) or size < 1:
-                raise ConfigError(f"{name} must be a positive integer, not {size!r}")
+        for name, size, least in (
+            ("hidden_size", hidden_size, 1),
+            ("intermediate_size", intermediate_size, 1),
+            ("num_experts", num_experts, 1),
+            ("top_k", top_k, 1),
+            ("shared_experts", shared_experts, 0),
+        ):
+            if not isinstance(size, int) or size < least:
+                raise ConfigError(f"{name} must be an integer of at least {least}, not {size!r}")
         if top_k > num_experts:
             raise ConfigError(f"top_k is {top_k}, but there are only {num_experts} experts")
         if activation not in experts.ACTIVATIONS:
@@ -201,13 +194,52 @@ class MoE(nn.Module):
                 f"activation {activation!r} is not one of {', '.join(experts.ACTIVATIONS)}; "
                 f"did you mean {nearest(str(activation), experts.ACTIVATIONS)}?"
             )
-        self.router = Router(hidden_size, num_experts, top_k, runtime.device, dtype)
-        self.experts = Experts(
-            hidden_size, intermediate_size, num_experts, runtime, activation, bias, dtype
+        default = torch.get_default_device()
+        placement = {
+            "device": default if default.type == "meta" else runtime.device,
+            "dtype": dtype,
+        }
+        self.router = Router(
+            hidden_size, num_experts, top_k, RouterConfig.parse(router), runtime, **placement
         )
+        self.experts = Experts(
+            hidden_size, intermediate_size, num_experts, runtime, activation, bias, **placement
+        )
+        self.shared_experts = None
+        if shared_experts:
+            width, make = shared_experts * intermediate_size, partial(torch.empty, **placement)
+            self.shared_experts = SharedExperts(hidden_size, width, activation, bias, make)
+            self.shared_experts.reset_parameters()
+        guard.watch_layer(self)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Route the tokens and run their experts."""
-        self.experts.check_input(x)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        guard.watch_layer(self)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Route the tokens and run their experts.
+
+        Args:
+            x: [..., hidden].
+            mask: [...], false or 0 for padding, which is not sent, not counted, and comes out as 0.
+        """
+        self._check(x, mask)
         tokens = x.reshape(-1, x.shape[-1])
-        return self.experts(tokens, *self.router(tokens)).view(x.shape)
+        real = None if mask is None else mask.reshape(-1).bool()
+        if real is not None:
+            tokens = torch.where(real[:, None], tokens, 0)  # padding may hold anything, even NaN
+        y = self.experts(tokens, *self.router(tokens, real), self.shared_experts)
+        self.router.count_in_backward(y)
+        return y.view(x.shape)
+
+    def _check(self, x: Tensor, mask: Tensor | None) -> None:
+        self.experts._overlap.check_input(x, self.experts.hidden_size, self.router.weight)
+        if mask is not None and (mask.shape != x.shape[:-1] or mask.device != x.device):
+            raise InputError(
+                f"mask must be {list(x.shape[:-1])} on {x.device}, not {list(mask.shape)} on "
+                f"{mask.device}"
+            )
+
+    def balance_loss(self) -> Tensor:
+        """The last forward pass's balance loss, times its factor. Add it to your loss."""
+        return self.router.take_balance_loss()

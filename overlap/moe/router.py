@@ -1,41 +1,179 @@
-"""Picks each token's experts."""
+"""Picks each token's experts, and keeps their loads even."""
 
 import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from overlap._torch_private import in_backward_pass
+from overlap.config import RouterConfig
+from overlap.errors import ConfigError, InputError
+
+if TYPE_CHECKING:
+    from overlap.runtime import Runtime
+
 
 class Router(nn.Module):
-    """Softmax over the experts, the top k of them, and weights that sum to one."""
+    """Scores the experts and takes the top k. Scores, weights and the bias are at least fp32.
+
+    Attributes:
+        bias: [experts]. Added to the scores for choosing, but not for weighting; or None.
+        last_load: [experts], int64. This rank's picks of each expert in the last call.
+        load: The same, summed over the training passes since the last optimizer step; or None.
+    """
+
+    bias: Tensor | None
 
     def __init__(
         self,
         hidden_size: int,
         num_experts: int,
         top_k: int,
-        device: torch.device,
-        dtype: torch.dtype | None,
+        config: RouterConfig,
+        runtime: "Runtime",
+        **placement: Any,
     ) -> None:
         super().__init__()
-        self.top_k = top_k
-        self.weight = nn.Parameter(
-            torch.empty(num_experts, hidden_size, device=device, dtype=dtype)
-        )
+        groups, top_groups = config.groups, config.top_groups or config.groups
+        if num_experts % groups or top_groups * (num_experts // groups) < top_k:
+            raise ConfigError(
+                f"groups must divide the {num_experts} experts, and the top_groups must hold "
+                f"top_k of them: got {top_groups} of {groups} groups for top-{top_k}"
+            )
+        self.top_k, self.config, self.runtime = top_k, config, runtime
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, **placement))
+        bias = torch.empty(num_experts, device=self.weight.device, dtype=torch.float32)
+        self.register_buffer("bias", None if config.bias_step is None else bias)
+        self.load: Tensor | None = None
+        self.last_load: Tensor | None = None
+        self._loss: Tensor | None = None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw the weight as `nn.Linear` does."""
+        """Draw the weight as `nn.Linear` does, and zero the bias."""
         bound = 1 / math.sqrt(self.weight.shape[1])
         nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            self.bias.zero_()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids and the weights, [tokens, top_k]. The weights are at least fp32."""
-        logits = F.linear(x, self.weight)
-        best, ids = logits.topk(self.top_k, dim=-1)
-        # The same as a softmax over all the experts, renormalised over the chosen.
-        return ids, best.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Casting the module leaves the bias in fp32: bf16 would round its steps away."""
+        exact = self.bias
+        super()._apply(fn, recurse)
+        if exact is not None and self.bias is not None and self.bias.dtype != exact.dtype:
+            self.bias = exact.to(self.bias.device)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_loss": None}  # a graph cannot be copied
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The ids and the weights, [tokens, top_k]. Where `mask` is false they are -1 and 0."""
+        config = self.config
+        wide = torch.promote_types(x.dtype, torch.float32)
+        if config.fp32_logits:
+            with torch.autocast(self.runtime.device.type, enabled=False):
+                logits = F.linear(x.to(wide), self.weight.to(wide))
+        else:
+            logits = F.linear(x, self.weight).to(wide)
+        scores = logits.sigmoid() if config.scores == "sigmoid" else logits.softmax(-1)
+
+        ids = self._choose(scores.detach())
+        weights = scores.gather(1, ids)
+        if config.renormalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if config.scale != 1:
+            weights = weights * config.scale
+        if mask is not None:
+            ids, weights = torch.where(mask[:, None], ids, -1), weights * mask[:, None]
+
+        picks = ids.flatten()
+        load = picks.new_zeros(scores.shape[1]).scatter_add_(
+            0, picks.clamp(min=0), (picks >= 0).long()
+        )
+        self._record(load, self._balance_loss(scores, load, mask) if config.balance_loss else None)
+        return ids, weights
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        config = self.config
+        if self.bias is not None:
+            scores = scores + self.bias
+        if config.top_groups and config.top_groups < config.groups:
+            grouped = scores.unflatten(1, (config.groups, -1))
+            best = grouped.topk(min(config.group_score_top, grouped.shape[2])).values.sum(2)
+            closed = torch.ones_like(best, dtype=torch.bool)
+            closed.scatter_(1, best.topk(config.top_groups).indices, False)
+            scores = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+        return scores.topk(self.top_k).indices
+
+    def _balance_loss(self, scores: Tensor, load: Tensor, mask: Tensor | None) -> Tensor:
+        """Each expert's share of the picks times its share of the scores; 1 when all are even."""
+        shares = scores / (scores.sum(1, keepdim=True) + 1e-20)
+        total = (shares if mask is None else shares * mask[:, None]).sum(0)
+        picks = load.sum().clamp(min=1).to(total.dtype)
+        even = len(load) * self.top_k * (load * total).sum() / picks.square()
+        return self.config.balance_loss * even
+
+    @torch.compiler.disable
+    def _record(self, load: Tensor, loss: Tensor | None) -> None:
+        self.last_load = load
+        if not in_backward_pass():  # a recomputed loss is of use to nobody, and would hold a graph
+            self._loss = loss
+
+    def take_balance_loss(self) -> Tensor:
+        """See `MoE.balance_loss`."""
+        loss, self._loss = self._loss, None
+        if loss is None:
+            raise InputError(
+                "there is no balance loss: build the layer with balance_loss above 0, and take the "
+                "loss once after each forward pass"
+            )
+        trains = self.training and torch.is_grad_enabled() and self.weight.requires_grad
+        if trains and not loss.requires_grad:
+            raise InputError(
+                "the balance loss has no gradient, since the layer ran without a graph. With "
+                "activation checkpointing, pass use_reentrant=False"
+            )
+        return loss
+
+    @torch.compiler.disable
+    def count_in_backward(self, output: Tensor) -> None:
+        """Add the last call to `load` when `output` gets its gradient.
+
+        That happens once for each training pass, recomputed or not, and never in evaluation.
+        """
+        load = self.last_load
+        if self.training and output.requires_grad and load is not None:
+            output.register_hook(lambda _: self._add_load(load))
+
+    def _add_load(self, load: Tensor) -> None:
+        self.load = load if self.load is None else self.load + load
 
     def extra_repr(self) -> str:
-        return f"top_k={self.top_k}"
+        changed = self.config.model_dump(exclude_defaults=True)
+        return ", ".join(
+            f"{key}={value}" for key, value in {"top_k": self.top_k, **changed}.items()
+        )
+
+
+@torch.no_grad()
+def end_step(routers: list[Router]) -> None:
+    """Move each bias one step towards even loads, counted over all ranks, and reset the loads."""
+    biased = [(r, r.bias) for r in routers if r.bias is not None and r.config.bias_step]
+    if biased:
+        loads = [
+            torch.zeros_like(b, dtype=torch.int64) if r.load is None else r.load for r, b in biased
+        ]
+        everyones = torch.cat(loads)
+        if routers[0].runtime.world_size > 1:
+            dist.all_reduce(everyones)
+        for (router, bias), load in zip(
+            biased, everyones.split([len(b) for _, b in biased]), strict=True
+        ):
+            bias.add_((load.sum() - load * len(load)).sign(), alpha=router.config.bias_step)
+    for router in routers:
+        router.load = None

@@ -7,8 +7,9 @@ from overlap.sm_partition import Lane
 
 
 class Phase(Enum):
-    """The kinds of work. A backward pass has the same three as a forward one, and a fourth."""
+    """The kinds of work. A backward pass has a forward one's, and the weight gradients."""
 
+    SHARED_EXPERT = "shared expert"
     DISPATCH = "dispatch"
     EXPERTS = "experts"
     COMBINE = "combine"
@@ -21,7 +22,7 @@ class Step:
 
     lane: Lane
     phase: Phase
-    #: The weight gradients cover all the chunks and have none.
+    #: The shared expert and the weight gradients cover all the chunks and have none.
     chunk: int | None
     #: Positions in the schedule.
     after: tuple[int, ...] = ()

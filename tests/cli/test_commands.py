@@ -1,5 +1,6 @@
 """The commands, as users run them."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -104,6 +105,32 @@ def test_train_on_a_file_and_keep_earlier_results(overlap_command):
     assert json.loads(earlier[11])["loss"] < 0.5
 
 
+DEEPSEEK = {
+    **SHORT,
+    "train.steps": 6,
+    "train.save_every": 2,
+    "model.shared_experts": 1,
+    "router.scores": "sigmoid",
+    "router.bias_step": 0.01,
+}
+
+
+def three_steps(folder):
+    changes = {**DEEPSEEK, "train.wrapper": "fsdp"}
+    trainer = Trainer(Config().updated(changes), shared_runtime(device="cpu", ep_size=2))
+    return [metrics.loss for metrics in itertools.islice(trainer.run(folder / "checkpoint"), 3)]
+
+
+def test_train_resumes_on_another_number_of_ranks(overlap_command, pools, tmp_path):
+    first = pools(4, "cpu").run(three_steps, tmp_path)[0]
+    lines = [json.dumps({"step": n + 1, "loss": loss}) + "\n" for n, loss in enumerate(first)]
+    (tmp_path / "metrics.jsonl").write_text("".join(lines))
+    arguments = [*(f"{k}={v}" for k, v in DEEPSEEK.items()), "runtime.device=cpu", "--out=."]
+    assert "Resuming after step 2" in overlap_command("train", *arguments)[1]
+    assert losses(tmp_path) == pytest.approx(curve({"device": "cpu"}, DEEPSEEK)[::2], rel=1e-4)
+    assert "is at step 6" in overlap_command("train", *arguments)[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -144,6 +171,13 @@ def test_bench_reports_every_variant_for_every_point(overlap_command):
     assert list(experts) == ["ours", "grouped_mm", "ceiling"]
     speed_up = points[0]["tables"][0]["summary"]["speed-up over serial"]
     assert speed_up == step["serial"] / step["overlapped"]
+
+
+def test_bench_compares_a_transformers_model(overlap_command):
+    Path("c.yaml").write_text("bench: {tables: transformers, rounds: 1, seconds: 0}")
+    status, output, errors = overlap_command("bench", "c.yaml", *ARGUMENTS)
+    assert status == 0, errors
+    assert "speed-up" in output and "Stock experts: grouped_mm" in output
 
 
 def bench_check():

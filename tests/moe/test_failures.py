@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import overlap
 from overlap.errors import ConfigError, ExchangeError
-from overlap.moe.layer import local
+from overlap.moe.sharding import local
 from tests.cases import Case, assert_matches, build, forward
 
 SHARED = pytest.mark.parametrize("transport", ["peer", "host"])

@@ -264,7 +264,7 @@ def test_wrong_arguments_are_named(change, message):
     ("change", "message"),
     [
         ({"top_k": 5}, "only 4 experts"),
-        ({"hidden_size": 0}, "positive"),
+        ({"hidden_size": 0}, "at least 1"),
         ({"activation": "gelo"}, "mean gelu"),
     ],
 )

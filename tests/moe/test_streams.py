@@ -125,7 +125,7 @@ def test_offsets_past_32_bits(settings):
         leaves = [x.requires_grad_(), *experts.parameters()]
         y = experts(x, ids, weights)
         got = torch.autograd.grad(y, leaves, grad)
-        held = experts.local_weights(torch.bfloat16)
+        held = experts.weights()
         want_y = reference.experts(x[-64:].float(), ids[-64:] % len(held.down), weights[-64:], held)
         want = torch.autograd.grad(want_y, leaves, grad[-64:].float())
     pairs = [(y[-64:], want_y), (got[0][-64:], want[0][-64:]), *zip(got[1:], want[1:], strict=True)]

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from overlap.config import Config
-from overlap.experiments.bench import experts, lanes, step, transfers
+from overlap.errors import ConfigError
+from overlap.experiments.bench import experts, lanes, model, step, transfers
 from overlap.experiments.bench.table import Table
 from overlap.runtime import Runtime
 
@@ -14,10 +15,13 @@ _TABLES = {
     "transfers": transfers.measure,
     "lanes": lanes.measure,
     "experts": experts.measure,
+    "transformers": model.measure,
 }
 
 
 def run(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Measure the tables that `config.bench` names."""
+    if runtime.ep_size < runtime.world_size:
+        raise ConfigError("runtime.ep_size: a benchmark is one expert group; start that many ranks")
     for name in config.bench.tables:
         yield from _TABLES[name](config, runtime)

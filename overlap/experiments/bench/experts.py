@@ -31,7 +31,7 @@ SHAPES = {
 
 def _ceiling(workload: Workload) -> Variant:
     """The six products as perfectly balanced `bmm` calls, with nothing between them."""
-    weights = workload.experts.local_weights(workload.dtype)
+    weights = workload.local_weights()
     gate_up, down = weights.gate_up.detach(), weights.down.detach()
     experts, hidden, intermediate = down.shape
     rows = max(1, workload.ids.numel() // experts)
@@ -57,7 +57,7 @@ def _ceiling(workload: Workload) -> Variant:
 def _kept_bytes(workload: Workload, layer: Layer) -> int:
     """What a forward pass leaves allocated for backward, without its inputs and its output."""
     x, weights = (part.detach().requires_grad_() for part in (workload.x, workload.weights))
-    arguments = (x, workload.ids, weights, workload.experts.local_weights(workload.dtype))
+    arguments = (x, workload.ids, weights, workload.local_weights())
     before = torch.cuda.memory_allocated(x.device)
     y: Tensor = layer(*arguments)
     return torch.cuda.memory_allocated(x.device) - before - y.nbytes
@@ -66,7 +66,7 @@ def _kept_bytes(workload: Workload, layer: Layer) -> int:
 def _measure_shape(name: str, config: Config, runtime: Runtime) -> Table:
     workload = Workload(config, runtime)
     layers = {"ours": workload.ours(runtime)}
-    if baseline.can_run(workload.experts.local_weights(workload.dtype)):
+    if baseline.can_run(workload.local_weights()):
         layers["grouped_mm"] = baseline.local_experts
     workload.check(layers)
     variants: dict[str, Variant] = {n: partial(workload.step, layer) for n, layer in layers.items()}

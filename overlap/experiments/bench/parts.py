@@ -27,7 +27,7 @@ class Compute:
     def __init__(self, workload: Workload) -> None:
         runtime, count = workload.runtime, workload.experts.num_experts
         with torch.no_grad():
-            self._weights = workload.experts.local_weights(workload.dtype)
+            self._weights = workload.local_weights()
             got = runtime.dispatch(workload.x, workload.ids, workload.weights, count)
             self._grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
         self._ids, self._pick_weights = got.topk_ids.int(), got.topk_weights

@@ -35,7 +35,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
             }
             layers[f"serial {pace}"] = workload.ours(stack.enter_context(Runtime(**settings)))
         layers["overlapped"] = workload.ours(runtime)
-        if not baseline.can_run(workload.experts.local_weights(workload.dtype)):
+        if not baseline.can_run(workload.local_weights()):
             notes.append("pytorch is left out: grouped_mm cannot take these sizes.")
         elif runtime.transport.ranks == 1:
             layers["pytorch"] = baseline.local_experts

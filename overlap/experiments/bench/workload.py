@@ -12,7 +12,7 @@ from overlap.errors import OverlapError
 from overlap.experiments import reference
 from overlap.experts import Weights
 from overlap.moe import MoE
-from overlap.moe.layer import local
+from overlap.moe.sharding import local
 from overlap.runtime import Runtime
 
 #: Takes x, ids, routing weights and this rank's experts.
@@ -64,6 +64,10 @@ class Workload(Tokens):
         self.experts = MoE(*self._sizes, runtime, dtype=self.dtype).experts
         self.flops = 18 * self.ids.numel() * model.hidden_size * model.intermediate_size
 
+    def local_weights(self) -> Weights:
+        """This rank's experts, differentiably."""
+        return self.experts.weights().map(local)
+
     def ours(self, runtime: Runtime) -> Layer:
         """Our layer on `runtime`, with the same parameters."""
         experts = self.experts
@@ -76,7 +80,7 @@ class Workload(Tokens):
         """Forward and backward. Gives this rank's part of the `_RESULTS`."""
         x, weights = self.x.to(dtype or self.dtype).detach(), self.weights.detach()
         leaves = (x.requires_grad_(), weights.requires_grad_(), *self.experts.parameters())
-        y = layer(x, self.ids, weights, self.experts.local_weights(self.dtype))
+        y = layer(x, self.ids, weights, self.local_weights())
         return [y.detach(), *map(local, torch.autograd.grad(y, leaves, self.grad.to(y.dtype)))]
 
     def _reference(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Weights) -> Tensor:

@@ -1,0 +1,64 @@
+"""Data parallelism through PyTorch's FSDP2."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import Shard
+
+from overlap import world
+from overlap.errors import ConfigError
+from overlap.moe.sharding import Sharded, expert_modules, local
+from overlap.runtime import Runtime
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of each outermost list of modules that has experts in it."""
+    if Sharded.of(module) or not expert_modules(module):
+        return
+    if not isinstance(module, nn.ModuleList | nn.Sequential):
+        for child in module.children():
+            yield from _blocks(child)
+        return
+    for member in module:
+        if isinstance(member, nn.ModuleList):
+            yield from _blocks(member)
+        elif next(member.parameters(), None) is not None:
+            yield member
+
+
+def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.Module:
+    """Apply FSDP2 to `model`, in place: to its experts, to each block, and to the rest.
+
+    The experts are sharded over their replicas alone, and all else over all ranks. Blocks are the
+    members of the `ModuleList` or `Sequential` that holds the MoE layers. Keywords go to PyTorch's
+    `fully_shard`.
+    """
+    if "mesh" in fsdp_options:
+        raise ConfigError("fully_shard uses the runtime's ranks: give the runtime ep_size or mesh")
+    if runtime.mesh is None:
+        world.start_alone(runtime.device)
+    everyone = world.flat_mesh(runtime.device)
+    replicas = everyone if runtime.mesh is None else runtime.replicas
+    if replicas is None:
+        raise ConfigError("fully_shard needs a mesh with an axis beside ep, even one of size 1")
+
+    def even_split(parameter: nn.Parameter) -> Shard:
+        """FSDP2 cannot pad a dimension that is already sharded, nor any but the first."""
+        for dimension, size in enumerate(local(parameter).shape):
+            if size % replicas.size() == 0:
+                return Shard(dimension)
+        raise ConfigError(
+            f"no dimension of a rank's expert weight, {list(local(parameter).shape)}, divides "
+            f"among its {replicas.size()} replicas"
+        )
+
+    for experts in expert_modules(model):
+        fsdp.fully_shard(
+            experts, mesh=replicas, **{"shard_placement_fn": even_split, **fsdp_options}
+        )
+    for module in (*_blocks(model), model):
+        if not isinstance(module, fsdp.FSDPModule):
+            fsdp.fully_shard(module, mesh=everyone, **fsdp_options)
+    return model

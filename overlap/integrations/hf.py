@@ -1,0 +1,215 @@
+"""Models from transformers.
+
+Any model works whose experts use transformers' experts registry. That gives them one call,
+`experts(hidden, top_k_index, top_k_weights)`, and attributes that describe their weights. Routers
+stay in place, since the auxiliary losses are recorded by their class.
+"""
+
+import functools
+import os
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from overlap import experts
+from overlap.errors import ConfigError
+from overlap.integrations.checkpoint import on_first_rank
+from overlap.integrations.ddp import Replicated, unwrap
+from overlap.moe.sharding import Sharded, count_experts, local, shard
+from overlap.runtime import Runtime
+
+_REGISTRY_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
+
+
+def require_transformers() -> Any:
+    """Import transformers, or say how to install it."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise ConfigError('this needs transformers: pip install "moe-overlap[hf]"') from error
+    return transformers
+
+
+def _registry_experts(model: nn.Module) -> list[Any]:
+    found = [m for m in model.modules() if all(hasattr(m, name) for name in _REGISTRY_ATTRIBUTES)]
+    if not found:
+        raise ConfigError(
+            f"{type(model).__name__} has nothing to convert: none of its modules uses "
+            "transformers' experts registry"
+        )
+    return found
+
+
+def _names(module: Any) -> list[str]:
+    """The module's parameters, in the order of `Weights.tensors`."""
+    matrices = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return matrices + [f"{name}_bias" for name in matrices if module.has_bias]
+
+
+def _gate(module: Any) -> experts.Gate:
+    from transformers.activations import ACT2FN
+    from transformers.integrations.moe import use_experts_implementation
+
+    if not module.has_gate:
+        return module.act_fn
+    default = use_experts_implementation(type("Plain", (nn.Module,), {}))._apply_gate
+    silu = isinstance(getattr(module, "act_fn", None), nn.SiLU | type(ACT2FN["silu"]))
+    plain = type(module)._apply_gate is default and "_apply_gate" not in vars(module)
+    return experts.Gated("silu") if plain and silu else module._apply_gate
+
+
+@torch.compiler.disable
+def _forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    sharded = Sharded.of(module)
+    assert sharded is not None
+    tensors = [getattr(module, name) for name in _names(module)]
+    first, down, *biases = (
+        local(t).mT if module.is_transposed and t.dim() == 3 else t for t in tensors
+    )
+    first_bias, down_bias = biases or (None, None)
+    weights = experts.Weights(first, down, first_bias, down_bias, module._overlap_gate)
+    y = sharded.run(module, hidden_states, top_k_index, top_k_weights, weights)
+    return y.to(hidden_states.dtype)
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A rank whose sequences have ended must go on serving its experts to the others."""
+    return type(model).generate(model, *args, **{"synced_gpus": True, **kwargs})
+
+
+def _refuse_unsupported(model: nn.Module) -> None:
+    for module in model.modules():
+        if getattr(getattr(module, "config", None), "quantization_config", None) is not None:
+            raise ConfigError("quantised weights are not supported: load the model in bf16")
+        places = set(map(str, (vars(module).get("hf_device_map") or {}).values()))
+        if len(places) > 1 or "disk" in places or "_hf_hook" in vars(module):
+            raise ConfigError(
+                "a model that device_map has spread or offloaded is not supported: use "
+                "overlap.from_pretrained, which loads each rank's part"
+            )
+
+
+@functools.cache
+def _refuse_plain_ddp() -> None:
+    """Catch DDP as it takes a converted model in, however deeply that is wrapped."""
+
+    def check(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        plain = isinstance(parent, DistributedDataParallel) and not isinstance(parent, Replicated)
+        if plain and child is not None and any("_overlap_gate" in vars(m) for m in child.modules()):
+            raise ConfigError(
+                "plain DDP, which transformers' Trainer uses on several ranks, cannot train or "
+                "save experts that are spread over the ranks: use overlap.replicate or "
+                "overlap.fully_shard, in a loop of your own"
+            )
+
+    nn.modules.module.register_module_module_registration_hook(check)
+
+
+def _convert(model: nn.Module, runtime: Runtime) -> None:
+    _refuse_unsupported(model)
+    found = _registry_experts(model)
+    for module in found:  # all of them first, so that a refusal leaves the model as it was
+        if Sharded.of(module):
+            raise ConfigError(f"{type(model).__name__} is parallelized already")
+        own = {name for name, _ in module.named_parameters()}
+        if own != set(_names(module)):
+            raise ConfigError(
+                f"{type(module).__name__} has the parameters {sorted(own)}, where "
+                f"{_names(module)} are expected"
+            )
+        runtime.engine.local_experts(count_experts(module))
+    for module in found:
+        shard(module, runtime)
+        # On the instance, not in the config: models share configs, and transformers switches the
+        # implementation that a config names while it generates.
+        vars(module).update(forward=MethodType(_forward, module), _overlap_gate=_gate(module))
+    if runtime.world_size > 1:
+        _refuse_plain_ddp()
+    for module in model.modules():
+        if runtime.ep_size > 1 and isinstance(module, require_transformers().GenerationMixin):
+            vars(module)["generate"] = MethodType(_generate, module)
+
+
+def parallelize(model: nn.Module, runtime: Runtime) -> nn.Module:
+    """Spread a transformers MoE model's experts over the ranks, and move it to their device.
+
+    It works in place. Every rank must pass the same weights. State-dict keys stay as they are.
+    """
+    _convert(model, runtime)
+    if not any(parameter.is_meta for parameter in model.parameters()):
+        model.to(runtime.device)
+    return model
+
+
+def from_pretrained(name: str | os.PathLike[str], runtime: Runtime, **options: Any) -> nn.Module:
+    """Load a transformers MoE model, with each rank reading only its own experts.
+
+    Keywords go to transformers' `from_pretrained`.
+    """
+    for refused in ("device_map", "quantization_config", "tp_plan", "distributed_config"):
+        if options.get(refused) is not None:
+            raise ConfigError(f"{refused} is not supported: the runtime places the weights")
+    transformers = require_transformers()
+    hub = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+    config = options.get("config") or transformers.AutoConfig.from_pretrained(
+        name, **{key: options[key] for key in hub if key in options}
+    )
+    if getattr(config, "quantization_config", None) is not None:
+        raise ConfigError(f"{name} has quantised weights, which are not supported")
+    kind = getattr(transformers, (config.architectures or [""])[0] or "?", None)
+    kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind is None:
+        raise ConfigError(f"transformers has no class for {name}: load it, then call parallelize")
+    if runtime.ep_size == 1:
+        return parallelize(kind.from_pretrained(name, **options), runtime)
+
+    def convert_before_loading(_: type, model: nn.Module, *__: Any) -> nn.Module:
+        _convert(model, runtime)
+        return model
+
+    # transformers calls this method while the model is still on the meta device, and then reads
+    # only the local part of each parameter that is a DTensor.
+    members = {
+        "__module__": kind.__module__,
+        "maybe_distribute_model": classmethod(convert_before_loading),
+    }
+    model = type(kind.__name__, (kind,), members).from_pretrained(name, **options)  # type: ignore[attr-defined]
+    model.__class__ = kind
+    if not Sharded.of(_registry_experts(model)[0]):
+        _convert(model, runtime)
+    return model.to(runtime.device)
+
+
+def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **options: Any) -> None:
+    """Write a folder that stock transformers opens; for a PEFT model, its adapters.
+
+    Every rank calls it. The weights are gathered one at a time, into rank 0's host memory.
+    Keywords go to the model's own `save_pretrained`.
+    """
+    inner: Any = unwrap(model)
+    if not hasattr(inner, "save_pretrained"):
+        raise ConfigError(f"{type(inner).__name__} is no transformers model: use save_checkpoint")
+    writes = not dist.is_initialized() or dist.get_rank() == 0
+    state, copies = inner.state_dict(keep_vars=True), {}
+    if hasattr(inner, "peft_config"):
+        ours = {id(p) for m in inner.modules() if Sharded.of(m) for p in m.parameters()}
+        state = {name: value for name, value in state.items() if id(value) not in ours}
+    for value in state.values():
+        if id(value) not in copies:  # tied weights must stay one tensor
+            whole = value.detach()
+            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+            copies[id(value)] = whole.cpu() if writes else None
+    gathered = {name: copies[id(value)] for name, value in state.items()}
+
+    def write() -> None:
+        os.makedirs(directory, exist_ok=True)  # for a file in the way, transformers only logs
+        inner.save_pretrained(directory, state_dict=gathered, **options)
+
+    on_first_rank(write, f"save the model in {directory}")

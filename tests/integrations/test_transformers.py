@@ -1,0 +1,261 @@
+"""Converted models against the unmodified ones, on the joined batch."""
+
+import copy
+from pydoc_data.topics import topics
+
+import peft
+import pytest
+import torch
+import transformers
+
+import overlap
+from overlap.errors import ConfigError
+from overlap.integrations.ddp import unwrap
+from overlap.moe.sharding import Sharded, expert_modules, local
+from tests.integrations.models import WRAPPERS, gradients, weights
+from tests.ranks import shared_runtime
+
+COMMON = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+QWEN = {"num_experts": 8, "moe_intermediate_size": 16}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 8},
+    "qwen2_moe": {**QWEN, "shared_expert_intermediate_size": 16},
+    "qwen3_moe": QWEN,
+    "olmoe": {"num_experts": 8},
+    "deepseek_v3": {
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 16,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "granitemoe": {"num_local_experts": 8, "tie_word_embeddings": True},
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
+}
+TEXT = torch.randint(3, 64, (4, 12), generator=torch.Generator().manual_seed(0))
+
+
+def stock(family):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **COMMON, **FAMILIES[family])
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.2)
+    return model
+
+
+def mine(tensor, runtime):
+    return tensor.chunk(runtime.world_size)[runtime.rank].to(runtime.device)
+
+
+def assert_close(got, want):
+    torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-5, check_device=False)
+
+
+def matches_stock(settings, family, wrapper, checkpointing=None):
+    runtime = shared_runtime(**settings)
+    reference = stock(family)
+    model = overlap.parallelize(copy.deepcopy(reference), runtime)
+    if checkpointing:
+        model.gradient_checkpointing_enable(checkpointing)
+    model = WRAPPERS[wrapper](model, runtime)
+    assert list(unwrap(model).state_dict()) == list(reference.state_dict())
+    for module in expert_modules(model):
+        assert local(module.down_proj).numel() * runtime.ep_size <= module.down_proj.numel()
+
+    want, got = reference(TEXT, labels=TEXT), model(mine(TEXT, runtime), labels=mine(TEXT, runtime))
+    want.loss.backward()
+    got.loss.backward()
+    assert_close(got.logits, mine(want.logits, runtime))
+    assert_close(torch.tensor(runtime.group.gather(got.loss.item(), "test")).mean(), want.loss)
+    assert_close(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("size", "wrapper"), [(2, "ddp"), (4, "ddp"), (4, "fsdp")])
+def test_logits_loss_and_gradients(pools, device, size, wrapper, family):
+    settings = {"device": device, "ep_size": 2 if wrapper == "fsdp" else size}
+    pools(size, device).run(matches_stock, settings, family, wrapper)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_single_process(device, family):
+    matches_stock({"device": device}, family, "ddp")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_gradient_checkpointing(pools, wrapper, reentrant):
+    pools(2, "cpu").run(
+        matches_stock, {"device": "cpu"}, "mixtral", wrapper, {"use_reentrant": reentrant}
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_swiglu_experts_take_the_fused_kernels():
+    reference = stock("qwen3_moe").to("cuda", torch.bfloat16)
+    model = overlap.parallelize(copy.deepcopy(reference), shared_runtime())
+    got, want = (each(TEXT.cuda(), labels=TEXT.cuda()).loss for each in (model, reference))
+    assert got.item() == pytest.approx(want.item(), rel=0.02)
+    assert {Sharded.of(module).path.name for module in expert_modules(model)} == {"hopper"}
+
+
+def auxiliary_loss_and_generate():
+    runtime = shared_runtime(device="cpu")
+    reference = stock("mixtral").eval()
+    model, text = overlap.parallelize(copy.deepcopy(reference), runtime), mine(TEXT, runtime)
+    assert_close(*(each(text, output_router_logits=True).aux_loss for each in (model, reference)))
+    options = {"max_new_tokens": 2 + 5 * runtime.rank, "do_sample": False}
+    assert torch.equal(model.generate(text, **options), reference.generate(text, **options))
+
+
+def test_auxiliary_loss_and_sequences_that_end_at_different_times(pools):
+    pools(2, "cpu").run(auxiliary_loss_and_generate)
+
+
+def load_and_save(ep_size, wrapper, source, target):
+    runtime = shared_runtime(device="cpu", ep_size=ep_size)
+    model = overlap.from_pretrained(source, runtime)
+    assert type(model) is getattr(transformers, type(model).__name__)
+    for module in expert_modules(model):
+        part = local(module.down_proj)
+        assert len(part) == 8 // ep_size
+    logits = model(mine(TEXT, runtime)).logits.detach()
+    overlap.save_pretrained(WRAPPERS[wrapper](model, runtime), target)
+    return logits
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("size", "wrapper"), [(2, "ddp"), (4, "fsdp")])
+def test_loading_and_saving(pools, tmp_path, size, wrapper, family):
+    reference = stock(family).eval()
+    reference.save_pretrained(tmp_path / "in")
+    logits = pools(size, "cpu").run(load_and_save, 2, wrapper, tmp_path / "in", tmp_path / "out")
+    assert_close(torch.cat(logits), reference(TEXT).logits)
+    reopened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert type(reopened).__name__ == reopened.config.architectures[0]
+    torch.testing.assert_close(weights(reopened), weights(reference), rtol=0, atol=0)
+
+
+def lora(folder, wrapper):
+    runtime = shared_runtime(device="cpu")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(overlap.parallelize(stock("qwen3_moe"), runtime), config)
+    model = WRAPPERS[wrapper](model, runtime)
+    optimizer = torch.optim.SGD(overlap.param_groups(model), lr=0.5)
+    for _ in range(2):
+        model(mine(TEXT, runtime), labels=mine(TEXT, runtime)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    overlap.save_pretrained(model, folder)
+    return model(mine(TEXT, runtime)).logits.detach()
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_lora_trains_like_one_process_and_saves_its_adapters(pools, tmp_path, wrapper):
+    logits = torch.cat(pools(2, "cpu").run(lora, tmp_path / "two", wrapper))
+    assert_close(logits, lora(tmp_path / "one", "ddp"))
+    assert_close(
+        peft.PeftModel.from_pretrained(stock("qwen3_moe"), tmp_path / "two")(TEXT).logits, logits
+    )
+
+
+def train_with_trainer(folder, convert=True, adapters=False):
+    model = stock("mixtral")
+    model = overlap.parallelize(model, shared_runtime(device="cpu")) if convert else model
+    if adapters:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=2, use_cpu=True, optim="sgd", learning_rate=0.1, disable_tqdm=True
+    )
+    rows = [{"input_ids": row, "labels": row} for row in TEXT]
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    return weights(model)
+
+
+def trainer_is_refused(folder, adapters):
+    with pytest.raises(ConfigError, match="Trainer"):
+        train_with_trainer(folder, adapters=adapters)
+
+
+def test_trainer_works_on_one_rank_and_is_refused_on_several(pools, tmp_path):
+    assert_close(train_with_trainer(tmp_path), train_with_trainer(tmp_path, convert=False))
+    for adapters in (False, True):
+        pools(2, "cpu").run(trainer_is_refused, tmp_path, adapters)
+
+
+def test_what_cannot_be_converted_is_named(tmp_path):
+    runtime = shared_runtime(device="cpu")
+    with pytest.raises(ConfigError, match="Linear has nothing to convert"):
+        overlap.parallelize(torch.nn.Linear(2, 2), runtime)
+    with pytest.raises(ConfigError, match="parallelized already"):
+        overlap.parallelize(overlap.parallelize(stock("olmoe"), runtime), runtime)
+    with pytest.raises(ConfigError, match="device_map"):
+        overlap.from_pretrained(tmp_path, runtime, device_map="auto")
+    spread, quantised = stock("olmoe"), stock("olmoe")
+    spread.hf_device_map = {"model": 0, "lm_head": "cpu"}
+    quantised.config.quantization_config = {"quant_method": "fp8"}
+    for model, word in ((spread, "device_map"), (quantised, "quantised")):
+        with pytest.raises(ConfigError, match=word):
+            overlap.parallelize(model, runtime)
+
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPTS = ["The capital of France is", "def fibonacci(n):"]
+
+
+def answer(model, prompt):
+    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(prompt, return_tensors="pt").input_ids
+    with torch.no_grad():
+        return model(ids).logits, model.generate(ids, max_new_tokens=8, do_sample=False)
+
+
+def fine_tune_granite(folder):
+    runtime = shared_runtime(device="cpu")
+    model = overlap.from_pretrained(GRANITE, runtime, dtype=torch.float32)
+    before = answer(model, PROMPTS[runtime.rank])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    text = tokenizer(topics[("while", "for")[runtime.rank]], return_tensors="pt").input_ids[:, :64]
+    wrapped = overlap.replicate(model.train(), runtime)
+    optimizer, losses = torch.optim.SGD(overlap.param_groups(wrapped), lr=0.02), []
+    for _ in range(4):
+        loss = wrapped(text, labels=text).loss
+        loss.backward()
+        overlap.clip_grad_norm_(wrapped.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    overlap.save_pretrained(wrapped, folder)
+    return before, losses, answer(model.eval(), PROMPTS[runtime.rank])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_real_model_on_two_ranks(pools, tmp_path):
+    results = pools(2, "cpu").run(fine_tune_granite, tmp_path)
+    pools(2, "cpu").stop()
+    for _, losses, _ in results:
+        assert losses[-1] < 0.9 * losses[0]
+    for source, when in ((GRANITE, 0), (tmp_path, 2)):
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        for prompt, result in zip(PROMPTS, results, strict=True):
+            torch.testing.assert_close(result[when], answer(model, prompt), rtol=1e-3, atol=1e-3)
