@@ -24,10 +24,21 @@ DEVICE u32 in_block(u32 address, u32 rank) {
   return mapped;
 }
 
-DEVICE void st_cluster(u32 to, int a, int b, int c, int d) {
-  asm volatile("st.shared::cluster.v4.s32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a), "r"(b),
-               "r"(c), "r"(d)
-               : "memory");
+// Stores 16 bytes in another block, and counts them off on its barrier. It needs no fence.
+DEVICE void st_async_cluster(u32 to, int a, int b, int c, int d, u32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(to),
+      "r"(a), "r"(b), "r"(c), "r"(d), "r"(barrier)
+      : "memory");
+}
+
+// True in one lane of the warp.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
 }
 
 // Barriers
@@ -50,8 +61,9 @@ DEVICE void mbarrier_arrive_remote(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void mbarrier_arrive_release_cluster(u32 barrier) {
-  asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(barrier)
+DEVICE void mbarrier_arrive_expect_remote(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
+               "r"(bytes)
                : "memory");
 }
 
@@ -151,6 +163,7 @@ DEVICE void cp_async_arrive(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+DEVICE void prefetch_l1(const void* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }
 DEVICE void prefetch_l2(const char* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Shared memory

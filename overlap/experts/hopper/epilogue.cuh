@@ -2,7 +2,7 @@
 //
 // When a tile ends, its sums are rounded to 16 bits. The left half goes to the warpgroup's panel
 // in shared memory and the right half waits in 32 registers, which frees the accumulators at once.
-// Then each step of the next tile works off one slice of the panel, in which a lane has 8 columns
+// Then the steps of the next tile work the panel off slice by slice, in which a lane has 8 columns
 // of a row, so that global accesses are whole lines.
 #pragma once
 
@@ -234,9 +234,11 @@ class Epilogue {
   static constexpr int kSlices = Writer::kSlices;
 
  public:
+  static constexpr int kAllSlices = 2 * kSlices;
+
   DEVICE Epilogue(u32 panel, int warp) : writer_(panel, warp) {}
 
-  DEVICE bool busy() const { return slice_ < 2 * kSlices; }
+  DEVICE bool busy() const { return slice_ < kAllSlices; }
 
   // Takes a finished tile over. The one before must have been written.
   DEVICE void begin(const Args& args, const Tile& tile, const Accumulators& sums) {
@@ -275,6 +277,6 @@ class Epilogue {
 
   Writer writer_;
   Tile tile_ = {};
-  u32 slice_ = 2 * kSlices;
+  u32 slice_ = kAllSlices;
   u32 half_[32] = {};
 };

@@ -15,7 +15,7 @@
 #include "experts/hopper/loaders.cuh"
 
 constexpr int kThreads = 384, kMultiplyingWarps = 8;
-constexpr int kTileReaders = kMultiplyingWarps + 1 + (kGathers ? kGatherThreads / 32 : 0);
+constexpr int kTileReaders = kMultiplyingWarps + (kGathers ? kGatherThreads / 32 : 1);
 
 DEVICE void multiply(const Args& args, Shared shared, const Status& status, int warp) {
   const auto release = [&](int stage) {
@@ -26,7 +26,10 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
   Ring ring;
   TileReader tiles;
   for (Tile tile; tiles.next(tile, shared, status);) {
-    int last_stage = 0;
+    // A slice can outlast a step. So the slices are spread over the tile, and the warpgroups take
+    // theirs in turn: while one writes, the other has the tensor cores.
+    const int spacing = max(1, tile.steps / Epilogue::kAllSlices);
+    int last_stage = 0, next_slice = warp / 4 * (spacing / 2);
     for (int step = 0; step < tile.steps; ++step, ring.advance()) {
       const u64 a = describe(shared.a(ring.stage) + warp / 4 * kBoxBytes);
       const u64 b = describe(shared.b(ring.stage));
@@ -40,7 +43,7 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
       wgmma_wait<1>();
       if (step > 0) release(last_stage);
       last_stage = ring.stage;
-      if (epilogue.busy()) epilogue.write_slice(args);
+      if (step == next_slice && epilogue.busy()) epilogue.write_slice(args), next_slice += spacing;
     }
     wgmma_wait<0>();
     settle(sums);
@@ -69,20 +72,12 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   cluster_sync();
 
   if (warp < 4) {
-    shrink_registers<56>();
-    if (warp == 0) {
-      if (cluster_rank() == 0) post_tiles(args, shared, status);
-    } else if (warp == 1) {
-      load_boxes(args, shared, status);
-    } else if constexpr (kOverPicks) {
-      gather_picks(args, shared, status, warp - 2);
-    } else if constexpr (kGathers) {
-      gather_rows(args, shared, status, warp - 2);
-    }
+    shrink_registers<72>();
+    load(args, shared, status, warp);
     // Neither block may end while the other can still reach into its shared memory.
     cluster_sync();
   } else {
-    grow_registers<224>();
+    grow_registers<216>();
     multiply(args, shared, status, warp - 4);
     cluster_sync();
   }

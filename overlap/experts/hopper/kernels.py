@@ -20,8 +20,8 @@ SORT_BLOCKS = 64
 
 _SORT_WARPS = _SUM_WARPS = 16
 _GEMM_THREADS = 384
-#: Four stages, two panels, the tile and the barriers (`Shared` in `problem.cuh`).
-_GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 128
+#: Four stages, two panels, the tiles and the barriers (`Shared` in `problem.cuh`).
+_GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:

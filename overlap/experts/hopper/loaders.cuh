@@ -1,9 +1,9 @@
-// The warps that fill the stages: one drives the TMA, and two gather A's rows by cp.async.
+// Fills the stages: B by TMA, and A either by TMA or gathered row by row with cp.async.
 #pragma once
 
 #include "experts/hopper/tiles.cuh"
 
-constexpr int kGatherThreads = 64;
+constexpr int kGatherThreads = 128;
 
 struct Corner {
   int x, y, z;
@@ -24,97 +24,128 @@ DEVICE Corner b_corner(const Args& args, const Tile& tile, const PickCursor& pic
   }
 }
 
-DEVICE void load_boxes(const Args& args, Shared shared, const Status& status) {
-  const int block = cluster_rank();
-  Ring ring;
-  TileReader tiles;
-  for (Tile tile; tiles.next(tile, shared, status);) {
-    PickCursor picks(args, tile.expert);
-    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-      if constexpr (kOverPicks) picks.advance();
-      mbarrier_wait_acquire_cta(shared.stage_used(ring.stage), ring.parity ^ 1, status);
-      if (lane_index() == 0) {
-        const u32 loaded = shared.stage_loaded(ring.stage);
-        mbarrier_arrive_expect(loaded, (kGathers ? 4 : 6) * kBoxBytes);
+// Run by one thread.
+DEVICE void load_boxes(const Args& args, const Tile& tile, const PickCursor& picks, int step,
+                       Shared shared, int stage) {
+  const u32 loaded = shared.stage_loaded(stage);
+  mbarrier_arrive_expect(loaded, (kGathers ? 4 : 6) * kBoxBytes);
 #pragma unroll
-        for (int box = 0; box < 4; ++box) {
-          const auto [x, y, z] = b_corner(args, tile, picks, step, box);
-          const u32 to = shared.b(ring.stage) + box * kBoxBytes;
-          if (!tile.shares_b) {
-            tma_load(to, args.b, x, y, z, loaded);
-          } else if (box / 2 == block) {
-            tma_load_both(to, args.b, x, y, z, loaded);
-          }
-        }
-#pragma unroll
-        for (int box = 0; box < (kGathers ? 0 : 2); ++box) {
-          const u32 to = shared.a(ring.stage) + box * kBoxBytes;
-          tma_load(to, args.a, step * kBox, tile.m + box * kBox, 0, loaded);
-        }
-      }
-      __syncwarp();
+  for (int box = 0; box < 4; ++box) {
+    const auto [x, y, z] = b_corner(args, tile, picks, step, box);
+    const u32 to = shared.b(stage) + box * kBoxBytes;
+    if (!tile.shares_b) {
+      tma_load(to, args.b, x, y, z, loaded);
+    } else if (box / 2 == cluster_rank()) {
+      tma_load_both(to, args.b, x, y, z, loaded);
     }
+  }
+#pragma unroll
+  for (int box = 0; box < (kGathers ? 0 : 2); ++box) {
+    const u32 to = shared.a(stage) + box * kBoxBytes;
+    tma_load(to, args.a, step * kBox, tile.m + box * kBox, 0, loaded);
   }
 }
 
-// A tile's rows stay the same at every step. A warp fills one box, four lines at a time.
-DEVICE void gather_rows(const Args& args, Shared shared, const Status& status, int warp) {
-  const int unit = lane_index() % 8, first_line = warp * kBox + lane_index() / 8;
-  const u32 row_bytes = args.k * 2;
-  Ring ring;
-  TileReader tiles;
-  for (Tile tile; tiles.next(tile, shared, status);) {
-    u32 rows[16];
+// A warp's quarter of A, in 8 copies of four lines each. `prepare` runs before the stage is free.
+template <bool OverPicks>
+class Gatherer;
+
+// A tile's rows stay the same at every step. A warp fills 32 lines.
+template <>
+class Gatherer<false> {
+ public:
+  DEVICE Gatherer(const Args& args, const Tile& tile, int warp)
+      : first_line_(warp * 32 + lane_index() / 8) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < 8; ++i) {
       // Lines past the end are filled with zeros, but still need a valid address.
-      rows[i] = args.row_of[tile.m + max(0, min(first_line + 4 * i, tile.rows - 1))];
-    }
-    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-      const int column = step * kBox + unit * 8;
-      const int real_lines = column < args.k ? tile.rows - first_line : 0;
-      const char* from = args.gathered + (column < args.k ? column * 2 : 0);
-      mbarrier_wait_acquire_cta(shared.stage_used(ring.stage), ring.parity ^ 1, status);
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const u32 to =
-            shared.a(ring.stage) + first_line * 128 + swizzled(unit, first_line + i % 2 * 4);
-        cp_async_or_zero(to + i * 512, row_address(from, rows[i], row_bytes), 4 * i < real_lines);
-      }
-      cp_async_arrive(shared.stage_loaded(ring.stage));
+      rows_[i] = args.row_of[tile.m + max(0, min(first_line_ + 4 * i, tile.rows - 1))];
     }
   }
-}
 
-// Each step takes 64 new rows. A warp fills 32 lines of both boxes, two lines at a time. Each lane
-// fetches one line's row number, a step ahead.
-DEVICE void gather_picks(const Args& args, Shared shared, const Status& status, int warp) {
-  const int unit = lane_index() % 16, odd = lane_index() / 16;
-  const u32 row_bytes = args.m * 2;
+  DEVICE void prepare(const Args&, const PickCursor&) {}
+
+  DEVICE void copy(const Args& args, const Tile& tile, int step, u32 a) const {
+    const int unit = lane_index() % 8, column = step * kBox + unit * 8;
+    const int real_lines = column < args.k ? tile.rows - first_line_ : 0;
+    const char* from = args.gathered + (column < args.k ? column * 2 : 0);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      cp_async_or_zero(a + first_line_ * 128 + i * 512 + swizzled(unit, first_line_ + i % 2 * 4),
+                       row_address(from, rows_[i], args.k * 2), 4 * i < real_lines);
+    }
+  }
+
+ private:
+  const int first_line_;
+  u32 rows_[8];
+};
+
+// Each step takes 64 new rows. A warp fills 16 lines of both boxes.
+template <>
+class Gatherer<true> {
+ public:
+  DEVICE Gatherer(const Args&, const Tile&, int warp) : first_line_(warp * 16 + lane_index() / 8) {}
+
+  DEVICE void prepare(const Args& args, const PickCursor& picks) {
+    const int* row_of = args.row_of + picks.first() + first_line_;
+    if (picks.left() > 2 * kBox + first_line_) prefetch_l1(row_of + 2 * kBox);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) rows_[i] = first_line_ + 4 * i < picks.left() ? row_of[4 * i] : -1;
+  }
+
+  DEVICE void copy(const Args& args, const Tile& tile, int, u32 a) const {
+    const int unit = lane_index() % 8, real_columns = tile.rows - unit * 8;
+    const char* from = args.gathered + (tile.m + unit * 8) * 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const char* row = row_address(from, max(rows_[i], 0), args.m * 2);
+      const u32 line = a + first_line_ * 128 + i * 512 + swizzled(unit, first_line_ + i % 2 * 4);
+#pragma unroll
+      for (int box = 0; box < 2; ++box) {
+        cp_async_or_zero(line + box * kBoxBytes, row + box * 128,
+                         rows_[i] >= 0 && box * kBox < real_columns);
+      }
+    }
+  }
+
+ private:
+  const int first_line_;
+  int rows_[4];
+};
+
+// The loading warpgroup. Warp 0 of block 0 hands out the tiles and warp 1 drives the TMA. If A is
+// gathered, all four warps do that as well: two cannot issue the copies as fast as they are used.
+DEVICE void load(const Args& args, Shared shared, const Status& status, int warp) {
+  const bool schedules = warp == 0 && cluster_rank() == 0;
+  Scheduler scheduler;
+  if (schedules) {
+    do scheduler.draw(args);
+    while (scheduler.post(args, shared, status) && !kGathers);
+  }
+  if (!kGathers && warp != 1) return;
+
   Ring ring;
   TileReader tiles;
   for (Tile tile; tiles.next(tile, shared, status);) {
+    if (kGathers && schedules) scheduler.draw(args);
     PickCursor picks(args, tile.expert);
-    const auto fetch = [&] {
-      picks.advance();
-      const int line = warp * 32 + lane_index();
-      return line < picks.count() ? args.row_of[picks.first() + line] : -1;
-    };
-    const bool real_column = unit * 8 < tile.rows;
-    const char* from = args.gathered + (real_column ? (tile.m + unit * 8) * 2 : 0);
-    int next = tile.steps > 0 ? fetch() : -1;
-    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-      const int rows = next;
-      if (step + 1 < tile.steps) next = fetch();
-      const u32 to = shared.a(ring.stage) + unit / 8 * kBoxBytes + (warp * 32 + odd) * 128;
-      mbarrier_wait_acquire_cta(shared.stage_used(ring.stage), ring.parity ^ 1, status);
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int row = __shfl_sync(kAllLanes, rows, 2 * i + odd);
-        cp_async_or_zero(to + i * 256 + swizzled(unit % 8, i % 4 * 2 + odd),
-                         row_address(from, max(row, 0), row_bytes), real_column && row >= 0);
+    Gatherer<kOverPicks> gatherer(args, tile, warp);
+    for (int step = 0;; ++step, ring.advance()) {
+      // Once a stage of this tile has been used, all have taken the tile, so posting cannot block.
+      if (kGathers && schedules && step == min(kStages + 1, tile.steps)) {
+        scheduler.post(args, shared, status);
       }
-      cp_async_arrive(shared.stage_loaded(ring.stage));
+      if (step == tile.steps) break;
+      if constexpr (kOverPicks) picks.advance();
+      gatherer.prepare(args, picks);
+      mbarrier_wait_acquire_cta(shared.stage_used(ring.stage), ring.parity ^ 1, status);
+      if (warp == 1 && elect_one()) load_boxes(args, tile, picks, step, shared, ring.stage);
+      __syncwarp();
+      if constexpr (kGathers) {
+        gatherer.copy(args, tile, step, shared.a(ring.stage));
+        cp_async_arrive(shared.stage_loaded(ring.stage));
+      }
     }
   }
 }

@@ -68,8 +68,9 @@ struct Shared {
   DEVICE u32 a(int stage) const { return base + stage * kStageBytes; }
   DEVICE u32 b(int stage) const { return a(stage) + 2 * kBoxBytes; }
   DEVICE u32 panel(int warpgroup) const { return a(kStages) + warpgroup * kPanelBytes; }
-  DEVICE u32 tile() const { return panel(2); }
-  DEVICE u32 tile_posted() const { return tile() + sizeof(Tile); }
+  // Two in turn: a reader's loads can still be under way when its arrival on tile_taken lands.
+  DEVICE u32 tile(u32 parity) const { return panel(2) + parity * sizeof(Tile); }
+  DEVICE u32 tile_posted() const { return tile(2); }
   DEVICE u32 tile_taken() const { return tile_posted() + 8; }  // used in block 0 only
   DEVICE u32 stage_loaded(int stage) const { return tile_taken() + 8 + 8 * stage; }
   DEVICE u32 stage_used(int stage) const { return stage_loaded(kStages) + 8 * stage; }

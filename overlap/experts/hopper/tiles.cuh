@@ -18,6 +18,7 @@ struct Tiling {
     const int* offsets = args.offsets + expert;
     if constexpr (kOverPicks) {
       first_row = 0, rows = args.m, steps = 0;
+#pragma unroll 1
       for (int c = 0; c < args.chunks; ++c, offsets += args.experts + 1) {
         steps += ceil_div(offsets[1] - offsets[0], kBox);
       }
@@ -48,47 +49,61 @@ struct Tiling {
 };
 
 // Run by one warp of block 0. Lane i posts the tiles of block i.
-DEVICE void post_tiles(const Args& args, Shared shared, const Status& status) {
-  const int columns = ceil_div(args.n, kTileColumns), block = lane_index();
-  int expert = 0;
-  u32 pairs_before = 0;
-  for (u32 parity = 1;; parity ^= 1) {
-    mbarrier_wait_acquire_cta(shared.tile_taken(), parity, status);
-    const u32 pair = __shfl_sync(kAllLanes, block == 0 ? atomicAdd(args.next_work, 1) : 0, 0);
+class Scheduler {
+ public:
+  // The answer is not needed until `post`, so the warp can go on meanwhile.
+  DEVICE void draw(const Args& args) {
+    drawn_ = 0;
+    if (elect_one()) drawn_ = atomicAdd(args.next_work, 1);
+  }
+
+  // False if there are no more tiles, which is posted too.
+  DEVICE bool post(const Args& args, Shared shared, const Status& status) {
+    const int columns = ceil_div(args.n, kTileColumns), block = lane_index();
+    const u32 pair = __reduce_max_sync(kAllLanes, drawn_);
     Tile tile = {.steps = -1};
-    for (; expert < args.experts; ++expert) {
-      const Tiling tiling(args, expert);
-      if (pair - pairs_before < tiling.pairs(columns)) {
-        tile = tiling.tile(expert, pair - pairs_before, columns, block);
+    for (; expert_ < args.experts; ++expert_) {
+      const Tiling tiling(args, expert_);
+      if (pair - pairs_before_ < tiling.pairs(columns)) {
+        tile = tiling.tile(expert_, pair - pairs_before_, columns, block);
         break;
       }
-      pairs_before += tiling.pairs(columns);
+      pairs_before_ += tiling.pairs(columns);
     }
+    mbarrier_wait_acquire_cta(shared.tile_taken(), parity_ ^ 1, status);
     if (block < 2) {
-      const u32 to = in_block(shared.tile(), block);
-      st_cluster(to, tile.expert, tile.m, tile.rows, tile.n);
-      st_cluster(to + 16, tile.steps, tile.shares_b, 0, 0);
-      mbarrier_arrive_release_cluster(in_block(shared.tile_posted(), block));
+      const u32 to = in_block(shared.tile(parity_), block),
+                posted = in_block(shared.tile_posted(), block);
+      mbarrier_arrive_expect_remote(posted, 32);
+      st_async_cluster(to, tile.expert, tile.m, tile.rows, tile.n, posted);
+      st_async_cluster(to + 16, tile.steps, tile.shares_b, 0, 0, posted);
     }
-    if (tile.steps >= 0) continue;
+    parity_ ^= 1;
     // Every cluster draws once in vain. The last to do so leaves the counter at zero.
-    if (block == 0 && pair == pairs_before + gridDim.x / 2 - 1) *args.next_work = 0;
-    return;
+    const bool last = tile.steps < 0 && pair == pairs_before_ + gridDim.x / 2 - 1;
+    if (last && block == 0) *args.next_work = 0;
+    __syncwarp();
+    return tile.steps >= 0;
   }
-}
 
-// How every other warp follows the tiles.
+ private:
+  int expert_ = 0;
+  u32 drawn_ = 0, pairs_before_ = 0, parity_ = 0;
+};
+
+// How a warp follows the tiles.
 struct TileReader {
   u32 parity = 0;
 
   DEVICE bool next(Tile& tile, Shared shared, const Status& status) {
     mbarrier_wait_acquire_cluster(shared.tile_posted(), parity, status);
+    const Unit<16> low = ld_shared(shared.tile(parity)), high = ld_shared(shared.tile(parity) + 16);
     parity ^= 1;
-    const Unit<16> low = ld_shared(shared.tile()), high = ld_shared(shared.tile() + 16);
-    // The shuffles tell the compiler that these are uniform, and wait for the loads.
+    // The shuffles tell the compiler that these are uniform.
     const auto uniform = [](u32 word) { return int(__shfl_sync(kAllLanes, word, 0)); };
     tile = {uniform(low.word[0]), uniform(low.word[1]),  uniform(low.word[2]),
             uniform(low.word[3]), uniform(high.word[0]), uniform(high.word[1])};
+    __syncwarp();
     if (lane_index() == 0) mbarrier_arrive_remote(in_block(shared.tile_taken(), 0));
     return tile.steps >= 0;
   }
@@ -107,7 +122,8 @@ class PickCursor {
   }
 
   DEVICE int first() const { return first_; }
-  DEVICE int count() const { return min(kBox, end_ - first_); }
+  DEVICE int left() const { return end_ - first_; }  // in this chunk
+  DEVICE int count() const { return min(kBox, left()); }
 
  private:
   const int* offsets_;
