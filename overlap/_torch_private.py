@@ -1,10 +1,18 @@
 """Every private PyTorch name that overlap needs, each with the reason."""
 
+import functools
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import nn
+
+
+@functools.cache
+def _silence_carveout_warning() -> None:
+    """It says that the switch is experimental, which is our concern and not the user's."""
+    warnings.filterwarnings("ignore", message="Setting the SM carveout")
 
 
 @contextmanager
@@ -14,8 +22,12 @@ def sm_carveout(sms: int) -> Iterator[None]:
     They size their grid for the whole GPU, so inside a partition they run in two waves at half
     the speed. The switch is global to the process, hence the restore.
     """
+    if not sms:
+        yield
+        return
+    _silence_carveout_warning()
     before = torch._C._get_sm_carveout_experimental()
-    torch._C._set_sm_carveout_experimental(sms or before)
+    torch._C._set_sm_carveout_experimental(sms)
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ from overlap.a2a.plan import Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.select import open_transport
 from overlap.a2a.tag import Stage, Tag
-from overlap.a2a.transport import Combine, Dispatch, Transport
+from overlap.a2a.transport import Combine, Dispatch, Request, Transport
 
 __all__ = [
     "Combine",
@@ -13,6 +13,7 @@ __all__ = [
     "Format",
     "Group",
     "Plan",
+    "Request",
     "Rows",
     "Stage",
     "Tag",

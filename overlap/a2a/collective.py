@@ -16,7 +16,7 @@ from overlap.a2a.ops import OPEN, Ops, Places
 from overlap.a2a.plan import Counts, Piece, Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag, require_same
-from overlap.a2a.transport import Combine, Dispatch, Transport
+from overlap.a2a.transport import Combine, Dispatch, Request, Transport
 from overlap.cuda import Stream
 from overlap.errors import ExchangeError
 from overlap.sm_partition import Lanes
@@ -106,11 +106,10 @@ class CollectiveTransport(Transport):
             self._aborted = True
             self._nccl.abort()
 
-    def _share_reports(
-        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
-    ) -> Counts:
+    def _share_reports(self, request: Request, routes: Tensor, bounds: list[int]) -> Counts:
+        tag, stream = request.tag, request.stream
         self.announce(tag, stream)
-        reports = self._report(ids, routes, bounds, tag, stream)
+        reports = self._report(request, routes, bounds)
         with self._communicating(tag, stream):
             everyone = self._gather(reports).to("cpu", non_blocking=True)
         self.settle()

@@ -8,8 +8,7 @@ from overlap.a2a.ops import OPEN, Places
 from overlap.a2a.plan import Chunk, Counts, Plan, refuse_bad_ids
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag
-from overlap.a2a.transport import Combine, Dispatch, Transport
-from overlap.cuda import Stream
+from overlap.a2a.transport import Combine, Dispatch, Request, Transport
 from overlap.sm_partition import Lanes
 
 
@@ -19,23 +18,15 @@ class LocalTransport(Transport):
     name = "local"
     pieces = 16
 
-    def plan(
-        self,
-        ids: Tensor,
-        tag: Tag,
-        row: Format,
-        chunks: int,
-        stream: Stream,
-        *,
-        counts: bool = True,
-    ) -> Plan:
-        if counts:
-            return super().plan(ids, tag, row, chunks, stream)
+    def plan(self, request: Request) -> Plan:
+        if request.counts:
+            return super().plan(request)
+        ids, tag, row, stream = request.ids, request.tag, request.row, request.stream
         # No size depends on the picks, so the host can wait after it has queued the experts, and
         # the GPU never idles. Every token keeps its row.
         with stream.use():
-            routes, bounds = self._cut(ids, row, 1)
-            reports = self._report(ids, routes, bounds, tag, stream).to("cpu", non_blocking=True)
+            routes, bounds = self._cut(request)
+            reports = self._report(request, routes, bounds).to("cpu", non_blocking=True)
         arrived = stream.record()
 
         def confirm() -> None:
@@ -46,11 +37,9 @@ class LocalTransport(Transport):
         every = Chunk([], slice(0, len(ids)), None)
         return Plan(routes, [every], row.top_k, tag.experts, len(ids), confirm)
 
-    def _share_reports(
-        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
-    ) -> Counts:
-        with stream.use():
-            return self._report(ids, routes, bounds, tag, stream).cpu().numpy()[None]
+    def _share_reports(self, request: Request, routes: Tensor, bounds: list[int]) -> Counts:
+        with request.stream.use():
+            return self._report(request, routes, bounds).cpu().numpy()[None]
 
     def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
         return _Dispatch(self, plan, lanes, tokens)

@@ -140,6 +140,7 @@ def lay_out(
     ]
     # Pieces fill from the front, so those in which no rank has a token come last.
     used = reports[:, :, TOKENS].any(0).reshape(chunks, -1).sum(1).tolist()
+    used[0] = max(used[0], 1)  # it may have been sent already
     chunk_bounds = [0, *stops[:, 1, -1, rank].tolist()]
     each = pieces // chunks
     return Plan(

@@ -16,20 +16,19 @@ from torch import Tensor
 from overlap.a2a.control import Control, Flag
 from overlap.a2a.group import Group
 from overlap.a2a.memory import DeviceMemory, HostMemory, SharedMemory
-from overlap.a2a.ops import OPEN, Gate, Ops, Places
-from overlap.a2a.plan import Counts, Plan, report_width
+from overlap.a2a.ops import OPEN, READS_PER_WRITE, Ops
+from overlap.a2a.plan import HEADER, Counts, Plan, report_width
 from overlap.a2a.rows import Format, Rows
+from overlap.a2a.shared_passes import EarlySend, SharedCombine, SharedDispatch
 from overlap.a2a.tag import Tag
-from overlap.a2a.transport import Combine, Dispatch, Transport
+from overlap.a2a.transport import Combine, Dispatch, Request, Transport
 from overlap.a2a.watchdog import Watchdog
 from overlap.cuda import Stream
-from overlap.errors import DeviceError, ExchangeError
+from overlap.errors import DeviceError, ExchangeError, InputError
 from overlap.sm_partition import Lanes
 
 #: What keeps PCIe 5 x16 busy. More would queue up and slow the GEMMs.
-HOST_BYTES_IN_FLIGHT = 112 * 1024
-#: A read is a round trip, so it takes more bytes in flight to reach the same rate.
-READS_PER_WRITE = 2
+HOST_BYTES_IN_FLIGHT = 42 * 1024
 _HOST_PIECES = 16
 _FIRST_BOX_BYTES = 2**20
 _HEADROOM = 1.25
@@ -58,6 +57,7 @@ class SharedTransport(Transport):
         self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
         self._memory: SharedMemory | None = None
         self._box_bytes = 0
+        self._early: EarlySend | None = None
         self._views: dict[tuple[int, Format], list[Rows]] = {}
 
         self.control = Control(group, device, ranks)
@@ -68,6 +68,10 @@ class SharedTransport(Transport):
         except BaseException:
             self.close()
             raise
+
+    def sending_stream(self, lanes: Lanes) -> Stream:
+        """Sending shares the comm lane with receiving only if rows stop half way."""
+        return lanes.send if self.staged else lanes.comm
 
     # The boxes outlive a call, and inference tensors could not be written in a training step.
     @torch.inference_mode(False)
@@ -124,6 +128,7 @@ class SharedTransport(Transport):
         if needed <= self._box_bytes:
             return
         assert self._memory is not None
+        self._drop_early()
         self._wait_for_release()
         self.raise_if_failed()
         self._views.clear()
@@ -131,28 +136,48 @@ class SharedTransport(Transport):
         self._memory.free()
         self._allocate(-(-int(needed * _HEADROOM) // _FIRST_BOX_BYTES) * _FIRST_BOX_BYTES)
 
-    def _share_reports(
-        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
-    ) -> Counts:
+    def plan(self, request: Request) -> Plan:
+        try:
+            return super().plan(request)
+        except InputError:
+            self._drop_early()
+            raise
+
+    def _share_reports(self, request: Request, routes: Tensor, bounds: list[int]) -> Counts:
+        tag, stream = request.tag, request.stream
         self.control.announce(tag)
         self.raise_if_failed()
         gate = self.control.gate(tag, Flag.PLANNED)
         width = report_width(self.ranks, tag.experts)
         reports = self.control.reports(gate.round, len(bounds) - 1, width)
-        self.ops.plan(stream, gate, ids, routes, reports[self.rank], bounds, self.ranks)
-        stream.synchronize()
+        self.ops.plan(stream, gate, request.ids, routes, reports[self.rank], bounds, self.ranks)
+        planned = stream.record()
+        if request.lanes is not None:
+            # The link gets the first piece while the host reads the counts and queues the rest.
+            counts = reports[:, 0, HEADER : HEADER + self.ranks]
+            inboxes = self._boxes(0, request.row)
+            self._early = EarlySend(self, request, routes[: bounds[1]], planned, counts, inboxes)
+        if planned is not None:
+            planned.synchronize()
         self.control.poll(Flag.PLANNED, gate.round)
         self.raise_if_failed()
         return reports.numpy().copy()
 
+    def _drop_early(self) -> None:
+        early, self._early = self._early, None
+        if early is not None:
+            early.drop()
+
     def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
         row = Format.of(tokens, plan.top_k)
         self._begin(plan, row, tag)
-        return _Dispatch(self, plan, lanes, tokens, tag, self._boxes(0, row))
+        dispatch = SharedDispatch(self, plan, lanes, tokens, tag, self._boxes(0, row), self._early)
+        self._early = None
+        return dispatch
 
     def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
         self._begin(plan, row, tag)
-        return _Combine(self, plan, lanes, row, tag, self._boxes(1, row))
+        return SharedCombine(self, plan, lanes, row, tag, self._boxes(1, row))
 
     def fail(self, message: str) -> None:
         self.control.fail(message)
@@ -181,133 +206,3 @@ class SharedTransport(Transport):
         self._watchdog.stop()
         control.memory.unmap()
         control.memory.free()
-
-
-class _Handshake:
-    """One pass over a box: a rank raises `filled` for each piece, and then `emptied`."""
-
-    def __init__(self, control: Control, tag: Tag, filled: Flag, emptied: Flag) -> None:
-        self._control, self._tag, self._filled, self._emptied = control, tag, filled, emptied
-        self._last_pass: int | None = control.issued[filled]
-
-    def wait_until_free(self, stream: Stream) -> None:
-        if self._last_pass is not None:
-            self._control.wait(stream, self._emptied, self._last_pass)
-            self._last_pass = None
-
-    def fill(self, stream: Stream) -> Gate:
-        self.wait_until_free(stream)
-        return self._control.gate(self._tag, self._filled, self._emptied)
-
-    def empty(self, stream: Stream) -> Gate:
-        gate = self._control.gate(self._tag, self._emptied, self._filled)
-        self._control.wait(stream, self._filled, gate.round)
-        return gate
-
-
-class _Dispatch(Dispatch):
-    transport: SharedTransport
-
-    def __init__(
-        self,
-        transport: SharedTransport,
-        plan: Plan,
-        lanes: Lanes,
-        tokens: Rows,
-        tag: Tag,
-        inboxes: list[Rows],
-    ) -> None:
-        super().__init__(transport, plan, lanes, tokens)
-        self.rows = Format.of(tokens, plan.top_k).empty(plan.rows, transport.device)
-        self._inbox = inboxes[transport.rank]
-        self._others = _with_own(inboxes, transport.rank, None)
-        self._handshake = _Handshake(transport.control, tag, Flag.SENT, Flag.COLLECTED)
-
-    def send(self, chunk: int) -> None:
-        stream = self.lanes.send if self.transport.staged else self.lanes.comm
-        for piece in self.plan.chunks[chunk].pieces:
-            self.transport.ops.dispatch(
-                stream,
-                self._handshake.fill(stream),
-                self.tokens[piece.tokens],
-                self.plan.routes[piece.tokens],
-                Places(self._others, piece.first),
-                self.plan.experts_per_rank,
-                self.transport.writes_in_flight,
-            )
-
-    def receive(self, chunk: int) -> None:
-        if self.transport.staged:
-            for piece in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(piece.remote, self.lanes.receive, self.transport.reads_in_flight)
-
-    def collect(self, chunk: int) -> None:
-        super().collect(chunk)
-        if not self.transport.staged:
-            for piece in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(piece.remote, self.lanes.compute, 0)
-
-    def discard(self, chunk: int) -> None:
-        if not self.transport.staged:
-            for _ in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(slice(0, 0), self.lanes.compute, 0)
-
-    def _empty_inbox(self, rows: slice, stream: Stream, in_flight: int) -> None:
-        gate = self._handshake.empty(stream)
-        source, target = self._inbox[rows], self.rows[rows]
-        self.transport.ops.copy(stream, gate, source, target, reads_in_flight=in_flight)
-
-
-class _Combine(Combine):
-    def __init__(
-        self,
-        transport: SharedTransport,
-        plan: Plan,
-        lanes: Lanes,
-        row: Format,
-        tag: Tag,
-        outboxes: list[Rows],
-    ) -> None:
-        super().__init__(plan, lanes)
-        self._transport, self._outbox = transport, outboxes[transport.rank]
-        self.rows = row.empty(plan.rows, transport.device) if transport.staged else self._outbox
-        self.result = row.empty(plan.tokens, transport.device)
-        self._sources = _with_own(outboxes, transport.rank, self.rows)
-        self._handshake = _Handshake(transport.control, tag, Flag.OFFERED, Flag.PULLED)
-
-    def reserve(self, chunk: int) -> Rows:
-        if not self._transport.staged:
-            self._handshake.wait_until_free(self.lanes.compute)
-        return super().reserve(chunk)
-
-    def offer(self, chunk: int) -> None:
-        if not self._transport.staged:
-            # The rows are in place, so there is only the flag to release.
-            for _ in self.plan.chunks[chunk].pieces:
-                self._fill_outbox(slice(0, 0), self.lanes.compute)
-
-    def send(self, chunk: int) -> None:
-        if self._transport.staged:
-            for piece in self.plan.chunks[chunk].pieces:
-                self._fill_outbox(piece.remote, self.lanes.send)
-
-    def _fill_outbox(self, rows: slice, stream: Stream) -> None:
-        gate, in_flight = self._handshake.fill(stream), self._transport.writes_in_flight
-        source, target = self.rows[rows], self._outbox[rows]
-        self._transport.ops.copy(stream, gate, source, target, writes_in_flight=in_flight)
-
-    def receive(self, chunk: int) -> None:
-        stream = self.lanes.receive if self._transport.staged else self.lanes.comm
-        for piece in self.plan.chunks[chunk].pieces:
-            self._transport.ops.combine(
-                stream,
-                self._handshake.empty(stream),
-                self.result[piece.tokens],
-                self.plan.routes[piece.tokens],
-                Places(self._sources, piece.first),
-                self._transport.reads_in_flight,
-            )
-
-
-def _with_own(boxes: list[Rows], rank: int, own: Rows | None) -> list[Rows | None]:
-    return [own if other == rank else box for other, box in enumerate(boxes)]

@@ -5,6 +5,7 @@ call runs to its end before the next: so no way of sharing hardware queues can d
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,6 +21,33 @@ from overlap.sm_partition import Lanes
 
 #: Less than this is not worth a kernel launch of its own.
 _LEAST_PIECE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call to be planned."""
+
+    #: With int64 ids.
+    tokens: Rows
+    tag: Tag
+    chunks: int
+    #: Where the planning runs.
+    stream: Stream
+    #: If given, the next pass is the dispatch of `tokens` on these lanes, and may start early.
+    lanes: Lanes | None = None
+    #: Whether the plan must say how often each expert is picked.
+    counts: bool = True
+
+    @property
+    def ids(self) -> Tensor:
+        """The picks, [tokens, top_k]."""
+        assert self.tokens.ids is not None
+        return self.tokens.ids
+
+    @property
+    def row(self) -> Format:
+        """The tokens' format."""
+        return Format.of(self.tokens, self.ids.shape[1])
 
 
 class Dispatch(ABC):
@@ -106,46 +134,36 @@ class Transport(ABC):
         self.reason = ""
         self._failure: str | None = None
 
-    def plan(
-        self,
-        ids: Tensor,
-        tag: Tag,
-        row: Format,
-        chunks: int,
-        stream: Stream,
-        *,
-        counts: bool = True,
-    ) -> Plan:
-        """Route int64 picks, [tokens, top_k]. This is a call's only wait on the host.
-
-        Without `counts` the plan need not say how often each expert is picked.
-        """
-        routes, bounds = self._cut(ids, row, chunks)
-        reports = self._share_reports(ids, routes, bounds, tag, stream)
+    def plan(self, request: Request) -> Plan:
+        """Route a call's tokens. This is its only wait on the host."""
+        routes, bounds = self._cut(request)
+        reports = self._share_reports(request, routes, bounds)
         return planning.lay_out(
-            routes, reports, rank=self.rank, ranks=self.ranks, chunks=chunks, top_k=row.top_k
+            routes,
+            reports,
+            rank=self.rank,
+            ranks=self.ranks,
+            chunks=request.chunks,
+            top_k=request.row.top_k,
         )
 
-    def _cut(self, ids: Tensor, row: Format, chunks: int) -> tuple[Tensor, list[int]]:
+    def _cut(self, request: Request) -> tuple[Tensor, list[int]]:
         """Room for the routes, and the bounds of the pieces."""
+        ids, row, chunks = request.ids, request.row, request.chunks
         least = -(-_LEAST_PIECE_BYTES // (row.hidden * row.dtype.itemsize))
         bounds = planning.cut(len(ids), chunks, max(1, self.pieces // chunks), least)
         shape = (len(ids), min(row.top_k, self.ranks), 2)
         return torch.empty(shape, dtype=torch.int32, device=self.device), bounds
 
     @abstractmethod
-    def _share_reports(
-        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
-    ) -> Counts:
+    def _share_reports(self, request: Request, routes: Tensor, bounds: list[int]) -> Counts:
         """Fill `routes` and return every rank's reports."""
 
-    def _report(
-        self, ids: Tensor, routes: Tensor, bounds: list[int], tag: Tag, stream: Stream
-    ) -> Tensor:
+    def _report(self, request: Request, routes: Tensor, bounds: list[int]) -> Tensor:
         """Fill `routes` and return this rank's reports, on the device."""
-        shape = (len(bounds) - 1, planning.report_width(self.ranks, tag.experts))
+        shape = (len(bounds) - 1, planning.report_width(self.ranks, request.tag.experts))
         reports = torch.empty(shape, dtype=torch.int64, device=self.device)
-        self.ops.plan(stream, OPEN, ids, routes, reports, bounds, self.ranks)
+        self.ops.plan(request.stream, OPEN, request.ids, routes, reports, bounds, self.ranks)
         return reports
 
     @abstractmethod

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from overlap import schedulers
-from overlap.a2a import Combine, Dispatch, Format, Plan, Rows, Stage, Tag, Transport
+from overlap.a2a import Combine, Dispatch, Format, Plan, Request, Rows, Stage, Tag, Transport
 from overlap.config import MAX_EXPERTS, RuntimeConfig
 from overlap.cuda import Stream, driver, raise_if_stalled
 from overlap.errors import ConfigError, InputError, OverlapError
@@ -139,15 +139,16 @@ class Engine:
         chunks: int,
         grad: bool,
         counts: bool = True,
+        stream: Stream | None = None,
     ) -> "Call":
-        """Begin a call: agree with the other ranks on who sends what."""
+        """Begin a call: agree with the other ranks on who sends what. Its dispatch must follow."""
         assert tokens.ids is not None
         row = Format.of(tokens, tokens.ids.shape[1])
         self._calls += 1
         tag = Tag.first(layer, self._calls, grad, experts, row)
         with self.running():
-            stream = Stream.current(self.device)
-            plan = self.transport.plan(tokens.ids, tag, row, chunks, stream, counts=counts)
+            stream = stream or Stream.current(self.device)
+            plan = self.transport.plan(Request(tokens, tag, chunks, stream, self.lanes, counts))
         return Call(self, plan, tag)
 
 

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from overlap.a2a import Format, Group, Rows, Stage, Tag
+from overlap.a2a import Format, Group, Request, Rows, Stage, Tag
 from overlap.a2a.ops import Kernels, Twins
 from overlap.a2a.shared import SharedTransport
 from overlap.cuda import Stream, driver
@@ -106,7 +106,9 @@ def run_rank(group, barrier, lanes, name, ops, rounds):
                 added = (goes * torch.arange(ranks, device=device)).sum(1, keepdim=True)
                 row = Format(torch.float32, HIDDEN, TOP_K)
                 tag = Tag.first(0, call, False, ranks, row)
-                plan = transport.plan(ids, tag, row, CHUNKS, lanes.compute)
+                plan = transport.plan(
+                    Request(Rows(row.empty(count, device).x, ids), tag, CHUNKS, lanes.compute)
+                )
                 for _ in range(ROUNDS_A_PLAN):
                     # Whole numbers, so that the sums are exact, and new ones in every round.
                     tokens = torch.randint(2**16, (count, HIDDEN), device=device).float()

@@ -12,6 +12,9 @@ from torch import Tensor
 from overlap.a2a.rows import Rows
 from overlap.cuda import Stream
 
+#: A read is a round trip and a bulk store is not, so the same rate takes more bytes in flight.
+READS_PER_WRITE = 8
+
 Flags = NDArray[np.uint32]
 
 
@@ -31,11 +34,23 @@ OPEN = Gate()
 
 
 @dataclass(frozen=True, slots=True)
+class Early:
+    """What a dispatch needs to place a call's first piece by itself. See `dispatch.cu`."""
+
+    #: The piece's rows, [source, target]. They are there once the gate opens.
+    counts: Tensor
+    rank: int
+    #: The rows that a target can hold. A rank whose rows do not fit gets none.
+    capacity: int
+
+
+@dataclass(frozen=True, slots=True)
 class Places:
     """For each rank, the rows that hold a piece's slots, and which of them is slot 0."""
 
     rows: Sequence[Rows | None]
     first: Sequence[int]
+    early: Early | None = None
 
 
 class Ops(Protocol):

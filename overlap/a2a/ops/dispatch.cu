@@ -5,8 +5,34 @@
 #include "a2a/ops/gate.cuh"
 #include "a2a/ops/mover.cuh"
 
+// A call's first piece is sent before the host has seen the counts. It starts at row 0 of every
+// inbox, so this rank's rows there follow those of the ranks below it.
+struct Early {
+  const i64* counts;  // [source * stride + target], or null if the targets are exact
+  int stride, sources, rank, capacity;
+
+  // Where this rank's rows start at `target`; -1 if they do not fit.
+  DEVICE int first_row(int target) const {
+    if (counts == nullptr) return 0;
+    const auto count = [&](int from, int to) {
+      return int(
+          ld_global<4>(reinterpret_cast<const char*>(counts + i64(from) * stride + to)).word[0]);
+    };
+    // In a mirror, what goes to rank j comes back as rank j's.
+    const bool mirror = sources == 1;
+    int first = 0;
+#pragma unroll 8
+    for (int below = 0; below < (mirror ? target : rank); ++below) {
+      if (below != (mirror ? rank : target))
+        first += mirror ? count(0, below) : count(below, target);
+    }
+    return first + count(rank, target) <= capacity ? first : -1;
+  }
+};
+
 struct Args {
   Gate gate;
+  Early early;
   const char* x;         // [tokens, row_bytes]
   const i64* ids;        // [tokens, top_k], or null to send rows alone
   const float* weights;  // [tokens, top_k]
@@ -14,6 +40,8 @@ struct Args {
   int tokens, fanout, top_k, experts_per_rank, row_bytes, slice_bytes, slices, paced;
   Rows targets[RANKS];  // slot 0 at each rank; a rank with a null `x` is left out
 };
+
+__shared__ int first_rows[RANKS];
 
 DEVICE Route route_of(const Args& args, u32 item) {
   const u32 token = item / args.slices;
@@ -44,13 +72,19 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     dispatch(const __grid_constant__ Args args, const __grid_constant__ Status status) {
   status.mark_sm();
   if (args.gate.enter()) {
+    for (int rank = threadIdx.x; rank < RANKS; rank += blockDim.x) {
+      first_rows[rank] = args.targets[rank].x == nullptr ? -1 : args.early.first_row(rank);
+    }
+    __syncthreads();
     Mover mover(args.slice_bytes, args.paced, status);
     const u32 warps = gridDim.x * (blockDim.x / 32), items = u32(args.tokens) * args.slices;
     u32 item = warp_index() * gridDim.x + blockIdx.x;
     for (Route next = route_of(args, item); item < items; item += warps) {
-      const Route route = next;
+      Route route = next;
       next = route_of(args, item + warps);
-      char* target = route.rank < 0 ? nullptr : args.targets[route.rank].x;
+      const int first = route.rank < 0 ? -1 : first_rows[route.rank];
+      char* target = first < 0 ? nullptr : args.targets[route.rank].x;
+      route.slot += first;
       const u32 lanes = __ballot_sync(kAllLanes, target != nullptr);
       if (lanes == 0) continue;
 

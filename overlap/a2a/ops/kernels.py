@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overlap.a2a.ops.base import Flags, Gate, Places
+from overlap.a2a.ops.base import READS_PER_WRITE, Early, Flags, Gate, Places
 from overlap.a2a.plan import HEADER
 from overlap.a2a.rows import Rows
 from overlap.config import MAX_CHUNKS
@@ -29,6 +29,13 @@ class _Gate(ctypes.Structure):
         *((name, c_void_p) for name in ("awaited", "failed", "raised", "blocks_done")),
         ("round", c_uint32),
         ("ranks", c_int),
+    )
+
+
+class _Early(ctypes.Structure):
+    _fields_ = (
+        ("counts", c_void_p),
+        *((name, c_int) for name in ("stride", "sources", "rank", "capacity")),
     )
 
 
@@ -70,6 +77,7 @@ def dispatch_source(bulk: bool, unit: int, ranks: int) -> Source:
     class Args(ctypes.Structure):
         _fields_ = (
             ("gate", _Gate),
+            ("early", _Early),
             *((name, c_void_p) for name in ("x", "ids", "weights", "routes")),
             *((name, c_int) for name in (*sizes, "paced")),
             ("targets", _Rows * ranks),
@@ -105,6 +113,13 @@ def _gate(gate: Gate) -> _Gate:
     return _Gate(*flags, address(gate.blocks_done), gate.round, ranks)
 
 
+def _early(early: Early | None) -> _Early:
+    if early is None:
+        return _Early()
+    counts = early.counts
+    return _Early(counts.data_ptr(), counts.stride(0), len(counts), early.rank, early.capacity)
+
+
 def _rows(rows: Rows | None, first: int = 0) -> tuple[int, ...]:
     """The addresses of row `first`."""
     parts = (None,) * 3 if rows is None else (rows.x, rows.ids, rows.weights)
@@ -133,6 +148,11 @@ def _spread(stream: Stream, most_warps: int, work: int, allowed: int) -> tuple[i
     warps = max(1, min(stream.sms * most_warps, work, allowed or work))
     each = -(-warps // stream.sms)
     return min(stream.sms, round(warps / each)), each
+
+
+def _writes(in_flight: int, bulk: bool) -> int:
+    """The portable mover paces itself with a fence, which is a round trip, like a read."""
+    return in_flight if bulk else in_flight * READS_PER_WRITE
 
 
 def _warps_for(in_flight: int, warp_bytes: int) -> int:
@@ -189,11 +209,13 @@ class Kernels:
         slices = -(-row_bytes // most)
         # Even slices, in whole cache lines.
         slice_bytes = min(most, -(-row_bytes // (slices * 128)) * 128)
-        allowed = _warps_for(in_flight, slice_bytes)
-        blocks, warps = _spread(stream, _WARPS, len(tokens) * slices, allowed)
+        allowed = _warps_for(_writes(in_flight, bulk), slice_bytes)
+        # Each rank takes a word of shared memory, which a large job has to find room for.
+        most_warps = _WARPS - (len(targets.rows) > 512)
+        blocks, warps = _spread(stream, most_warps, len(tokens) * slices, allowed)
         source = dispatch_source(bulk, unit, len(targets.rows))
         arguments = source.arguments(
-            _gate(gate), *_rows(tokens), address(routes),
+            _gate(gate), _early(targets.early), *_rows(tokens), address(routes),
             len(tokens), routes.shape[1], _top_k(tokens), experts_per_rank,
             row_bytes, slice_bytes, slices, in_flight > 0, _places(targets),
         )  # fmt: skip
@@ -213,7 +235,7 @@ class Kernels:
         row_bytes, unit = _row_shape(source)
         bulk, slice_bytes = self._mover(unit)
         size = len(source) * row_bytes
-        allowed = _warps_for(reads_in_flight or writes_in_flight, slice_bytes)
+        allowed = _warps_for(reads_in_flight or _writes(writes_in_flight, bulk), slice_bytes)
         blocks, warps = _spread(stream, _WARPS, -(-size // slice_bytes), allowed)
         arguments = _CopyArgs(
             _gate(gate), _rows(source), _rows(target),

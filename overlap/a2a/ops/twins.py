@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from overlap.a2a.ops.base import Gate, Places
+from overlap.a2a.ops.base import Early, Gate, Places
 from overlap.a2a.plan import BAD_ID, HEADER, TOKENS
 from overlap.a2a.rows import Rows
 from overlap.a2a.tag import DTYPES
@@ -30,6 +30,14 @@ def _slots(routes: Tensor, rank: int, first: int) -> tuple[Tensor, Tensor]:
     """The tokens that go to `rank`, and their rows there."""
     tokens, entries = (routes[..., 0] == rank).nonzero(as_tuple=True)
     return tokens, routes[tokens, entries, 1].long() + first
+
+
+def _first_row(early: Early, target: int) -> int | None:
+    counts, rank = early.counts, early.rank
+    mirror = len(counts) == 1
+    below, own = (counts[0, :target], rank) if mirror else (counts[:rank, target], target)
+    first = int(below.sum() - below[own : own + 1].sum())
+    return first if first + counts[rank, target] <= early.capacity else None
 
 
 class Twins:
@@ -81,7 +89,10 @@ class Twins:
             for rank, target in enumerate(targets.rows):
                 if target is None or not _healthy(gate):
                     continue
-                chosen, slots = _slots(routes, rank, targets.first[rank])
+                first = _first_row(targets.early, rank) if targets.early else targets.first[rank]
+                if first is None:
+                    continue
+                chosen, slots = _slots(routes, rank, first)
                 sent = tokens[chosen]
                 target.x[slots] = sent.x
                 if sent.ids is not None and sent.weights is not None:

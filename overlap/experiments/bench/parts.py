@@ -6,19 +6,12 @@ import torch
 from torch import Tensor
 
 from overlap import experts
-from overlap.a2a import Format, Rows, Stage
+from overlap.a2a import Stage
 from overlap.cuda import Stream, driver
 from overlap.experiments.bench.workload import Tokens, Workload
-from overlap.moe.engine import Call
 from overlap.moe.function import batch_of
 from overlap.runtime import Runtime
 from overlap.schedulers import Phase, execute, transfer
-
-
-def plan(tokens: Tokens, runtime: Runtime, experts: int) -> tuple[Call, Rows]:
-    """Plan the tokens as one chunk."""
-    rows = runtime.engine.tokens(tokens.x, tokens.ids, tokens.weights)
-    return runtime.engine.plan(rows, layer=-1, experts=experts, chunks=1, grad=False), rows
 
 
 class Compute:
@@ -31,7 +24,7 @@ class Compute:
             got = runtime.dispatch(workload.x, workload.ids, workload.weights, count)
             self._grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
         self._ids, self._pick_weights = got.topk_ids.int(), got.topk_weights
-        self._batch = batch_of(plan(workload, runtime, count)[0].plan, got.x)
+        self._batch = batch_of(got._call.plan, got.x)
         self.path = experts.choose(self._weights, got.topk_ids.shape[1], runtime.config.kernels)
 
     @torch.no_grad()
@@ -56,21 +49,22 @@ class Transfers:
         self._runtime = runtime
         # The hand-offs that the compute lane would make go on the comm lane too.
         self._lanes = replace(runtime.engine.lanes, compute=runtime.engine.lanes.comm)
-        self._call, self._tokens = plan(tokens, runtime, experts)
+        self._tokens = runtime.engine.tokens(tokens.x, tokens.ids, tokens.weights)
+        self._experts = experts
+        self.plan_and_dispatch()
         pieces, rank = self._call.plan.chunks[0].pieces, runtime.transport.rank
         rows = sum(sum(piece.sent) - piece.sent[rank] for piece in pieces)
         #: What one pass sends to other ranks, not counting the picks.
         self.remote_bytes = rows * tokens.x.shape[1] * tokens.x.itemsize
 
-    def replan(self) -> None:
-        """Plan again, on the comm lane."""
-        engine, call, ids = self._runtime.engine, self._call, self._tokens.ids
-        assert ids is not None
-        row, stream = Format.of(self._tokens, call.plan.top_k), engine.lanes.comm
-        with engine.running():
-            stream.wait(Stream.current(engine.device).record())
-            planned = engine.transport.plan(ids, call.tag, row, 1, stream)
-        self._call = Call(engine, planned, call.tag)
+    def plan_and_dispatch(self) -> None:
+        """Plan on the comm lane, after all that is queued, and dispatch."""
+        engine, stream = self._runtime.engine, self._lanes.comm
+        stream.wait(Stream.current(engine.device).record())
+        self._call = engine.plan(
+            self._tokens, layer=-1, experts=self._experts, chunks=1, grad=False, stream=stream
+        )
+        self.dispatch()
 
     def dispatch(self) -> None:
         """Send the tokens, until they are in the GPU memory of their ranks."""

@@ -19,7 +19,7 @@ def _paces(runtime: Runtime) -> list[int | None]:
     """With no GEMM to disturb, the link may be faster with more in flight. Serial gets the best."""
     if runtime.transport.name != "host" or runtime.device.type != "cuda":
         return [None]
-    return [HOST_BYTES_IN_FLIGHT, 2 * HOST_BYTES_IN_FLIGHT, 0]
+    return [HOST_BYTES_IN_FLIGHT * 2 // 3, HOST_BYTES_IN_FLIGHT, 2 * HOST_BYTES_IN_FLIGHT, 0]
 
 
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:

@@ -53,11 +53,10 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     _check(tokens, runtime, experts)
     transfers = Transfers(tokens, runtime, experts)
 
-    def dispatch() -> None:
-        transfers.replan()
-        transfers.dispatch()
-
-    variants: dict[str, Variant] = {"dispatch": dispatch, "combine": transfers.combine}
+    variants: dict[str, Variant] = {
+        "dispatch": transfers.plan_and_dispatch,
+        "combine": transfers.combine,
+    }
     if runtime.device.type == "cuda" and runtime.transport.name == "host":
         variants["copy engines"] = _both_ways(transfers.remote_bytes, runtime.device)
     times = interleave(variants, config.bench, runtime)
