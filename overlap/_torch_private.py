@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -51,5 +51,15 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def uncompiled_name(name: str) -> str:
-    """A parameter's name without what those wrappers add to it."""
-    return name.replace("_orig_mod.", "")
+    """A parameter's name without what those wrappers, and activation checkpointing's, add."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def ensure_grad_hook(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """Make sure that `hook` runs after the parameter's gradient is accumulated.
+
+    `Module.to` swaps a DTensor's insides, which leaves its hooks listed but never called.
+    """
+    if hook not in (parameter._post_accumulate_grad_hooks or {}).values():
+        parameter.register_post_accumulate_grad_hook(hook)
+    parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks

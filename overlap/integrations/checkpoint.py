@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 
 from overlap._torch_private import uncompiled_name
@@ -40,8 +41,8 @@ def on_first_rank(action: Callable[[], Any], purpose: str) -> Any:
     if not dist.is_initialized() or dist.get_rank() == 0:
         try:
             outcome[0] = action()
-        except (OSError, ValueError, TypeError) as error:
-            outcome[1] = f"cannot {purpose}: {error}"
+        except Exception as error:  # whatever it is, the other ranks are waiting
+            outcome[1] = f"cannot {purpose}: {type(error).__name__}: {error}"
     if dist.is_initialized():
         dist.broadcast_object_list(outcome, src=0)
     if outcome[1]:
@@ -101,6 +102,8 @@ def save_checkpoint(
             state[f"state/{name}/{key}"] = value
 
     def begin() -> tuple[str, str]:
+        if json.loads(json.dumps(extra)) != extra and extra is not None:
+            raise ValueError("extra must come back from JSON unchanged: use string keys and lists")
         folder.mkdir(parents=True, exist_ok=True)
         data = f"save-{max(_saves(folder), default=0) + 1}"
         return data, json.dumps(
@@ -171,10 +174,27 @@ def load_checkpoint(
     with _explained(purpose):
         dcp.load(state, checkpoint_id=data)
 
+    for key in state.keys() - needed:
+        state[key] = _sharded_like(state[key], parameters[key.split("/")[1]])
     model.load_state_dict({name: state[f"model/{uncompiled_name(name)}"] for name in current})
     if optimizer:
         _restore(optimizer, list(parameters), state)
     return manifest["extra"]
+
+
+def _sharded_like(value: Any, parameter: Tensor) -> Any:
+    """State that is a reduction of its parameter, such as Adafactor's, is sharded alike."""
+    if (
+        type(value) is not Tensor
+        or not isinstance(parameter, DTensor)
+        or value.dim() != parameter.dim()
+    ):
+        return value
+    placements = [
+        place if isinstance(place, Shard) and value.shape[place.dim] > 1 else Replicate()
+        for place in parameter.placements
+    ]
+    return distribute_tensor(value, parameter.device_mesh, placements, src_data_rank=None)
 
 
 def _require_fit(

@@ -8,31 +8,40 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from overlap._torch_private import hide_from_ddp, uncompiled
+from overlap._torch_private import ensure_grad_hook, hide_from_ddp, uncompiled
 from overlap.errors import ConfigError
 from overlap.moe.sharding import expert_modules, local
 from overlap.runtime import Runtime
 
 
+@torch.no_grad()
+def _broadcast(tensors: list[Tensor], group: dist.ProcessGroup | None) -> None:
+    for tensor in tensors:
+        dist.broadcast(local(tensor), group=group, group_src=0)
+
+
 class _ExpertReplicas:
     """Keeps the copies of each expert equal, as DDP does for the dense parameters."""
 
-    def __init__(self, parameters: list[nn.Parameter], runtime: Runtime) -> None:
-        #: Whether the last forward pass ran outside `no_sync`.
-        self.reduces = True
-        if runtime.replicas is None or runtime.replicas.size() == 1:
-            return
-        self._group = runtime.replicas.get_group()
-        for parameter in parameters:
-            with torch.no_grad():
-                dist.broadcast(local(parameter), group=self._group, group_src=0)
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(self._average)
+    def __init__(self, model: nn.Module, runtime: Runtime) -> None:
+        self._reduces = True
+        self._modules: list[nn.Module] = []
+        if runtime.replicas is not None and runtime.replicas.size() > 1:
+            self._modules, self._group = expert_modules(model), runtime.replicas.get_group()
+            _broadcast([p for module in self._modules for p in module.parameters()], self._group)
+
+    def before_forward(self, reduces: bool) -> None:
+        """Each time, since experts may have been moved or unfrozen."""
+        self._reduces = reduces
+        for module in self._modules:
+            for parameter in module.parameters():
+                if parameter.requires_grad:
+                    ensure_grad_hook(parameter, self._average)
 
     @torch.no_grad()
     def _average(self, parameter: Tensor) -> None:
         """A part that was averaged before is the same on all replicas, and so stays as it is."""
-        if self.reduces and parameter.grad is not None:
+        if self._reduces and parameter.grad is not None:
             dist.all_reduce(local(parameter.grad).div_(self._group.size()), group=self._group)
 
 
@@ -44,7 +53,7 @@ class Replicated(DistributedDataParallel):
         self._experts = experts
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._experts.reduces = self.require_backward_grad_sync
+        self._experts.before_forward(self.require_backward_grad_sync)
         return super().forward(*args, **kwargs)
 
 
@@ -54,11 +63,12 @@ class Alone(nn.Module):
     The experts' replicas, if there are any, are averaged in every backward pass.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, experts: _ExpertReplicas) -> None:
         super().__init__()
-        self.module = module
+        self.module, self._experts = module, experts
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._experts.before_forward(reduces=True)
         return self.module(*args, **kwargs)
 
     def no_sync(self) -> AbstractContextManager[None]:
@@ -82,18 +92,31 @@ def _hide_experts(model: nn.Module) -> list[nn.Parameter]:
     return list(experts.values())
 
 
+def refuse_adapters_on_experts(model: nn.Module) -> None:
+    """PEFT adds such an adapter to the whole weight, which no rank has."""
+    for name, module in model.named_modules():
+        if hasattr(module, "lora_A") and expert_modules(module):
+            raise ConfigError(
+                f"LoRA on the experts ({name}) is not supported: list only dense layers in "
+                'target_modules, and do not use "all-linear" or target_parameters'
+            )
+
+
 def replicate(model: nn.Module, runtime: Runtime, **ddp_options: Any) -> nn.Module:
     """Wrap `model` in DDP, which averages each gradient over the ranks that hold its parameter.
 
     Plain DDP would overwrite every rank's experts with rank 0's. Keywords go to DDP. With one rank
     the wrapper has DDP's `module` and `no_sync`, and does nothing.
     """
-    if runtime.world_size == 1:
-        return Alone(model)
     if "process_group" in ddp_options or "device_mesh" in ddp_options:
         raise ConfigError("replicate uses the runtime's ranks: give the runtime ep_size or mesh")
-    experts = _hide_experts(model)
-    replicas, hidden = _ExpertReplicas(experts, runtime), set(map(id, experts))
-    if all(id(p) in hidden or not p.requires_grad for p in model.parameters()):
-        return Alone(model)
-    return Replicated(model, replicas, **ddp_options)
+    replicas = _ExpertReplicas(model, runtime)
+    if runtime.world_size == 1:
+        return Alone(model, replicas)
+    refuse_adapters_on_experts(model)
+    hidden = set(map(id, _hide_experts(model)))
+    dense = [t for t in (*model.parameters(), *model.buffers()) if id(t) not in hidden]
+    if any(tensor.requires_grad for tensor in dense):
+        return Replicated(model, replicas, **ddp_options)
+    _broadcast(dense, None)
+    return Alone(model, replicas)

@@ -1,14 +1,18 @@
 """Data parallelism through PyTorch's FSDP2."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import Shard
 
 from overlap import world
 from overlap.errors import ConfigError
+from overlap.integrations.ddp import refuse_adapters_on_experts
 from overlap.moe.sharding import Sharded, expert_modules, local
 from overlap.runtime import Runtime
 
@@ -28,6 +32,10 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield member
 
 
+def _cast_tokens(dtype: torch.dtype, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*(x.to(dtype) for x in arguments[:1]), *arguments[1:])
+
+
 def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.Module:
     """Apply FSDP2 to `model`, in place: to its experts, to each block, and to the rest.
 
@@ -37,6 +45,7 @@ def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.M
     """
     if "mesh" in fsdp_options:
         raise ConfigError("fully_shard uses the runtime's ranks: give the runtime ep_size or mesh")
+    refuse_adapters_on_experts(model)
     if runtime.mesh is None:
         world.start_alone(runtime.device)
     everyone = world.flat_mesh(runtime.device)
@@ -54,10 +63,15 @@ def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.M
             f"among its {replicas.size()} replicas"
         )
 
+    policy = fsdp_options.get("mp_policy")
     for experts in expert_modules(model):
-        fsdp.fully_shard(
-            experts, mesh=replicas, **{"shard_placement_fn": even_split, **fsdp_options}
-        )
+        options = {"shard_placement_fn": even_split, **fsdp_options}
+        sharded = Sharded.of(experts)
+        if policy and policy.param_dtype and sharded and not sharded.users_own:
+            # FSDP2 would round the routing weights too.
+            options["mp_policy"] = replace(policy, cast_forward_inputs=False)
+            experts.register_forward_pre_hook(partial(_cast_tokens, policy.param_dtype))
+        fsdp.fully_shard(experts, mesh=replicas, **options)
     for module in (*_blocks(model), model):
         if not isinstance(module, fsdp.FSDPModule):
             fsdp.fully_shard(module, mesh=everyone, **fsdp_options)

@@ -7,6 +7,7 @@ stay in place, since the auxiliary losses are recorded by their class.
 
 import functools
 import os
+import warnings
 from types import MethodType
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from overlap import experts
+from overlap._torch_private import uncompiled_name
 from overlap.errors import ConfigError
 from overlap.integrations.checkpoint import on_first_rank
 from overlap.integrations.ddp import Replicated, unwrap
@@ -167,7 +169,8 @@ def from_pretrained(name: str | os.PathLike[str], runtime: Runtime, **options: A
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
         raise ConfigError(f"transformers has no class for {name}: load it, then call parallelize")
-    if runtime.ep_size == 1:
+    # With that option, experts that cannot be read in parts would be drawn anew, in silence.
+    if runtime.ep_size == 1 or options.get("ignore_mismatched_sizes"):
         return parallelize(kind.from_pretrained(name, **options), runtime)
 
     def convert_before_loading(_: type, model: nn.Module, *__: Any) -> nn.Module:
@@ -180,7 +183,16 @@ def from_pretrained(name: str | os.PathLike[str], runtime: Runtime, **options: A
         "__module__": kind.__module__,
         "maybe_distribute_model": classmethod(convert_before_loading),
     }
-    model = type(kind.__name__, (kind,), members).from_pretrained(name, **options)  # type: ignore[attr-defined]
+    try:
+        model = type(kind.__name__, (kind,), members).from_pretrained(name, **options)  # type: ignore[attr-defined]
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        warnings.warn(
+            f"transformers cannot read {kind.__name__}'s experts in parts, so each rank reads all",
+            stacklevel=2,
+        )
+        return parallelize(kind.from_pretrained(name, **options), runtime)
     model.__class__ = kind
     if not Sharded.of(_registry_experts(model)[0]):
         _convert(model, runtime)
@@ -200,13 +212,17 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
     state, copies = inner.state_dict(keep_vars=True), {}
     if hasattr(inner, "peft_config"):
         ours = {id(p) for m in inner.modules() if Sharded.of(m) for p in m.parameters()}
-        state = {name: value for name, value in state.items() if id(value) not in ours}
+        state = {
+            name: value
+            for name, value in state.items()
+            if id(value) not in ours or "modules_to_save" in name
+        }
     for value in state.values():
         if id(value) not in copies:  # tied weights must stay one tensor
             whole = value.detach()
             whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
             copies[id(value)] = whole.cpu() if writes else None
-    gathered = {name: copies[id(value)] for name, value in state.items()}
+    gathered = {uncompiled_name(name): copies[id(value)] for name, value in state.items()}
 
     def write() -> None:
         os.makedirs(directory, exist_ok=True)  # for a file in the way, transformers only logs

@@ -48,7 +48,8 @@ def clip_grad_norm_(
     for grad in grads:
         spread = (grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None
         wide = torch.promote_types(grad.dtype, torch.float32)
-        norm = torch.linalg.vector_norm(local(grad), norm_type, dtype=wide)
+        mine = local(grad) if local(grad).numel() else local(grad).new_zeros(1)
+        norm = torch.linalg.vector_norm(mine, norm_type, dtype=wide)
         by_spread.setdefault(spread, []).append(norm)
 
     parts = []

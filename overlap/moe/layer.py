@@ -1,6 +1,5 @@
 """The MoE layer."""
 
-import math
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from overlap import experts
 from overlap.config import RouterConfig, nearest
 from overlap.errors import ConfigError, InputError
 from overlap.moe import guard
+from overlap.moe.init import draw_like_linear
 from overlap.moe.router import Router
 from overlap.moe.sharding import Sharded, local, spread
 
@@ -46,11 +46,6 @@ class _Projections(nn.Module):
         return f"{self.hidden_size} -> {self.intermediate_size}, activation={self.activation}"
 
 
-def _bound(matrix: Tensor) -> float:
-    """As `nn.Linear` draws its weight."""
-    return 1 / math.sqrt(matrix.shape[-1])
-
-
 class SharedExperts(_Projections):
     """The experts that every token gets, side by side as one wide one. Its parameters are dense."""
 
@@ -61,7 +56,7 @@ class SharedExperts(_Projections):
             if parameter.dim() == 1:
                 parameter.zero_()
             else:
-                parameter.uniform_(-_bound(parameter), _bound(parameter))
+                draw_like_linear(parameter)
 
 
 class Experts(_Projections):
@@ -115,7 +110,7 @@ class Experts(_Projections):
             whole = mine if mine.shape == shape else mine.new_empty(shape)
             for index, matrix in enumerate(whole, runtime.ep_rank * count):
                 generator.manual_seed(seed + 2 * index + number)
-                matrix.uniform_(-_bound(matrix), _bound(matrix), generator=generator)
+                draw_like_linear(matrix, generator)
             if whole is not mine:
                 assert runtime.replicas is not None
                 cut = next(d for d, size in enumerate(shape) if size != mine.shape[d])

@@ -1,6 +1,5 @@
 """Picks each token's experts, and keeps their loads even."""
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from overlap._torch_private import in_backward_pass
 from overlap.config import RouterConfig
 from overlap.errors import ConfigError, InputError
+from overlap.moe.init import draw_like_linear
 
 if TYPE_CHECKING:
     from overlap.runtime import Runtime
@@ -55,8 +55,7 @@ class Router(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw the weight as `nn.Linear` does, and zero the bias."""
-        bound = 1 / math.sqrt(self.weight.shape[1])
-        nn.init.uniform_(self.weight, -bound, bound)
+        draw_like_linear(self.weight)
         if self.bias is not None:
             self.bias.zero_()
 

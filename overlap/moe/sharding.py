@@ -40,6 +40,8 @@ class Sharded:
     number: int
     #: How the last call ran the experts, and why.
     path: experts.Path | None = None
+    #: The module has its own forward pass, and does not go through `run`.
+    users_own: bool = False
 
     @staticmethod
     def mark(module: nn.Module, runtime: "Runtime", num_experts: int) -> "Sharded":
@@ -159,7 +161,7 @@ def shard(module: nn.Module, runtime: "Runtime") -> Sharded:
 
 def shard_own_experts(module: nn.Module, runtime: "Runtime") -> None:
     """See `Runtime.shard_experts`."""
-    shard(module, runtime)
+    shard(module, runtime).users_own = True
     if not any(parameter.is_meta for parameter in module.parameters()):
         module.to(runtime.device)
     module.register_forward_pre_hook(_show_local_weights)

@@ -95,6 +95,19 @@ def test_launchers(tmp_path, launcher):
     assert losses(tmp_path) == pytest.approx(curve({"device": "cpu"})[::2], rel=1e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["peer", "host", "collective"])
+@pytest.mark.parametrize("size", [2, 4])
+def test_torchrun_on_gpus(tmp_path, size, transport):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}"]
+    train = ["-m", "overlap", "train", *ARGUMENTS, f"runtime.transport={transport}"]
+    command = [sys.executable, *torchrun, *train, "--out", str(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert f"{size} ranks on cuda" in done.stdout and f"{transport} transport" in done.stdout
+    assert losses(tmp_path) == pytest.approx(curve({"device": "cuda"})[::2], rel=2e-3)
+
+
 def test_train_on_a_file_and_keep_earlier_results(overlap_command):
     Path("mine.txt").write_bytes(b"ab\xff" * 40)
     for steps in (12, 2):

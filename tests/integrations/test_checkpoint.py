@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import overlap
 from overlap.errors import CheckpointError
@@ -105,3 +106,31 @@ def test_a_save_that_is_cut_off_leaves_the_last_one(tmp_path, monkeypatch):
             overlap.save_checkpoint(tmp_path, model, optimizer)
     assert list((tmp_path / "save-3").glob("*.distcp"))
     torch.testing.assert_close(load_and_go_on({"device": "cpu"}, "ddp", tmp_path), unbroken)
+
+
+def test_extra_that_json_would_change_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="string keys"):
+        overlap.save_checkpoint(tmp_path, torch.nn.Linear(2, 2), extra={"milestones": {3: 1}})
+
+
+def factored_state(folder):
+    runtime, results = shared_runtime(device="cpu"), []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        layer = overlap.MoE(16, 8, 4, 2, runtime)
+        model = torch.nn.Sequential(layer if seed else checkpoint_wrapper(layer))
+        optimizer = torch.optim.Adafactor(overlap.param_groups(model))
+        for step in range(seed, 2):
+            if step == 1:
+                (overlap.load_checkpoint if seed else overlap.save_checkpoint)(
+                    folder, model, optimizer
+                )
+            model(batch(runtime, step)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(weights(model))
+    torch.testing.assert_close(*results)
+
+
+def test_adafactor_and_a_checkpointing_wrapper(pools, tmp_path):
+    pools(2, "cpu").run(factored_state, tmp_path)

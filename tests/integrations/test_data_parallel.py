@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import overlap
 from overlap.errors import ConfigError
@@ -38,6 +39,8 @@ def three_steps(settings, wrapper, frozen=False, runtime=None):
     model = {"ddp": overlap.replicate, "fsdp": overlap.fully_shard}[wrapper](
         model, runtime, **options
     )
+    if wrapper == "ddp":
+        model.to(runtime.device)  # swaps the DTensors' insides
     optimizer = torch.optim.SGD(overlap.param_groups(model), lr=0.1, foreach=True)
     seen = [weights(model)]
     for step in range(3):
@@ -105,6 +108,7 @@ def born_on_meta(ep_size):
         torch.manual_seed(4)
         module.reset_parameters()
     torch.testing.assert_close(weights(layer.experts), weights(usual), rtol=0, atol=0)
+    assert len(weights(layer)["router.weight"].unique(dim=0)) == 4
     assert layer(batch(runtime, 0)).isfinite().all()
 
 
@@ -120,6 +124,35 @@ def test_sizes_that_do_not_fit_are_named():
         shared_runtime(device="cpu").shard_experts(
             nn.ParameterDict({"weight": torch.ones(3, 2), "x": torch.ones(2)})
         )
+
+
+def only_experts_train():
+    runtime = shared_runtime(device="cpu", ep_size=1)
+    torch.manual_seed(runtime.rank)
+    layer = overlap.MoE(16, 8, 4, 2, runtime).requires_grad_(False)
+    model = overlap.replicate(layer, runtime)
+    layer.experts.requires_grad_()
+    model(batch(runtime, 0)).sum().backward()
+    return weights(model), gradients(model)
+
+
+def test_replicas_agree_when_only_experts_train(pools):
+    torch.testing.assert_close(*pools(2, "cpu").run(only_experts_train), rtol=0, atol=0)
+
+
+def mixed_precision():
+    runtime, seen = shared_runtime(device="cpu"), []
+    model = nn.Sequential(overlap.MoE(16, 8, 4, 2, runtime), nn.Linear(16, 1))
+    overlap.fully_shard(model, runtime, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+    model[0].experts.register_forward_hook(lambda _, args, y: seen.extend([args[2].dtype, y.dtype]))
+    model(batch(runtime, 0)).sum().backward()
+    assert seen == [torch.float32, torch.bfloat16]
+    largest = max(grad.abs().max() for grad in gradients(model).values())
+    assert overlap.clip_grad_norm_(model.parameters(), 1, torch.inf) == largest
+
+
+def test_mixed_precision_and_an_empty_shard(pools):
+    pools(2, "cpu").run(mixed_precision)
 
 
 def clip(device):

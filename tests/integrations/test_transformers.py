@@ -179,6 +179,32 @@ def test_lora_trains_like_one_process_and_saves_its_adapters(pools, tmp_path, wr
     )
 
 
+def adapters_and_experts(folder):
+    runtime = shared_runtime(device="cpu")
+
+    def adapted(**options):
+        model = overlap.parallelize(stock("qwen3_moe"), runtime)
+        return overlap.replicate(peft.get_peft_model(model, peft.LoraConfig(**options)), runtime)
+
+    with pytest.raises(ConfigError, match="LoRA on the experts"):
+        adapted(target_modules="all-linear")
+    overlap.save_pretrained(adapted(target_modules=["q_proj"], modules_to_save=["experts"]), folder)
+    saved = peft.load_peft_weights(str(folder), device="cpu")
+    assert [len(value) for name, value in saved.items() if "down_proj" in name] == [8, 8]
+
+
+def test_lora_on_experts_is_refused_but_they_can_be_saved_whole(pools, tmp_path):
+    pools(2, "cpu").run(adapters_and_experts, tmp_path)
+
+
+def test_compiled_blocks_are_saved_under_their_own_names(tmp_path):
+    model = overlap.parallelize(stock("olmoe"), shared_runtime(device="cpu"))
+    model.model.layers[0] = torch.compile(model.model.layers[0])
+    overlap.save_pretrained(model, tmp_path)
+    reopened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(weights(reopened), weights(stock("olmoe")))
+
+
 def train_with_trainer(folder, convert=True, adapters=False):
     model = stock("mixtral")
     model = overlap.parallelize(model, shared_runtime(device="cpu")) if convert else model
