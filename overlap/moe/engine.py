@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -87,8 +87,14 @@ class Engine:
         if self.closed:
             raise OverlapError("this runtime is closed")
         self.raise_if_failed()
+        kind = self.device.type
+        exact = (
+            torch.autocast(kind, enabled=False)
+            if torch.is_autocast_enabled(kind)
+            else nullcontext()
+        )
         try:
-            with driver.context(self.device), torch.autocast(self.device.type, enabled=False):
+            with driver.context(self.device), exact:
                 yield
         except InputError:
             raise
