@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from overlap._torch_private import uncompiled_name
@@ -175,26 +175,20 @@ def load_checkpoint(
         dcp.load(state, checkpoint_id=data)
 
     for key in state.keys() - needed:
-        state[key] = _sharded_like(state[key], parameters[key.split("/")[1]])
+        state[key] = _on_mesh(state[key], parameters[key.split("/")[1]])
     model.load_state_dict({name: state[f"model/{uncompiled_name(name)}"] for name in current})
     if optimizer:
         _restore(optimizer, list(parameters), state)
     return manifest["extra"]
 
 
-def _sharded_like(value: Any, parameter: Tensor) -> Any:
-    """State that is a reduction of its parameter, such as Adafactor's, is sharded alike."""
-    if (
-        type(value) is not Tensor
-        or not isinstance(parameter, DTensor)
-        or value.dim() != parameter.dim()
-    ):
-        return value
-    placements = [
-        place if isinstance(place, Shard) and value.shape[place.dim] > 1 else Replicate()
-        for place in parameter.placements
-    ]
-    return distribute_tensor(value, parameter.device_mesh, placements, src_data_rank=None)
+def _on_mesh(value: Any, parameter: Tensor) -> Any:
+    """State of another shape than its DTensor, such as Adafactor's, is whole on every rank."""
+    if type(value) is Tensor and value.dim() > 0 and isinstance(parameter, DTensor):
+        return DTensor.from_local(
+            value.to(parameter.device), parameter.device_mesh, run_check=False
+        )
+    return value
 
 
 def _require_fit(

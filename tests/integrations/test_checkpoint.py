@@ -119,6 +119,7 @@ def factored_state(folder):
         torch.manual_seed(seed)
         layer = overlap.MoE(16, 8, 4, 2, runtime)
         model = torch.nn.Sequential(layer if seed else checkpoint_wrapper(layer))
+        model = overlap.replicate(model, runtime)
         optimizer = torch.optim.Adafactor(overlap.param_groups(model))
         for step in range(seed, 2):
             if step == 1:
