@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -87,14 +87,8 @@ class Engine:
         if self.closed:
             raise OverlapError("this runtime is closed")
         self.raise_if_failed()
-        kind = self.device.type
-        exact = (
-            torch.autocast(kind, enabled=False)
-            if torch.is_autocast_enabled(kind)
-            else nullcontext()
-        )
         try:
-            with driver.context(self.device), exact:
+            with driver.context(self.device), torch.autocast(self.device.type, enabled=False):
                 yield
         except InputError:
             raise

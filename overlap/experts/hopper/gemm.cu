@@ -26,15 +26,6 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
   Ring ring;
   TileReader tiles;
   for (Tile tile; tiles.next(tile, shared, status);) {
-    if (tile.rows <= warp / 4 * kBox) {
-      // An expert's last tile may have no row for this warpgroup. The other then runs faster.
-      for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-        mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
-        __syncwarp();
-        release(ring.stage);
-      }
-      continue;
-    }
     // A slice can outlast a step. So the slices are spread over the tile, and the warpgroups take
     // theirs in turn: while one writes, the other has the tensor cores.
     const int spacing = max(1, tile.steps / Epilogue::kAllSlices);
