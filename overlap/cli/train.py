@@ -24,7 +24,7 @@ def train(
 ) -> None:
     """Train a small byte-level MoE transformer on real text."""
     config = job.read_config(arguments, "train.yaml")
-    Text(config.train)
+    Text(config.train)  # a bad file gets one line here, and not one from each rank
     if (ranks := job.count_ranks(nproc, config)) > 1:
         job.check_division(config, ranks)
         job.become_torchrun("train", ranks, arguments, out)

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from overlap._torch_private import ensure_grad_hook, hide_from_ddp, uncompiled
 from overlap.errors import ConfigError
-from overlap.moe.sharding import expert_modules, local
+from overlap.moe.sharding import expert_modules, expert_parameter_ids, local
 from overlap.runtime import Runtime
 
 
@@ -82,14 +82,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     return unwrap(model.module) if isinstance(model, DistributedDataParallel | Alone) else model
 
 
-def _hide_experts(model: nn.Module) -> list[nn.Parameter]:
-    """Keep DDP away from the experts' parameters, and return them."""
-    experts = {id(p): p for module in expert_modules(model) for p in module.parameters()}
+def _hide(model: nn.Module, experts: set[int]) -> None:
+    """Keep DDP away from the parameters with these ids."""
     named = model.named_parameters(remove_duplicate=False)
     names = [name for name, parameter in named if id(parameter) in experts]
     # In one place DDP puts a dot before the names of the root module's own parameters.
     hide_from_ddp(model, [*names, *(f".{name}" for name in names if "." not in name)])
-    return list(experts.values())
 
 
 def refuse_adapters_on_experts(model: nn.Module) -> None:
@@ -114,8 +112,9 @@ def replicate(model: nn.Module, runtime: Runtime, **ddp_options: Any) -> nn.Modu
     if runtime.world_size == 1:
         return Alone(model, replicas)
     refuse_adapters_on_experts(model)
-    hidden = set(map(id, _hide_experts(model)))
-    dense = [t for t in (*model.parameters(), *model.buffers()) if id(t) not in hidden]
+    experts = expert_parameter_ids(model)
+    _hide(model, experts)
+    dense = [t for t in (*model.parameters(), *model.buffers()) if id(t) not in experts]
     if any(tensor.requires_grad for tensor in dense):
         return Replicated(model, replicas, **ddp_options)
     _broadcast(dense, None)

@@ -22,7 +22,7 @@ from overlap._torch_private import uncompiled_name
 from overlap.errors import ConfigError
 from overlap.integrations.checkpoint import on_first_rank
 from overlap.integrations.ddp import Replicated, unwrap
-from overlap.moe.sharding import Sharded, count_experts, local, shard
+from overlap.moe.sharding import Sharded, count_experts, expert_parameter_ids, local, shard
 from overlap.runtime import Runtime
 
 _REGISTRY_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
@@ -211,7 +211,7 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
     writes = not dist.is_initialized() or dist.get_rank() == 0
     state, copies = inner.state_dict(keep_vars=True), {}
     if hasattr(inner, "peft_config"):
-        ours = {id(p) for m in inner.modules() if Sharded.of(m) for p in m.parameters()}
+        ours = expert_parameter_ids(inner)
         state = {
             name: value
             for name, value in state.items()

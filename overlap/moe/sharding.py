@@ -131,6 +131,11 @@ def expert_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if Sharded.of(module)]
 
 
+def expert_parameter_ids(model: nn.Module) -> set[int]:
+    """The `id` of each of those modules' parameters."""
+    return {id(p) for module in expert_modules(model) for p in module.parameters()}
+
+
 def count_experts(module: nn.Module) -> int:
     """The first dimension that all of a module's parameters have."""
     sizes = {name: tuple(p.shape[:1]) for name, p in module.named_parameters()}
