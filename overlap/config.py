@@ -84,6 +84,7 @@ class RuntimeConfig(Section):
     chunks: Annotated[Count, Field(le=MAX_CHUNKS)] = 4
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
     ep_size: Count | None = None
+    ranks_per_node: Count | None = None
     mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
     expert_grads: Annotated[Literal["mean", "sum"], Word] = "mean"
@@ -107,6 +108,8 @@ class RuntimeConfig(Section):
                 "must be from 1 to two fewer than the GPU's SMs. To reserve none, use "
                 "partition: off",
             )
+        if self.mirror and self.ranks_per_node:
+            raise _Conflict("ranks_per_node", "a mirror has one hop, and no nodes")
         if self.mirror and self.transport == "collective":
             raise _Conflict("transport", "a mirror needs host or peer")
         return self

@@ -2,13 +2,15 @@
 
 import os
 import weakref
+from contextlib import ExitStack
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from overlap import config_file, world
-from overlap.a2a import Group, Transport, open_transport
+from overlap import config_file, rendezvous, world
+from overlap.a2a import Connector, Group, Health, Seat, Topology, slowest, why_one_hop
 from overlap.config import RuntimeConfig
 from overlap.cuda import driver
 from overlap.errors import ConfigError
@@ -26,8 +28,8 @@ class Runtime:
     Args:
         mesh: A `DeviceMesh` of all ranks, with an axis named `ep` and at most one more.
         **settings: The keys of the YAML `runtime:` section: `comm_sms`, `partition`, `transport`,
-            `schedule`, `chunks`, `bytes_in_flight`, `ep_size`, `mirror`, `kernels`, `expert_grads`,
-            `timeout` and `device`. See docs/configuration.md.
+            `schedule`, `chunks`, `bytes_in_flight`, `ep_size`, `ranks_per_node`, `mirror`,
+            `kernels`, `expert_grads`, `timeout` and `device`. See docs/configuration.md.
 
     Attributes:
         config: The settings, with their defaults.
@@ -37,6 +39,7 @@ class Runtime:
         mesh: The ranks, on the axes `dp` and `ep`; None for a single one.
         partition: The SMs that were asked for and granted.
         transport: Its `name`, and the `reason` why it was chosen.
+        counters: This rank's `bytes_sent` and `bytes_received` by link, and `seconds_waited`.
     """
 
     def __init__(self, *, mesh: DeviceMesh | None = None, **settings: Any) -> None:
@@ -44,30 +47,41 @@ class Runtime:
         self.device = device = world.choose_device(config.device)
         if device.type == "cuda" and config.kernels != "torch":
             driver.check_extra()
-        world.join(device)
-        self.group = everyone = group = Group(config.timeout)
-        self.rank, self.world_size = everyone.rank, everyone.size
-        try:
-            _require_agreement(everyone, {**config.model_dump(), "device": device.type})
-            if config.mirror and everyone.size > 1:
-                raise ConfigError(f"a mirror is one process, but this job has {everyone.size}")
-            self.mesh = world.expert_mesh(device, config.ep_size, mesh)
-            if self.mesh is not None and self.mesh["ep"].size() < everyone.size:
-                group = Group(config.timeout, world.expert_groups(self.mesh))
-            with driver.context(device):
-                self.partition = Partition(device, config.partition, config.comm_sms)
-                sms = self.partition.comm_sms
-                self.transport = open_transport(config, everyone, group, device, sms)
-        except BaseException:
-            group.close()
-            everyone.close()
-            raise
-        self.ep_rank, self.ep_size = group.rank, group.size
-        self.engine = Engine(config, device, self.partition, self.transport)
+        world.join(device, config.timeout)
+        with driver.context(device), ExitStack() as cleanup:
+            self._connect(mesh, cleanup)
+            cleanup.callback(self.partition.synchronize)
+            self.engine = Engine(config, device, self.partition, self.transport)
+            self._close = weakref.finalize(
+                self.engine, _close, cleanup.pop_all(), device, os.getpid()
+            )
         guard.watch(self.engine)
-        self._close = weakref.finalize(
-            self.engine, _close, self.partition, self.transport, group, everyone
-        )
+
+    def _connect(self, mesh: DeviceMesh | None, cleanup: ExitStack) -> None:
+        config, device = self.config, self.device
+        health = Health(device, config.timeout)
+        cleanup.callback(health.close)
+        health.listen(lambda _: rendezvous.end_job_at_exit(1))
+        self.group = everyone = Group(health)
+        cleanup.callback(everyone.close)
+        self.rank, self.world_size = everyone.rank, everyone.size
+        everyone.require_same({**config.model_dump(), "device": device.type})
+        if config.mirror and everyone.size > 1:
+            raise ConfigError(f"a mirror is one process, but this job has {everyone.size}")
+
+        self.mesh = world.expert_mesh(device, config.ep_size, mesh)
+        teams = [[0]] if self.mesh is None else world.expert_groups(self.mesh)
+        seats = everyone.gather(Seat.here(device), "say where it runs")
+        self.topology = topology = Topology.of(seats, teams, config.ranks_per_node)
+        health.peers = peers = next(team for team in teams if self.rank in team)
+        health.elsewhere = topology.elsewhere(self.rank)
+        self.ep_rank, self.ep_size = peers.index(self.rank), len(peers)
+
+        two_hops = why_one_hop(config, topology, device) is None
+        self.partition = Partition(device, config.partition, config.comm_sms, two_hops=two_hops)
+        connector = Connector(config, topology, everyone, device, cleanup)
+        self.transport = connector.open(self.partition.lanes)
+        self.counters = self.transport.counters
 
     @property
     def replicas(self) -> DeviceMesh | None:
@@ -117,6 +131,10 @@ class Runtime:
         """Wait for the lanes, and raise what has failed there."""
         self.engine.check()
 
+    def slowest_rank(self) -> tuple[int, float]:
+        """The rank that has held the others up most, and by how many seconds. All ranks call it."""
+        return slowest(self.group.gather(self.counters.seconds_waited, "compare waits"))
+
     def close(self) -> None:
         """Wait for the lanes and free the buffers. Safe to repeat, and to call alone."""
         self.engine.closed = True
@@ -125,7 +143,9 @@ class Runtime:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and not self.engine.closed:
+            self.engine.give_up(error)
         self.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -144,23 +164,7 @@ class Runtime:
         )
 
 
-def _require_agreement(group: Group, settings: dict[str, Any]) -> None:
-    first, *others = group.gather(settings, "compare settings")
-    for rank, other in enumerate(others, 1):
-        for key, value in first.items():
-            if other.get(key) != value:
-                raise ConfigError(
-                    f"the ranks disagree on {key}: {value!r} on rank 0, "
-                    f"{other.get(key)!r} on rank {rank}"
-                )
-
-
-def _close(partition: Partition, transport: Transport, *groups: Group) -> None:
-    try:
-        with driver.context(transport.device):
-            transport.settle()
-            partition.synchronize()
-            transport.close()
-    finally:
-        for group in groups:
-            group.close()
+def _close(cleanup: ExitStack, device: torch.device, process: int) -> None:
+    if os.getpid() == process:  # a forked worker has the objects, but not what they stand for
+        with driver.context(device):
+            cleanup.close()

@@ -4,12 +4,14 @@ import atexit
 import functools
 import os
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from overlap import rendezvous
 from overlap.errors import ConfigError, DeviceError
 
 
@@ -35,23 +37,23 @@ def choose_device(asked: str) -> torch.device:
         if index >= count:
             raise ConfigError(f"device is {asked}, but this process sees {count} GPU(s)")
     elif index == 0:  # anything else is the program's own choice
-        index = int(os.environ.get("LOCAL_RANK", 0)) % count
+        index = rendezvous.local_rank() % count
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
-def join(device: torch.device) -> None:
+def join(device: torch.device, timeout: float) -> None:
     """Start the default process group from the launcher's environment, if there is none yet.
 
-    It then lasts as long as the process, since the program and later runtimes use it too.
+    It then lasts as long as the process, since the program and later runtimes use it too. It waits
+    longer than our own exchanges do, whose errors say more.
     """
-    if dist.is_initialized() or "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    seconds = timeout + rendezvous.START_UP_SECONDS
+    if dist.is_initialized() or (met := rendezvous.meet(seconds)) is None:
         return
-    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-        if os.environ["WORLD_SIZE"] == "1":
-            return
-        raise ConfigError(f"RANK and WORLD_SIZE are set, but {missing[0]} is not: use torchrun")
-    dist.init_process_group(_backend(device))
+    store, rank, size = met
+    limit = timedelta(seconds=seconds)
+    dist.init_process_group(_backend(device), None, limit, size, rank, store)
     atexit.register(_leave)
 
 

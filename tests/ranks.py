@@ -35,7 +35,7 @@ def _serve(rank, size, port, device, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     warnings.filterwarnings("ignore", message=".*ranks share.*")
     torch.set_num_threads(1)
-    world.join(world.choose_device(device))
+    world.join(world.choose_device(device), 300)
     while True:
         try:
             function, args, kwargs = pickle.loads(pipe.recv_bytes())

@@ -1,22 +1,31 @@
 """Moving rows between ranks."""
 
+from overlap.a2a.counters import Counters, slowest
 from overlap.a2a.group import Group
+from overlap.a2a.health import Health
 from overlap.a2a.plan import Plan
 from overlap.a2a.rows import Format, Rows
-from overlap.a2a.select import open_transport
+from overlap.a2a.select import Connector, why_one_hop
 from overlap.a2a.tag import Stage, Tag
+from overlap.a2a.topology import Seat, Topology
 from overlap.a2a.transport import Combine, Dispatch, Request, Transport
 
 __all__ = [
     "Combine",
+    "Connector",
+    "Counters",
     "Dispatch",
     "Format",
     "Group",
+    "Health",
     "Plan",
     "Request",
     "Rows",
+    "Seat",
     "Stage",
     "Tag",
+    "Topology",
     "Transport",
-    "open_transport",
+    "slowest",
+    "why_one_hop",
 ]

@@ -1,140 +1,113 @@
 """Rows go through NCCL or gloo, between our own pack and reduce steps."""
 
 import time
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from overlap.a2a.group import Group, destroy
-from overlap.a2a.ops import OPEN, Ops, Places
+from overlap.a2a.counters import Counters
+from overlap.a2a.group import Group
+from overlap.a2a.network import Network
+from overlap.a2a.ops import OPEN, Gate, Ops, Places
 from overlap.a2a.plan import Counts, Piece, Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag, require_same
-from overlap.a2a.transport import Combine, Dispatch, Request, Transport
+from overlap.a2a.transport import Combine, Dispatch, Hop, Request, Transport
 from overlap.cuda import Stream
-from overlap.errors import ExchangeError
 from overlap.sm_partition import Lanes
 
-_NCCL_MOST_BLOCKS = 32
 
-
-@dataclass(frozen=True)
-class _Announced:
-    """A tag, and the other ranks' tags, which are on the host once `arrived` is reached."""
-
-    tag: Tag
-    tags: Tensor
-    arrived: torch.cuda.Event | None
-
-
-class CollectiveTransport(Transport):
-    """Packing, the collective and the sum take turns on one stream, each with the whole lane."""
+class CollectiveTransport(Hop):
+    """Packing, the collective and the sum take turns on one stream, each on all of its `sms`."""
 
     name = "collective"
 
-    def __init__(self, ops: Ops, device: torch.device, group: Group, comm_sms: int) -> None:
-        super().__init__(ops, device, group.rank, group.size)
-        self._timeout = group.timeout
-        self._unchecked: deque[_Announced] = deque()
-        self._nccl, self._aborted = None, False
-        if device.type == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
-            options.config.max_ctas = min(comm_sms, _NCCL_MOST_BLOCKS)
-            # NCCL's own deadline ends the process, so it is only the backstop for `settle`.
-            self._nccl = group.new_process_group("nccl", 2 * group.timeout + 60, options)
-        self._group = self._nccl or group.gloo
+    def __init__(
+        self, ops: Ops, device: torch.device, group: Group, counters: Counters, sms: int
+    ) -> None:
+        super().__init__(ops, device, group, counters)
+        self.network = Network(group, device, sms)
+        #: An aborted collective leaves anything behind. A kernel with this gate then poisons it.
+        self.guard = Gate(failed=self.health.flag.view(np.uint32))
+        self._waited_microseconds = 0
 
-    @contextmanager
-    def _communicating(self, tag: Tag, stream: Stream) -> Iterator[None]:
-        try:
-            with stream.use():
-                yield
-        except RuntimeError as error:
-            raise ExchangeError(
-                f"{tag} failed on rank {self.rank} (timeout {self._timeout:g} s): {error}"
-            ) from error
+    def _to_device(self, values: Tensor) -> Tensor:
+        if values.device == self.device:
+            return values
+        return values.pin_memory().to(self.device, non_blocking=True)
 
-    def _gather(self, mine: Tensor) -> Tensor:
-        everyone = mine.new_empty((self.ranks, *mine.shape))
-        dist.all_gather(list(everyone), mine, group=self._group)
-        return everyone
+    def _announce(self, tag: Tag, stream: Stream) -> None:
+        """Exchange tags. On a GPU the host does not wait: it compares them when they are there.
 
-    def announce(self, tag: Tag, stream: Stream) -> None:
-        """Exchange tags. On a GPU the host does not wait: it compares them when they are there."""
-        with self._communicating(tag, stream):
-            mine = torch.tensor(tag, device="cpu", pin_memory=self._nccl is not None)
-            tags = self._gather(mine.to(self.device, non_blocking=True))
-            tags = tags.to("cpu", non_blocking=True)
-        self._unchecked.append(_Announced(tag, tags, stream.record()))
+        They carry how long the last plan took. All ranks finished it together, so the difference
+        between two of those times is how long one waited for the other.
+        """
+        mine = torch.tensor([*tag, self._waited_microseconds], device="cpu")
+        self._waited_microseconds = 0
+
+        def compare() -> None:
+            tags, waits = everyone.numpy()[:, :-1], everyone.numpy()[:, -1]
+            for rank in np.flatnonzero((tags != tag).any(1)):
+                require_same(self.members[self.rank], tag, self.members[rank], tags[rank].tolist())
+            self.counters.add_waits(self.members, (waits[self.rank] - waits).clip(0) / 1e6)
+
+        with self.network.communicating(tag, stream, then=compare):
+            everyone = self.network.gather(self._to_device(mine)).to("cpu", non_blocking=True)
+
+    def plan(self, request: Request) -> Plan:
+        routes, bounds = self.cut(request)
+        reports = self.share(self.report(request, routes, bounds), request)
+        return self.lay_out(routes, reports, request)
+
+    def share(self, mine: Tensor, request: Request) -> Counts:
+        tag, stream, start = request.tag, request.stream, time.monotonic()
+        ready = stream.record()
+        self._announce(tag, stream)
+        with self.network.communicating(tag, stream):
+            everyone = self.network.gather(self._to_device(mine)).to("cpu", non_blocking=True)
+        arrived, waited = stream.record(), time.monotonic() - start
+        if request.meanwhile is not None:
+            request.meanwhile()
+        if ready is not None and arrived is not None:
+            ready.synchronize()
+            start = time.monotonic()
+            arrived.synchronize()
+            waited = time.monotonic() - start
+        self._waited_microseconds = int(waited * 1e6)
         self.raise_if_failed()
-
-    def _compare_tags(self) -> None:
-        while self._unchecked and self._failure is None:
-            oldest = self._unchecked[0]
-            if oldest.arrived is not None and not oldest.arrived.query():
-                break
-            self._unchecked.popleft()
-            try:
-                for rank, other in enumerate(oldest.tags.tolist()):
-                    require_same(self.rank, oldest.tag, rank, other)
-            except ExchangeError as error:
-                self.fail(str(error))
-
-    def raise_if_failed(self) -> None:
-        self._compare_tags()
-        super().raise_if_failed()
-
-    def settle(self) -> None:
-        """Wait until every rank has come to the last exchange. If one has not, end NCCL's waits."""
-        oldest, since = None, 0.0
-        while self._unchecked and self._failure is None:
-            if self._unchecked[0] is not oldest:
-                oldest, since = self._unchecked[0], time.monotonic()
-            waited = time.monotonic() - since
-            if waited > self._timeout:
-                late = f"a rank did not come to {oldest.tag}"
-                self.fail(f"{late} within the timeout of {self._timeout:g} s")
-            time.sleep(min(waited / 100, 1e-3))
-            self._compare_tags()
-        if self._failure is not None and self._nccl is not None and not self._aborted:
-            self._aborted = True
-            self._nccl.abort()
-
-    def _share_reports(self, request: Request, routes: Tensor, bounds: list[int]) -> Counts:
-        tag, stream = request.tag, request.stream
-        self.announce(tag, stream)
-        reports = self._report(request, routes, bounds)
-        with self._communicating(tag, stream):
-            everyone = self._gather(reports).to("cpu", non_blocking=True)
-        self.settle()
-        self.raise_if_failed()
-        stream.synchronize()
         return everyone.numpy()
 
     def swap(
         self, out: Rows, rows: Rows, outgoing: list[int], incoming: list[int], tag: Tag, on: Stream
     ) -> None:
         """Queue the all-to-all of a piece's rows."""
-        with self._communicating(tag, on):
-            for received, sent in zip(out.tensors(), rows.tensors(), strict=True):
-                dist.all_to_all_single(received, sent, incoming, outgoing, group=self._group)
+        with self.network.communicating(tag, on):
+            self.network.swap(out, rows, outgoing, incoming)
+        if out.ids is not None and len(out):
+            # Ids become addresses, so after a failure this turns them into no picks.
+            self.ops.copy(on, self.guard, Rows(out.ids), Rows(out.ids))
 
     def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
-        self.announce(tag, lanes.comm)
+        self._announce(tag, lanes.comm)
+        self.count(plan, Format.of(tokens, plan.top_k))
         return _Dispatch(self, plan, lanes, tokens, tag)
 
-    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
-        self.announce(tag, lanes.comm)
-        return _Combine(self, plan, lanes, row, tag)
+    def combine(
+        self, plan: Plan, lanes: Lanes, row: Format, tag: Tag, rows: Rows | None = None
+    ) -> Combine:
+        """`rows`, if given, are where the results will be written."""
+        self._announce(tag, lanes.comm)
+        self.count(plan, row, back=True)
+        rows = row.empty(plan.rows, self.device) if rows is None else rows
+        return _Combine(self, plan, lanes, rows, tag)
+
+    def look(self) -> None:
+        self.network.look()
 
     def close(self) -> None:
-        destroy(self._nccl)
+        self.network.close()
 
 
 class _Packed:
@@ -189,10 +162,10 @@ class _Dispatch(Dispatch):
 
 class _Combine(Combine):
     def __init__(
-        self, transport: CollectiveTransport, plan: Plan, lanes: Lanes, row: Format, tag: Tag
+        self, transport: CollectiveTransport, plan: Plan, lanes: Lanes, rows: Rows, tag: Tag
     ) -> None:
         super().__init__(plan, lanes)
-        self.rows = row.empty(plan.rows, transport.device)
+        self.rows, row = rows, Format.of(rows, plan.top_k)
         self.result = row.empty(plan.tokens, transport.device)
         self._transport, self._packed, self._tag = transport, _Packed(transport, plan, row), tag
 
@@ -205,7 +178,7 @@ class _Combine(Combine):
             )
             self._transport.ops.combine(
                 stream,
-                OPEN,
+                self._transport.guard,
                 self.result[piece.tokens],
                 self.plan.routes[piece.tokens],
                 packed.places(piece, own=self.rows),

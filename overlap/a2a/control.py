@@ -57,6 +57,7 @@ class Control:
 
     def __init__(self, group: Group, device: torch.device, ranks: int) -> None:
         self.rank, self._size = group.rank, group.size
+        self._members, self._health = group.members, group.health
         shapes = [
             (torch.uint32, (len(Flag), group.size, _FLAG_STRIDE)),
             (torch.int64, (_TAGS_KEPT, group.size, 1 + len(Tag._fields))),
@@ -88,6 +89,7 @@ class Control:
         self._lock = threading.Lock()
         self.flags[: len(COUNTERS), self.rank] = _FIRST_ROUND
         group.gather(None, "set up its flags")
+        self._health.listen(self._fail)
 
     def gate(self, tag: Tag, raises: Flag, awaited: Flag | None = None) -> Gate:
         """The gate of the operation that raises this rank's next round of a flag."""
@@ -110,11 +112,22 @@ class Control:
         for at in range(first, first + self._size * stride, stride):
             driver.call("cuStreamWaitValue32", stream.handle, at, value, _STREAM_WAIT_AT_LEAST)
 
-    def poll(self, flag: Flag, value: int) -> None:
-        """Hold the host back until every rank's flag has reached `value`, or one has failed."""
-        start = time.monotonic()
-        while behind(self.flags[flag], value).any() and not self.failed():
+    def release(self, gate: Gate) -> None:
+        """Raise a gate's flag from the host, after all that it has written."""
+        assert gate.raised is not None
+        with self._lock:  # as a fence
+            gate.raised[0] = gate.round
+
+    def poll(self, flag: Flag, value: int) -> np.ndarray:
+        """Hold the host back until every rank's flag has reached `value`, or one has failed.
+
+        Returns the seconds that each rank took.
+        """
+        start, seconds = time.monotonic(), np.zeros(self._size)
+        while (late := behind(self.flags[flag], value)).any() and not self.failed():
             time.sleep(min((time.monotonic() - start) / 10, 1e-3))
+            seconds[late] = time.monotonic() - start
+        return seconds
 
     def reports(self, plan: int, pieces: int, width: int) -> Tensor:
         """Every rank's reports for a round of `PLANNED`, [ranks, pieces, width]."""
@@ -144,21 +157,21 @@ class Control:
                 return
             except ExchangeError as error:
                 mismatch = str(error)
-        self.fail(mismatch)
+        self._health.fail(mismatch)
 
     def _confirm(self, number: int, tag: Tag) -> bool:
         entries = self._tags[number % _TAGS_KEPT].tolist()
         for rank, (posted, *other) in enumerate(entries):
             if posted == number:
-                require_same(self.rank, tag, rank, other)
+                require_same(self._members[self.rank], tag, self._members[rank], other)
         return all(posted >= number for posted, *_ in entries)
 
     def tag_of(self, flag: Flag, value: int) -> Tag | None:
         """The exchange that a recent round belongs to."""
         return dict(self._history[flag].copy()).get(value % _WRAP)
 
-    def fail(self, message: str) -> None:
-        """Tell every rank, and every kernel, that the job has failed. The first word stands."""
+    def _fail(self, message: str) -> None:
+        """Tell the node's ranks, and their kernels, that the job has failed."""
         with self._lock:
             if not self.failed():
                 text = np.frombuffer(message.encode()[: _MESSAGE_BYTES - 1], np.uint8)
@@ -169,14 +182,19 @@ class Control:
         """Whether any rank has failed."""
         return bool(self.flags[Flag.FAILED].any())
 
-    def failure(self) -> str | None:
-        """What has failed, on any rank."""
-        if not self.failed():
-            return None
-        message = self._messages[self.flags[Flag.FAILED].argmax()]
-        return message.tobytes().rstrip(b"\0").decode(errors="replace")
+    def look(self) -> None:
+        """Pass on another rank's failure, which shows here sooner than anywhere else."""
+        if self.failed():
+            message = self._messages[self.flags[Flag.FAILED].argmax()]
+            self._health.fail(message.tobytes().rstrip(b"\0").decode(errors="replace"))
 
     def force_flags(self) -> None:
         """End every wait for a round that has been queued. Only after a failure."""
         for flag in COUNTERS:
             self.flags[flag] = (self.issued[flag] + _WRAP // 4) % _WRAP
+
+    def close(self) -> None:
+        """Let go of the block."""
+        self._health.forget(self._fail)
+        self.memory.unmap()
+        self.memory.free()

@@ -1,12 +1,14 @@
-"""The ranks that share a layer's experts, as seen from the host."""
+"""Some ranks, as seen from the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from overlap.errors import DeviceError, ExchangeError
+from overlap.a2a.health import Health
+from overlap.errors import ConfigError, DeviceError, ExchangeError
 
 T = TypeVar("T")
 
@@ -14,36 +16,64 @@ T = TypeVar("T")
 class Group:
     """Passes small Python values among the ranks, for set-up. Alone unless it joins a world."""
 
-    def __init__(self, timeout: float, teams: list[list[int]] | None = None) -> None:
+    def __init__(self, health: Health, teams: Sequence[Sequence[int]] | None = None) -> None:
         """Join the one of the `teams` that has this rank; by default all ranks are one team."""
-        self.timeout, self._teams = timeout, teams
-        self.rank, self.size = 0, 1
+        self.health, self._teams = health, teams
+        me, everyone = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        #: The members' ranks in the world, ascending. Messages use these.
+        self.members = sorted(next(team for team in teams or [range(everyone)] if me in team))
+        self.rank, self.size = self.members.index(me), len(self.members)
         #: Our own gloo group, so that nothing of ours can cross the user's collectives.
-        self.gloo: dist.ProcessGroup | None = None
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            self.gloo = self.new_process_group("gloo", timeout)
-            self.rank, self.size = self.gloo.rank(), self.gloo.size()
+        self.gloo = self.new_process_group("gloo", health.timeout) if everyone > 1 else None
+
+    @property
+    def others(self) -> list[int]:
+        """The other members' ranks in the world."""
+        return self.members[: self.rank] + self.members[self.rank + 1 :]
+
+    @contextmanager
+    def waiting(self, exchange: object) -> Iterator[None]:
+        """Turn what a collective raises into an error that names the missing rank."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not isinstance(error, ExchangeError):
+                self.health.blame(exchange, self.others, str(error).partition("\n")[0])
+            self.health.raise_if_failed()
+            raise
 
     def new_process_group(
         self, backend: str, timeout: float, options: Any = None
     ) -> dist.ProcessGroup:
         """Another process group of the same ranks. All ranks of all teams call it."""
         seconds = timedelta(seconds=timeout)
-        if self._teams is None:
-            return dist.new_group(backend=backend, timeout=seconds, pg_options=options)
-        return dist.new_subgroups_by_enumeration(self._teams, seconds, backend, options)[0]
+        with self.waiting("connect"):
+            if self._teams is None:
+                return dist.new_group(backend=backend, timeout=seconds, pg_options=options)
+            teams = [list(team) for team in self._teams]
+            return dist.new_subgroups_by_enumeration(teams, seconds, backend, options)[0]
 
     def gather(self, value: T, purpose: str) -> list[T]:
         """Every rank's value, on every rank. Also a barrier."""
         values = [value] * self.size
         if self.size > 1:
-            try:
+            self.health.raise_if_failed()
+            if set(self.health.peers) <= set(self.members):
+                self.health.begin(purpose)
+            with self.waiting(purpose):
                 dist.all_gather_object(values, value, group=self.gloo)
-            except RuntimeError as error:
-                raise ExchangeError(
-                    f"a rank did not come to {purpose} within {self.timeout:g} s: {error}"
-                ) from error
         return values
+
+    def require_same(self, settings: Mapping[str, Any]) -> None:
+        """Raise, on every rank, if two differ in any of the settings."""
+        first, *others = self.gather(dict(settings), "compare settings")
+        for rank, other in zip(self.members[1:], others, strict=True):
+            for key in first | other:
+                if other.get(key) != first.get(key):
+                    raise ConfigError(
+                        f"the ranks disagree on {key}: {first.get(key)!r} on rank "
+                        f"{self.members[0]}, {other.get(key)!r} on rank {rank}"
+                    )
 
     def attempt(self, action: Callable[[], T], purpose: str) -> T:
         """Run `action` on every rank. If it fails on one, it raises on all. Also a barrier."""
@@ -53,7 +83,7 @@ class Group:
         except (OSError, RuntimeError, MemoryError) as error:
             failure = error
         messages = self.gather(None if failure is None else str(failure), purpose)
-        for rank, message in enumerate(messages):
+        for rank, message in zip(self.members, messages, strict=True):
             if message is not None:
                 raise DeviceError(f"rank {rank} could not {purpose}: {message}") from failure
         return result

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from torch import Tensor
-
 from overlap.a2a.ops import OPEN, Places
-from overlap.a2a.plan import Chunk, Counts, Plan, refuse_bad_ids
+from overlap.a2a.plan import Chunk, Plan, refuse_bad_ids
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag
 from overlap.a2a.transport import Combine, Dispatch, Request, Transport
@@ -19,27 +17,24 @@ class LocalTransport(Transport):
     pieces = 16
 
     def plan(self, request: Request) -> Plan:
-        if request.counts:
-            return super().plan(request)
         ids, tag, row, stream = request.ids, request.tag, request.row, request.stream
-        # No size depends on the picks, so the host can wait after it has queued the experts, and
-        # the GPU never idles. Every token keeps its row.
         with stream.use():
-            routes, bounds = self._cut(request)
-            reports = self._report(request, routes, bounds).to("cpu", non_blocking=True)
+            routes, bounds = self.cut(request)
+            reports = self.report(request, routes, bounds).to("cpu", non_blocking=True)
         arrived = stream.record()
 
         def confirm() -> None:
             if arrived is not None:
                 arrived.synchronize()
-            refuse_bad_ids(reports.numpy()[None], tag.experts)
+            refuse_bad_ids(reports.numpy()[None], tag.experts, self.members)
 
+        if request.counts:
+            confirm()
+            return self.lay_out(routes, reports.numpy()[None], request)
+        # No size depends on the picks, so the host can wait after it has queued the experts, and
+        # the GPU never idles. Every token keeps its row.
         every = Chunk([], slice(0, len(ids)), None)
         return Plan(routes, [every], row.top_k, tag.experts, len(ids), confirm)
-
-    def _share_reports(self, request: Request, routes: Tensor, bounds: list[int]) -> Counts:
-        with request.stream.use():
-            return self._report(request, routes, bounds).cpu().numpy()[None]
 
     def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
         return _Dispatch(self, plan, lanes, tokens)

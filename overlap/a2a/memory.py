@@ -6,6 +6,8 @@ It lies outside PyTorch's allocator, whose expandable segments cannot be shared.
 import mmap
 import os
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,6 +60,24 @@ class SharedMemory(ABC):
         """Free this rank's block, once the other ranks have unmapped it."""
 
 
+def available_host_bytes() -> int:
+    """What this process could still get, from the machine and from its container."""
+    numbers = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    available, group = int(numbers["MemAvailable:"]) * 1024, Path("/sys/fs/cgroup")
+    with suppress(OSError, ValueError, KeyError):  # no limit, or no cgroup v2
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        held = int(used["anon"]) + int(used["shmem"])
+        available = min(available, int((group / "memory.max").read_text()) - held)
+    return available
+
+
+def _require_host_memory(size: int) -> None:
+    if size > (available := available_host_bytes()):
+        raise MemoryError(
+            f"the node needs {size / 2**20:.0f} MiB and has {available / 2**20:.0f} MiB free"
+        )
+
+
 class HostMemory(SharedMemory):
     """Anonymous files, pinned for the GPU.
 
@@ -70,11 +90,15 @@ class HostMemory(SharedMemory):
     def __init__(self, group: Group, device: torch.device, size: int) -> None:
         self._file: int | None = None
         self._pinned: list[Tensor] = []
-        super().__init__(group, device, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
+        size = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        # The kernel answers a lack of memory by ending a process, so it must not come to that.
+        needed = sum(group.gather(size, "size its buffers"))
+        group.attempt(lambda: _require_host_memory(needed), "allocate shared host memory")
+        super().__init__(group, device, size)
 
     def _allocate(self, size: int) -> int:
         self._file = os.memfd_create("overlap")
-        # Takes the pages now: a lack of memory is an error here, and not a SIGBUS later.
+        # Takes the pages now, so that touching them later cannot be a SIGBUS.
         os.posix_fallocate(self._file, 0, size)
         return self._file
 
@@ -118,6 +142,8 @@ class DeviceMemory(SharedMemory):
             self._own = int(driver.call("cuMemAlloc", size))
         except DeviceError:
             torch.cuda.empty_cache()
+            if size > (free := torch.cuda.mem_get_info(self._device)[0]):
+                raise MemoryError(f"its GPU has {free / 2**20:.0f} MiB free") from None
             self._own = int(driver.call("cuMemAlloc", size))
         return self._own, driver.to_bytes(driver.call("cuIpcGetMemHandle", self._own), 64)
 

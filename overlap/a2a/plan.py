@@ -6,7 +6,7 @@ chunk after chunk. Inside a chunk come the other ranks' rows, by piece, then by 
 order; and last the rank's own, which never cross the link.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -65,6 +65,8 @@ class Plan:
     most_rows: int
     #: Raises for bad ids, if the plan was made before they were checked. Call it last.
     confirm: Callable[[], None] = lambda: None
+    #: [2, ranks]: the rows that a dispatch sends to each other rank, and brings from it.
+    traffic: Counts | None = None
 
     @property
     def tokens(self) -> int:
@@ -99,7 +101,6 @@ def lay_out(
     reporters, pieces, width = reports.shape
     experts = width - HEADER - ranks
     local = experts // ranks
-    refuse_bad_ids(reports, experts)
 
     counts = reports[:, :, HEADER : HEADER + ranks]  # [source, piece, target]
     sent = counts[rank]
@@ -143,6 +144,8 @@ def lay_out(
     used[0] = max(used[0], 1)  # it may have been sent already
     chunk_bounds = [0, *stops[:, 1, -1, rank].tolist()]
     each = pieces // chunks
+    traffic = np.stack([sent.sum(0), counts[:, :, rank].sum(1)])
+    traffic[:, rank] = 0
     return Plan(
         routes,
         [
@@ -152,15 +155,16 @@ def lay_out(
         top_k,
         local,
         int(stops[-1, 1, -1].max()),
+        traffic=traffic,
     )
 
 
-def refuse_bad_ids(reports: Counts, experts: int) -> None:
-    """Every rank sees every report, so all raise alike."""
+def refuse_bad_ids(reports: Counts, experts: int, ranks: Sequence[int]) -> None:
+    """Every rank sees every report, so all raise alike. `ranks` are the reporters' names."""
     bad_ids = reports[:, :, BAD_ID]
     if bad_ids.any():
-        rank, piece = np.argwhere(bad_ids)[0]
+        reporter, piece = np.argwhere(bad_ids)[0]
         raise InputError(
-            f"expert id {bad_ids[rank, piece]} on rank {rank} is out of range: ids run from 0 to "
-            f"{experts - 1}, and -1 means no pick"
+            f"expert id {bad_ids[reporter, piece]} on rank {ranks[reporter]} is out of range: ids "
+            f"run from 0 to {experts - 1}, and -1 means no pick"
         )

@@ -53,6 +53,13 @@ class Format:
         """Routing weights are never narrower than fp32."""
         return torch.promote_types(self.dtype, torch.float32)
 
+    @property
+    def bytes(self) -> int:
+        """What a row puts on a link."""
+        carried = (True, self.ids, self.weights)
+        parts = zip(self._parts(), carried, strict=True)
+        return sum(width * dtype.itemsize for (dtype, width), there in parts if there)
+
     def empty(self, rows: int, device: torch.device) -> Rows:
         """Allocate rows on the current stream."""
         picks = (rows, self.top_k)

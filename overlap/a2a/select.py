@@ -1,44 +1,26 @@
 """Chooses the kernels and the transport, from what all ranks have agreed."""
 
 import os
-import socket
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from typing import NamedTuple
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import torch
 
 from overlap.a2a.collective import CollectiveTransport
+from overlap.a2a.counters import Counters
 from overlap.a2a.group import Group
 from overlap.a2a.local import LocalTransport
 from overlap.a2a.ops import Kernels, Ops, Twins
 from overlap.a2a.shared import SharedTransport
-from overlap.a2a.transport import Transport
+from overlap.a2a.topology import Team, Topology
+from overlap.a2a.transport import Hop, Transport
+from overlap.a2a.two_hops import TwoHops
 from overlap.config import RuntimeConfig
 from overlap.cuda import driver
 from overlap.errors import ConfigError, DeviceError
-
-
-class _Seat(NamedTuple):
-    """Where a rank runs."""
-
-    #: Equal for ranks that can open each other's memory.
-    node: str
-    #: The GPU's UUID, since its index depends on what a process is allowed to see.
-    gpu: str | None
-    has_kernels: bool
-
-
-def _node() -> str:
-    parts = [socket.gethostname()]
-    with suppress(OSError):
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-        parts.append(os.readlink("/proc/self/ns/pid"))
-    return " ".join(parts)
+from overlap.sm_partition import LEAST_SMS_FOR_TWO_HOPS, Lanes
 
 
 def _ops(kernels: str, device: torch.device) -> Ops:
@@ -51,9 +33,9 @@ def _ops(kernels: str, device: torch.device) -> Ops:
     return Kernels(hopper=kernels == "auto" and driver.architecture(device) == "sm_90a")
 
 
-def _let_nccl_share_gpus(seats: list[_Seat], rank: int) -> None:
+def _let_nccl_share_gpus(topology: Topology, rank: int) -> None:
     """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
-    gpus = [seat.gpu for seat in seats if seat.gpu is not None]
+    gpus = [seat.gpu for seat in topology.seats if seat.gpu is not None]
     if len(set(gpus)) == len(gpus):
         return
     if rank == 0:
@@ -63,76 +45,158 @@ def _let_nccl_share_gpus(seats: list[_Seat], rank: int) -> None:
             stacklevel=2,
         )
     os.environ.setdefault("NCCL_HOSTID", f"overlap-rank-{rank}")
-    if len({seat.node for seat in seats}) == 1:
+    if len({seat.machine for seat in topology.seats}) == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
-def _obstacle(seats: list[_Seat]) -> str | None:
-    """What keeps the ranks from sharing memory."""
-    if sys.platform != "linux":
-        return "sharing memory needs Linux"
-    if len({seat.node for seat in seats}) > 1:
-        return "the ranks are on different nodes"
-    if any(seat.gpu is not None and not seat.has_kernels for seat in seats):
-        return "a GPU runs without our kernels"
+def why_one_hop(config: RuntimeConfig, topology: Topology, device: torch.device) -> str | None:
+    """None if tokens make two hops."""
+    if not topology.spans_nodes:
+        return "the ranks share a node"
+    if topology.uneven:
+        return f"the nodes are uneven, with {topology.uneven} ranks"
+    if not topology.has_two_hops:
+        return "each rank is alone on its node"
+    budgeted = device.type == "cuda" and config.partition != "off"
+    if budgeted and config.comm_sms + config.comm_sms % 2 < LEAST_SMS_FOR_TWO_HOPS:
+        return f"two hops need {LEAST_SMS_FOR_TWO_HOPS} comm SMs"
     return None
 
 
-def open_transport(
-    config: RuntimeConfig, everyone: Group, group: Group, device: torch.device, comm_sms: int
-) -> Transport:
-    """Set up the transport that `config` asks for, among the ranks of `group`.
+@dataclass(frozen=True)
+class Connector:
+    """Sets transports up. `everyone` calls it, and all expert groups come to the same kind."""
 
-    `everyone` calls it, and all groups come to the same kind of transport.
-    """
-    ops, ranks = _ops(config.kernels, device), config.mirror or group.size
-    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-    seat = _Seat(_node(), gpu, isinstance(ops, Kernels))
-    _let_nccl_share_gpus(everyone.gather(seat, "say where it runs"), everyone.rank)
-    obstacles = everyone.gather(_obstacle(group.gather(seat, "say where it runs")), "compare")
-    obstacle = next(filter(None, obstacles), None)
+    config: RuntimeConfig
+    topology: Topology
+    everyone: Group
+    device: torch.device
+    #: Gets what has to be closed.
+    cleanup: ExitStack
 
-    def make(name: str, reason: str) -> Transport:
+    def open(self, lanes: Lanes) -> Transport:
+        """The transport that the config asks for, within this rank's expert group."""
+        config, topology, me = self.config, self.topology, self.everyone.rank
+        _let_nccl_share_gpus(topology, me)
+        ops, group = _ops(config.kernels, self.device), self._group(topology.expert_groups)
+        counters = Counters(config.mirror or self.everyone.size, topology.elsewhere(me))
         transport: Transport
-        if name == "local":
-            transport = LocalTransport(ops, device, 0, 1)
-        elif name == "collective":
-            transport = CollectiveTransport(ops, device, group, comm_sms)
-        elif obstacle:
-            raise ConfigError(f"transport {name} cannot work here: {obstacle}")
+        if (config.mirror or group.size) == 1:
+            transport = LocalTransport(ops, self.device, group, counters)
+            transport.reason = "a rank that holds all the experts has nothing to send"
+        elif not topology.spans_nodes:
+            transport = self._inside(group, topology.expert_groups, ops, counters, lanes.comm.sms)
+        elif reason := why_one_hop(config, topology, self.device):
+            transport = self._one_hop_across(group, ops, counters, lanes.comm.sms, reason)
         else:
-            transport = _shared(
-                everyone,
-                partial(SharedTransport, name, ops, device, group, ranks, config.bytes_in_flight),
-            )
-        transport.reason = reason
+            transport = self._two_hops(group, ops, counters, lanes)
         return transport
 
-    if ranks == 1:
-        return make("local", "a rank that holds all the experts has nothing to send")
-    if config.transport != "auto":
-        return make(config.transport, "it was asked for")
-    if config.mirror:
-        return make("host", "the default for a mirror")
-    if obstacle or gpu is None:
-        return make("collective", obstacle or "the ranks are CPUs")
-    refusals: list[str] = []
-    for name in ("peer", "host"):
-        try:
-            return make(name, "; ".join(refusals) or "the GPUs can reach each other's memory")
-        except DeviceError as error:
-            refusals.append(f"{name} failed: {error}")
-    return make("collective", "; ".join(refusals))
+    def _group(self, teams: list[Team]) -> Group:
+        if len(teams) == 1:
+            return self.everyone
+        group = Group(self.everyone.health, teams)
+        self.cleanup.callback(group.close)
+        return group
 
+    def _collective(
+        self, group: Group, ops: Ops, counters: Counters, sms: int
+    ) -> CollectiveTransport:
+        transport = CollectiveTransport(ops, self.device, group, counters, sms)
+        self.cleanup.callback(transport.close)
+        return transport
 
-def _shared(everyone: Group, make: Callable[[], Transport]) -> Transport:
-    """If one group cannot share memory, none does."""
-    made: list[Transport] = []
-    try:
-        everyone.attempt(lambda: made.append(make()), "share memory")
-    except DeviceError:
-        for transport in made:
-            transport.close()
-        raise
-    return made[0]
+    def _one_hop_across(
+        self, group: Group, ops: Ops, counters: Counters, sms: int, reason: str
+    ) -> Transport:
+        asked, has_mates = self.config.transport, max(map(len, self.topology.nodes)) > 1
+        if asked in ("peer", "host"):
+            raise ConfigError(f"transport {asked} cannot work here: {reason}")
+        if has_mates and self.everyone.rank == 0:
+            warnings.warn(
+                f"{reason}, so a token makes one hop, and crosses the network once for each "
+                "destination rank",
+                stacklevel=2,
+            )
+        transport = self._collective(group, ops, counters, sms)
+        transport.reason = f"one hop, since {reason}"
+        return transport
+
+    def _two_hops(self, group: Group, ops: Ops, counters: Counters, lanes: Lanes) -> Transport:
+        topology = self.topology
+        rail, node = self._group(topology.rails), self._group(topology.nodes)
+        inner = self._inside(node, topology.nodes, ops, counters, lanes.comm.sms)
+        outer = self._collective(rail, ops, counters, lanes.outer_hop.comm.sms)
+        mates = {rank: team for team in topology.nodes for rank in team}
+        order = [rank for relay in rail.members for rank in mates[relay]]
+        transport = TwoHops(group, outer, inner, order)
+        library = "NCCL" if self.device.type == "cuda" else "gloo"
+        transport.reason = (
+            f"{library} between {rail.size} nodes; {inner.name} among the {node.size} ranks of "
+            f"each, since {inner.reason}"
+        )
+        return transport
+
+    def _inside(
+        self, group: Group, teams: list[Team], ops: Ops, counters: Counters, sms: int
+    ) -> Hop:
+        """A transport among ranks of one node."""
+        config, obstacle = self.config, self._obstacle(teams, ops)
+
+        def make(name: str, reason: str) -> Hop:
+            transport: Hop
+            if name == "collective":
+                transport = self._collective(group, ops, counters, sms)
+            elif obstacle:
+                raise ConfigError(f"transport {name} cannot work here: {obstacle}")
+            else:
+                transport = self._shared(name, group, ops, counters)
+            transport.reason = reason
+            return transport
+
+        if config.transport != "auto":
+            return make(config.transport, "it was asked for")
+        if config.mirror:
+            return make("host", "the default for a mirror")
+        if obstacle or self.device.type != "cuda":
+            return make("collective", obstacle or "the ranks are CPUs")
+        refusals: list[str] = []
+        for name in ("peer", "host"):
+            try:
+                return make(name, "; ".join(refusals) or "the GPUs can reach each other's memory")
+            except DeviceError as error:
+                refusals.append(f"{name} failed: {error}")
+        return make("collective", "; ".join(refusals))
+
+    def _obstacle(self, teams: list[Team], ops: Ops) -> str | None:
+        """What keeps the ranks of any team from sharing memory."""
+        lacks_kernels = self.device.type == "cuda" and not isinstance(ops, Kernels)
+        if any(self.everyone.gather(lacks_kernels, "compare kernels")):
+            return "a GPU runs without our kernels"
+        if sys.platform != "linux":
+            return "sharing memory needs Linux"
+        if not self.topology.on_one_machine(teams):
+            return "the ranks are on different machines, or in different containers"
+        return None
+
+    def _shared(self, name: str, group: Group, ops: Ops, counters: Counters) -> Hop:
+        """If one group cannot share memory, none does."""
+        with ExitStack() as undo:
+
+            def make() -> Hop:
+                transport = SharedTransport(
+                    name,
+                    ops,
+                    self.device,
+                    group,
+                    counters,
+                    self.config.mirror,
+                    self.config.bytes_in_flight,
+                )
+                undo.callback(transport.close)
+                return transport
+
+            transport = self.everyone.attempt(make, "share memory")
+            self.cleanup.push(undo.pop_all())
+        return transport

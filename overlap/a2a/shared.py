@@ -14,17 +14,18 @@ import torch
 from torch import Tensor
 
 from overlap.a2a.control import Control, Flag
+from overlap.a2a.counters import Counters
 from overlap.a2a.group import Group
 from overlap.a2a.memory import DeviceMemory, HostMemory, SharedMemory
-from overlap.a2a.ops import OPEN, READS_PER_WRITE, Ops
+from overlap.a2a.ops import OPEN, READS_PER_WRITE, Gate, Ops
 from overlap.a2a.plan import HEADER, Counts, Plan, report_width
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.shared_passes import EarlySend, SharedCombine, SharedDispatch
 from overlap.a2a.tag import Tag
-from overlap.a2a.transport import Combine, Dispatch, Request, Transport
+from overlap.a2a.transport import Combine, Dispatch, Hop, Request
 from overlap.a2a.watchdog import Watchdog
 from overlap.cuda import Stream
-from overlap.errors import DeviceError, ExchangeError, InputError
+from overlap.errors import DeviceError, InputError
 from overlap.sm_partition import Lanes
 
 #: What keeps PCIe 5 x16 busy. More would queue up and slow the GEMMs.
@@ -35,8 +36,13 @@ _HEADROOM = 1.25
 _CLOSING_SECONDS = 2.0
 
 
-class SharedTransport(Transport):
-    """`peer` or `host`. With more `ranks` than the group has, this rank mirrors them all."""
+def box_bytes(row: Format, rows: int) -> int:
+    """The size of the inbox, and of the outbox, after a call with this many rows made them grow."""
+    return -(-int(row.buffer_bytes(rows) * _HEADROOM) // _FIRST_BOX_BYTES) * _FIRST_BOX_BYTES
+
+
+class SharedTransport(Hop):
+    """`peer` or `host`. With `mirror`, this rank plays that many."""
 
     def __init__(
         self,
@@ -44,10 +50,11 @@ class SharedTransport(Transport):
         ops: Ops,
         device: torch.device,
         group: Group,
-        ranks: int,
-        bytes_in_flight: int | None,
+        counters: Counters,
+        mirror: int | None = None,
+        bytes_in_flight: int | None = None,
     ) -> None:
-        super().__init__(ops, device, group.rank, ranks)
+        super().__init__(ops, device, group, counters, mirror)
         self.name, self._group = name, group
         #: Whether rows stop half way, in host memory.
         self.staged = name == "host"
@@ -60,8 +67,8 @@ class SharedTransport(Transport):
         self._early: EarlySend | None = None
         self._views: dict[tuple[int, Format], list[Rows]] = {}
 
-        self.control = Control(group, device, ranks)
-        self._watchdog = Watchdog(self.control, group.timeout)
+        self.control = Control(group, device, self.ranks)
+        self._watchdog = Watchdog(self.control, group)
         try:
             self._allocate(_FIRST_BOX_BYTES)
             self._verify()
@@ -75,11 +82,11 @@ class SharedTransport(Transport):
 
     # The boxes outlive a call, and inference tensors could not be written in a training step.
     @torch.inference_mode(False)
-    def _allocate(self, box_bytes: int) -> None:
+    def _allocate(self, size: int) -> None:
         on_device = self.device.type == "cuda" and not self.staged
         kind = DeviceMemory if on_device else HostMemory
-        self._memory = kind(self._group, self.device, 2 * box_bytes)
-        self._box_bytes = box_bytes
+        self._memory = kind(self._group, self.device, 2 * size)
+        self._box_bytes = size
 
     @torch.inference_mode(False)
     def _boxes(self, which: int, row: Format) -> list[Rows]:
@@ -110,7 +117,8 @@ class SharedTransport(Transport):
                 seen = row.empty(size, self.device)
                 self.ops.copy(stream, OPEN, inbox[:size], seen)
                 if not torch.equal(seen.x, payloads[owner]):
-                    raise DeviceError(f"the test payload in rank {owner}'s buffer is corrupt")
+                    whose = self.members[owner]
+                    raise DeviceError(f"the test payload in rank {whose}'s buffer is corrupt")
 
         self._group.attempt(write, "write to the other ranks")
         self._group.attempt(read, "read from the other ranks")
@@ -120,12 +128,14 @@ class SharedTransport(Transport):
         for flag in (Flag.COLLECTED, Flag.PULLED):
             self.control.poll(flag, self.control.issued[flag])
 
+    def must_grow(self, plan: Plan, row: Format) -> bool:
+        return row.buffer_bytes(plan.most_rows) > self._box_bytes
+
     def _begin(self, plan: Plan, row: Format, tag: Tag) -> None:
         """Announce a pass and make room for it. All ranks come to the same decision."""
         self.control.announce(tag)
         self.raise_if_failed()
-        needed = row.buffer_bytes(plan.most_rows)
-        if needed <= self._box_bytes:
+        if not self.must_grow(plan, row):
             return
         assert self._memory is not None
         self._drop_early()
@@ -134,32 +144,49 @@ class SharedTransport(Transport):
         self._views.clear()
         self._group.attempt(self._memory.unmap, "give up its buffers")
         self._memory.free()
-        self._allocate(-(-int(needed * _HEADROOM) // _FIRST_BOX_BYTES) * _FIRST_BOX_BYTES)
+        try:
+            self._allocate(box_bytes(row, plan.most_rows))
+        except DeviceError as error:
+            raise DeviceError(
+                f"{tag} brings one rank {plan.most_rows} rows of {row.bytes} bytes, and the "
+                f"buffers for them do not fit: {error}. Use fewer tokens a call"
+            ) from error
 
     def plan(self, request: Request) -> Plan:
-        try:
-            return super().plan(request)
-        except InputError:
-            self._drop_early()
-            raise
-
-    def _share_reports(self, request: Request, routes: Tensor, bounds: list[int]) -> Counts:
-        tag, stream = request.tag, request.stream
-        self.control.announce(tag)
-        self.raise_if_failed()
-        gate = self.control.gate(tag, Flag.PLANNED)
-        width = report_width(self.ranks, tag.experts)
-        reports = self.control.reports(gate.round, len(bounds) - 1, width)
+        routes, bounds = self.cut(request)
+        stream, width = request.stream, report_width(self.ranks, request.tag.experts)
+        gate, reports = self._begin_plan(request.tag, len(bounds) - 1, width)
         self.ops.plan(stream, gate, request.ids, routes, reports[self.rank], bounds, self.ranks)
         planned = stream.record()
-        if request.lanes is not None:
+        if request.meanwhile is not None:
+            request.meanwhile()
+        elif request.lanes is not None:
             # The link gets the first piece while the host reads the counts and queues the rest.
             counts = reports[:, 0, HEADER : HEADER + self.ranks]
             inboxes = self._boxes(0, request.row)
             self._early = EarlySend(self, request, routes[: bounds[1]], planned, counts, inboxes)
         if planned is not None:
             planned.synchronize()
-        self.control.poll(Flag.PLANNED, gate.round)
+        try:
+            return self.lay_out(routes, self._end_plan(gate, reports), request)
+        except InputError:
+            self._drop_early()
+            raise
+
+    def share(self, mine: Tensor, request: Request) -> Counts:
+        gate, reports = self._begin_plan(request.tag, *mine.shape)
+        reports[self.rank] = mine
+        self.control.release(gate)
+        return self._end_plan(gate, reports)
+
+    def _begin_plan(self, tag: Tag, pieces: int, width: int) -> tuple[Gate, Tensor]:
+        self.control.announce(tag)
+        self.raise_if_failed()
+        gate = self.control.gate(tag, Flag.PLANNED)
+        return gate, self.control.reports(gate.round, pieces, width)
+
+    def _end_plan(self, gate: Gate, reports: Tensor) -> Counts:
+        self.counters.add_waits(self._group.members, self.control.poll(Flag.PLANNED, gate.round))
         self.raise_if_failed()
         return reports.numpy().copy()
 
@@ -171,20 +198,18 @@ class SharedTransport(Transport):
     def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
         row = Format.of(tokens, plan.top_k)
         self._begin(plan, row, tag)
+        self.count(plan, row)
         dispatch = SharedDispatch(self, plan, lanes, tokens, tag, self._boxes(0, row), self._early)
         self._early = None
         return dispatch
 
     def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
         self._begin(plan, row, tag)
+        self.count(plan, row, back=True)
         return SharedCombine(self, plan, lanes, row, tag, self._boxes(1, row))
 
-    def fail(self, message: str) -> None:
-        self.control.fail(message)
-
-    def raise_if_failed(self) -> None:
-        if (failure := self.control.failure()) is not None:
-            raise ExchangeError(failure)
+    def look(self) -> None:
+        self.control.look()
 
     def close(self) -> None:
         control = self.control
@@ -204,5 +229,4 @@ class SharedTransport(Transport):
         elif self._memory is not None:
             self._memory.free()
         self._watchdog.stop()
-        control.memory.unmap()
-        control.memory.free()
+        control.close()

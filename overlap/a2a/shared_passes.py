@@ -160,6 +160,7 @@ class SharedCombine(Combine):
         self.result = row.empty(plan.tokens, transport.device)
         self._sources = _with_own(outboxes, transport.rank, self.rows)
         self._handshake = _Handshake(transport.control, tag, Flag.OFFERED, Flag.PULLED)
+        self.summing = lanes.receive if transport.staged else lanes.comm
 
     def reserve(self, chunk: int) -> Rows:
         if not self._transport.staged:
@@ -183,11 +184,10 @@ class SharedCombine(Combine):
         self._transport.ops.copy(stream, gate, source, target, writes_in_flight=in_flight)
 
     def receive(self, chunk: int) -> None:
-        stream = self.lanes.receive if self._transport.staged else self.lanes.comm
         for piece in self.plan.chunks[chunk].pieces:
             self._transport.ops.combine(
-                stream,
-                self._handshake.empty(stream),
+                self.summing,
+                self._handshake.empty(self.summing),
                 self.result[piece.tokens],
                 self.plan.routes[piece.tokens],
                 Places(self._sources, piece.first),

@@ -5,18 +5,20 @@ call runs to its end before the next: so no way of sharing hardware queues can d
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from overlap.a2a import plan as planning
+from overlap.a2a.counters import Counters
+from overlap.a2a.group import Group
 from overlap.a2a.ops import OPEN, Ops, Places
 from overlap.a2a.plan import Counts, Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag
 from overlap.cuda import Stream
-from overlap.errors import ExchangeError
 from overlap.sm_partition import Lanes
 
 #: Less than this is not worth a kernel launch of its own.
@@ -37,6 +39,8 @@ class Request:
     lanes: Lanes | None = None
     #: Whether the plan must say how often each expert is picked.
     counts: bool = True
+    #: Called once the planning is queued and before the host waits for it, to queue other work.
+    meanwhile: Callable[[], None] | None = None
 
     @property
     def ids(self) -> Tensor:
@@ -100,6 +104,8 @@ class Combine(ABC):
 
     def __init__(self, plan: Plan, lanes: Lanes) -> None:
         self.plan, self.lanes = plan, lanes
+        #: The stream on which `receive` completes the `result`.
+        self.summing = lanes.comm
 
     def reserve(self, chunk: int) -> Rows:
         """On the compute lane: where to write the chunk's results."""
@@ -128,63 +134,89 @@ class Transport(ABC):
     #: How many pieces a call is cut into, if it has fewer chunks.
     pieces = 1
 
-    def __init__(self, ops: Ops, device: torch.device, rank: int, ranks: int) -> None:
-        self.ops, self.device, self.rank, self.ranks = ops, device, rank, ranks
+    def __init__(
+        self,
+        ops: Ops,
+        device: torch.device,
+        group: Group,
+        counters: Counters,
+        mirror: int | None = None,
+    ) -> None:
+        self.ops, self.device, self.health, self.counters = ops, device, group.health, counters
+        #: The ranks' numbers in the world.
+        self.members = list(range(mirror)) if mirror else group.members
+        self.rank, self.ranks = group.rank, len(self.members)
         #: Why this transport was chosen.
         self.reason = ""
-        self._failure: str | None = None
-
-    def plan(self, request: Request) -> Plan:
-        """Route a call's tokens. This is its only wait on the host."""
-        routes, bounds = self._cut(request)
-        reports = self._share_reports(request, routes, bounds)
-        return planning.lay_out(
-            routes,
-            reports,
-            rank=self.rank,
-            ranks=self.ranks,
-            chunks=request.chunks,
-            top_k=request.row.top_k,
-        )
-
-    def _cut(self, request: Request) -> tuple[Tensor, list[int]]:
-        """Room for the routes, and the bounds of the pieces."""
-        ids, row, chunks = request.ids, request.row, request.chunks
-        least = -(-_LEAST_PIECE_BYTES // (row.hidden * row.dtype.itemsize))
-        bounds = planning.cut(len(ids), chunks, max(1, self.pieces // chunks), least)
-        shape = (len(ids), min(row.top_k, self.ranks), 2)
-        return torch.empty(shape, dtype=torch.int32, device=self.device), bounds
 
     @abstractmethod
-    def _share_reports(self, request: Request, routes: Tensor, bounds: list[int]) -> Counts:
-        """Fill `routes` and return every rank's reports."""
+    def plan(self, request: Request) -> Plan:
+        """Route a call's tokens. This is its only wait on the host."""
 
-    def _report(self, request: Request, routes: Tensor, bounds: list[int]) -> Tensor:
+    @abstractmethod
+    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
+        """Begin a dispatch. The one before it has been collected."""
+
+    @abstractmethod
+    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
+        """Begin a combine. The one before it has been queued to its end."""
+
+    def must_grow(self, plan: Plan, row: Format) -> bool:
+        """Whether such a pass replaces the buffers, so that none of either kind may be open."""
+        return False
+
+    def look(self) -> None:  # noqa: B027
+        """Tell `health` what this transport knows to have failed. Does not wait."""
+
+    def raise_if_failed(self) -> None:
+        """Raise the first failure that is known so far."""
+        self.look()
+        self.health.raise_if_failed()
+
+    def empty_routes(self, tokens: int, request: Request) -> Tensor:
+        """Room for the routes of this many tokens."""
+        shape = (tokens, min(request.ids.shape[1], self.ranks), 2)
+        return torch.empty(shape, dtype=torch.int32, device=self.device)
+
+    def cut(self, request: Request) -> tuple[Tensor, list[int]]:
+        """Room for the routes, and the bounds of the pieces."""
+        tokens, row, chunks = len(request.tokens), request.row, request.chunks
+        least = -(-_LEAST_PIECE_BYTES // (row.hidden * row.dtype.itemsize))
+        bounds = planning.cut(tokens, chunks, max(1, self.pieces // chunks), least)
+        return self.empty_routes(tokens, request), bounds
+
+    def report(self, request: Request, routes: Tensor, bounds: list[int]) -> Tensor:
         """Fill `routes` and return this rank's reports, on the device."""
         shape = (len(bounds) - 1, planning.report_width(self.ranks, request.tag.experts))
         reports = torch.empty(shape, dtype=torch.int64, device=self.device)
         self.ops.plan(request.stream, OPEN, request.ids, routes, reports, bounds, self.ranks)
         return reports
 
-    @abstractmethod
-    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
-        """Begin a dispatch."""
+    def lay_out(self, routes: Tensor, reports: Counts, request: Request) -> Plan:
+        """The plan that follows from every rank's reports."""
+        planning.refuse_bad_ids(reports, request.tag.experts, self.members)
+        return planning.lay_out(
+            routes,
+            reports,
+            rank=self.rank,
+            ranks=self.ranks,
+            chunks=request.chunks,
+            top_k=request.ids.shape[1],
+        )
+
+
+class Hop(Transport):
+    """A transport in which a row goes straight to its rank."""
 
     @abstractmethod
-    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
-        """Begin a combine."""
+    def share(self, mine: Tensor, request: Request) -> Counts:
+        """Every rank's [pieces, width] counts, on the host. It stands for a plan's exchange."""
 
-    def fail(self, message: str) -> None:
-        """Give up for good, and tell the other ranks if there is a way."""
-        self._failure = self._failure or message
+    def count(self, plan: Plan, row: Format, *, back: bool = False) -> None:
+        """Add a dispatch to the counters, or with `back` a combine."""
+        assert plan.traffic is not None
+        self.counters.add_bytes(self.members, *(plan.traffic * row.bytes)[:: -1 if back else 1])
 
-    def raise_if_failed(self) -> None:
-        """Raise the first failure that is known so far. Does not wait."""
-        if self._failure is not None:
-            raise ExchangeError(self._failure)
-
-    def settle(self) -> None:  # noqa: B027
-        """Make sure that waiting for the lanes will end. May block, but never raises."""
-
-    def close(self) -> None:  # noqa: B027
+    @abstractmethod
+    def close(self) -> None:
         """Free what the transport holds. The lanes are idle. Needs no other rank to take part."""

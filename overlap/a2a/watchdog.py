@@ -6,6 +6,7 @@ import time
 import numpy as np
 
 from overlap.a2a.control import COUNTERS, Control, Flag, behind
+from overlap.a2a.group import Group
 
 
 class Watchdog:
@@ -15,8 +16,8 @@ class Watchdog:
     an exchange never counts against the others.
     """
 
-    def __init__(self, control: Control, timeout: float) -> None:
-        self._control, self._timeout = control, timeout
+    def __init__(self, control: Control, group: Group) -> None:
+        self._control, self._members, self._health = control, group.members, group.health
         #: For each counter and rank that is behind: its value, and since when.
         self._stuck: dict[tuple[Flag, int], tuple[int, float]] = {}
         self._stop = threading.Event()
@@ -30,10 +31,11 @@ class Watchdog:
             self._thread.join()
 
     def _run(self) -> None:
-        period = min(0.1, self._timeout / 10)
+        period = self._health.period
         while not self._stop.wait(period):
             if self._control.failed():
                 # Again and again: kernels that still run write their own rounds over ours.
+                self._control.look()
                 self._control.force_flags()
                 period = 1e-3
             else:
@@ -51,13 +53,13 @@ class Watchdog:
                 value, since = before.get((flag, rank), (None, now))
                 since = since if value == values[rank] else now
                 self._stuck[flag, rank] = (int(values[rank]), since)
-                if closed[rank] or now - since > self._timeout:
+                if closed[rank] or now - since > self._health.timeout:
                     missing.append(rank)
             if missing:
                 tag = control.tag_of(flag, int(values[missing[0]]) + 1) or "an exchange"
-                who = " and ".join(f"rank {rank}" for rank in missing)
-                control.fail(
-                    f"{who} closed its runtime before {tag}"
-                    if closed[missing].all()
-                    else f"{who} did not come to {tag} within the timeout of {self._timeout:g} s"
-                )
+                if closed[missing].all():
+                    who = " and ".join(f"rank {self._members[rank]}" for rank in missing)
+                    self._health.fail(f"{who} closed its runtime before {tag}")
+                else:
+                    self._health.blame(tag, [self._members[rank] for rank in missing])
+                return

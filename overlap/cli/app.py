@@ -6,6 +6,7 @@ import warnings
 import torch
 import typer
 
+from overlap import rendezvous
 from overlap.cli.bench import bench
 from overlap.cli.train import train
 from overlap.errors import ConfigError, OverlapError
@@ -27,4 +28,6 @@ def main() -> None:
         app(prog_name="overlap")
     except (OverlapError, torch.OutOfMemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
+        status = 2 if isinstance(error, ConfigError) else 1
+        rendezvous.end_job_at_exit(status)
+        sys.exit(status)

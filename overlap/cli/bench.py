@@ -1,7 +1,6 @@
 """`overlap bench`."""
 
 import json
-import os
 import platform
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +10,7 @@ import rich.table
 import torch
 from rich.console import Console
 
-from overlap import config_file
+from overlap import config_file, rendezvous
 from overlap.cli import job
 from overlap.errors import ConfigError
 from overlap.experiments import bench as benchmarks
@@ -64,7 +63,7 @@ def bench(
     """Check the layer against the reference, then time it against its baselines."""
     on_cpu = not torch.cuda.is_available() or "runtime.device=cpu" in (arguments or [])
     config = job.read_config(arguments, "bench_cpu.yaml" if on_cpu else "bench_gpu.yaml")
-    real_ranks = nproc not in (None, "1") or int(os.environ.get("WORLD_SIZE", 1)) > 1
+    real_ranks = nproc not in (None, "1") or rendezvous.size() > 1
     if real_ranks and not job.names_file(arguments):
         config = config.updated({"runtime.mirror": None})
     if (ranks := job.count_ranks(nproc, config)) > 1:
@@ -76,8 +75,7 @@ def bench(
     path = None
     for point, settings in config_file.sweep_points(config):
         # Summed, as the baselines leave them.
-        keywords = {**settings.runtime.model_dump(), "expert_grads": "sum"}
-        with Runtime(**keywords) as runtime:
+        with job.running(settings.updated({"runtime.expert_grads": "sum"})) as runtime:
             console.quiet = runtime.rank > 0
             if runtime.rank == 0:
                 path = path or job.prepare(job.folder_for("bench", out), config, "bench.json")

@@ -1,17 +1,22 @@
 """What the commands that run a job share: their arguments, their ranks and their folder."""
 
 import os
+import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import torch
+import torch.distributed as dist
 import typer
 
-from overlap import config_file
+from overlap import config_file, rendezvous
 from overlap.config import Config
 from overlap.errors import ConfigError
+from overlap.runtime import Runtime
 
 DEFAULTS = Path(__file__).parent / "defaults"
 _CPU_RANKS = 2
@@ -56,7 +61,7 @@ def count_ranks(nproc: str | None, config: Config) -> int:
     """How many ranks this process has to start; 1 if it is itself a rank."""
     if nproc is None:
         return 1
-    if "RANK" in os.environ:
+    if rendezvous.launcher():
         raise ConfigError("--nproc: the launcher has started the ranks already; leave it out")
     if nproc == "auto":
         gpus = 0 if config.runtime.device == "cpu" else torch.cuda.device_count()
@@ -97,8 +102,29 @@ def become_torchrun(
 
 
 def folder_for(command: str, out: Path | None) -> Path:
-    """Where the results go."""
-    return out or Path("runs") / f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    """Where the results go. A job that torchrun may restart has to find its folder again."""
+    job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and job != "none"
+    name = re.sub(r"[^\w.-]", "_", job) if restarts else time.strftime("%Y%m%d-%H%M%S")
+    return out or Path("runs") / f"{command}-{name}"
+
+
+@contextmanager
+def running(config: Config) -> Iterator[Runtime]:
+    """The job's runtime. When a rank leaves a collective of PyTorch's, the error names it too."""
+    with Runtime(**config.runtime.model_dump()) as runtime:
+        # A file may have another name on each node.
+        values = config.updated({"train.text": None}).model_dump(mode="json")
+        runtime.group.require_same(
+            {f"{part}.{key}": value for part in values for key, value in values[part].items()}
+        )
+        try:
+            yield runtime
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "/gloo/" not in str(error):
+                raise
+            with runtime.group.waiting("a collective of PyTorch's"):
+                raise
 
 
 def prepare(folder: Path, config: Config, results: str) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from overlap.cli import job
@@ -29,8 +30,9 @@ def train(
         job.check_division(config, ranks)
         job.become_torchrun("train", ranks, arguments, out)
 
-    with Runtime(**config.runtime.model_dump()) as runtime:
+    with job.running(config) as runtime:
         trainer = Trainer(config, runtime)
+        runtime.group.require_same({"the size of train.text": len(trainer.text)})
         folder = runtime.group.gather(job.folder_for("train", out), "name the folder")[0]
         checkpoint = folder / "checkpoint"
         if runtime.group.gather((checkpoint / MANIFEST).exists(), "look for a checkpoint")[0]:
@@ -40,6 +42,11 @@ def train(
         else:
             for _ in trainer.run(checkpoint):
                 pass
+        slowest, seconds = runtime.slowest_rank()
+        if runtime.rank == 0 and runtime.ep_size > 1:
+            node, network = map(decimal, runtime.counters.bytes_sent.values())
+            print(f"Rank 0 sent {node} inside its node and {network} over the network")
+            print(f"Rank {slowest} held the others up most, by {seconds:.2f} s")
 
 
 def _lead(trainer: Trainer, runtime: Runtime, config: Config, checkpoint: Path) -> None:

@@ -34,6 +34,9 @@ class Text:
         except OSError as error:
             raise ConfigError(f"train.text: cannot read {path}: {error.strerror}") from None
 
+    def __len__(self) -> int:
+        return len(self._bytes)
+
     def _require(self, size: int) -> None:
         if size <= self._config.seq_len:
             raise ConfigError(

@@ -12,7 +12,7 @@ from overlap import schedulers
 from overlap.a2a import Combine, Dispatch, Format, Plan, Request, Rows, Stage, Tag, Transport
 from overlap.config import MAX_EXPERTS, RuntimeConfig
 from overlap.cuda import Stream, driver, raise_if_stalled
-from overlap.errors import ConfigError, InputError, OverlapError
+from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
 from overlap.sm_partition import Lanes, Partition
 
 
@@ -75,9 +75,9 @@ class Engine:
 
     def check(self) -> None:
         """Wait for the lanes, and raise what has failed there."""
-        self.transport.settle()
         self.partition.synchronize()
         self.lanes.compute.synchronize()  # the caller's stream, on a single rank
+        self.transport.health.refresh()
         self.raise_if_failed()
         self.ran_backward = False
 
@@ -93,11 +93,15 @@ class Engine:
         except InputError:
             raise
         except BaseException as error:
-            if self.transport.ranks > 1:
-                ours = isinstance(error, OverlapError)
-                rank = self.transport.rank
-                self.transport.fail(str(error) if ours else f"rank {rank} raised {error!r}")
+            self.give_up(error)
             raise
+
+    def give_up(self, error: BaseException, where: str = "") -> None:
+        """Tell every rank that this one will not come to the next exchange."""
+        health = self.transport.health
+        if self.transport.ranks > 1 or health.ranks > 1:
+            shared = isinstance(error, ExchangeError | DeviceError)
+            health.fail(str(error) if shared else f"rank {health.rank} raised {error!r}{where}")
 
     def rows(self, x: Tensor, name: str) -> Tensor:
         """Check a [rows, hidden] argument, and lay it out as the kernels need it."""
@@ -147,6 +151,7 @@ class Engine:
         self._calls += 1
         tag = Tag.first(layer, self._calls, grad, experts, row)
         with self.running():
+            self.transport.health.begin(tag)
             stream = stream or Stream.current(self.device)
             plan = self.transport.plan(Request(tokens, tag, chunks, stream, self.lanes, counts))
         return Call(self, plan, tag)
@@ -164,6 +169,7 @@ class Call:
         """Begin to send `tokens` to their experts."""
         self.engine.ran_backward |= stage is Stage.BACKWARD_DISPATCH
         tag = self.tag.then(stage, Format.of(tokens, self.plan.top_k))
+        self.engine.transport.health.begin(tag)
         return self.engine.transport.dispatch(self.plan, lanes, tokens, tag)
 
     def combine(self, stage: Stage, lanes: Lanes, like: Tensor) -> Combine:
@@ -171,7 +177,9 @@ class Call:
         backward = stage is Stage.BACKWARD_COMBINE
         self.engine.ran_backward |= backward
         row = Format(like.dtype, like.shape[1], self.plan.top_k, weights=backward)
-        return self.engine.transport.combine(self.plan, lanes, row, self.tag.then(stage, row))
+        tag = self.tag.then(stage, row)
+        self.engine.transport.health.begin(tag)
+        return self.engine.transport.combine(self.plan, lanes, row, tag)
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -173,13 +173,15 @@ class MoE(nn.Module):
         **router: Any,
     ) -> None:
         super().__init__()
-        for name, size, least in (
-            ("hidden_size", hidden_size, 1),
-            ("intermediate_size", intermediate_size, 1),
-            ("num_experts", num_experts, 1),
-            ("top_k", top_k, 1),
-            ("shared_experts", shared_experts, 0),
-        ):
+        sizes = {
+            "hidden_size": hidden_size,
+            "intermediate_size": intermediate_size,
+            "num_experts": num_experts,
+            "top_k": top_k,
+            "shared_experts": shared_experts,
+        }
+        for name, size in sizes.items():
+            least = int(name != "shared_experts")
             if not isinstance(size, int) or size < least:
                 raise ConfigError(f"{name} must be an integer of at least {least}, not {size!r}")
         if top_k > num_experts:
@@ -189,14 +191,16 @@ class MoE(nn.Module):
                 f"activation {activation!r} is not one of {', '.join(experts.ACTIVATIONS)}; "
                 f"did you mean {nearest(str(activation), experts.ACTIVATIONS)}?"
             )
+        config = RouterConfig.parse(router)
+        runtime.group.require_same(
+            {**sizes, "activation": activation, "bias": bias, **config.model_dump()}
+        )
         default = torch.get_default_device()
         placement = {
             "device": default if default.type == "meta" else runtime.device,
             "dtype": dtype,
         }
-        self.router = Router(
-            hidden_size, num_experts, top_k, RouterConfig.parse(router), runtime, **placement
-        )
+        self.router = Router(hidden_size, num_experts, top_k, config, runtime, **placement)
         self.experts = Experts(
             hidden_size, intermediate_size, num_experts, runtime, activation, bias, **placement
         )

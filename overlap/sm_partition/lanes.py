@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 from typing import Self
 
 import torch
 
 from overlap.cuda import Stream
+
+NCCL_MOST_BLOCKS = 32
+#: Two for NCCL, one to send and one to receive.
+LEAST_SMS_FOR_TWO_HOPS = 4
 
 
 class Lane(Enum):
@@ -18,22 +23,30 @@ class Lane(Enum):
 
 @dataclass(frozen=True)
 class Lanes:
-    """The compute lane has one stream and the comm lane two.
+    """The compute lane has one stream and the comm lane two, or three across nodes.
 
-    Where both directions of a link run at once, `send` and `receive` each fill half of the comm
-    lane. Otherwise one kernel at a time fills all of it, on `comm`, which is `send`'s queue.
+    `network`, if it is there, has half of the comm lane for the hop between nodes. The rest moves
+    rows inside the node. Where both directions of that link run at once, `send` and `receive` each
+    fill half of it. Otherwise one kernel at a time fills it all, on `comm`: `send`'s queue.
     """
 
     compute: Stream
     comm: Stream
     send: Stream
     receive: Stream
+    network: Stream | None = None
 
     @classmethod
-    def of(cls, compute: Stream, first: Stream, second: Stream) -> Self:
-        """Make the lanes from a compute stream and two streams over all the comm SMs."""
+    def of(
+        cls, compute: Stream, first: Stream, second: Stream, network: Stream | None = None
+    ) -> Self:
+        """Make the lanes from a compute stream and some streams over all the comm SMs."""
+        if network is not None:
+            network = replace(network, sms=min(network.sms // 2, NCCL_MOST_BLOCKS))
+            first = replace(first, sms=first.sms - network.sms)
         half = first.sms // 2
-        return cls(compute, first, replace(first, sms=first.sms - half), replace(second, sms=half))
+        send, receive = replace(first, sms=first.sms - half), replace(second, sms=half)
+        return cls(compute, first, send, receive, network)
 
     @classmethod
     def inline(cls, device: torch.device) -> Self:
@@ -41,6 +54,19 @@ class Lanes:
         stream = Stream.current(device)
         return cls(stream, stream, stream, stream)
 
+    @property
+    def comm_sms(self) -> int:
+        """The SMs of the whole comm lane."""
+        return self.comm.sms + (self.network.sms if self.network else 0)
+
+    @cached_property
+    def outer_hop(self) -> "Lanes":
+        """The lanes as the hop between nodes sees them: its rows go on to the comm lane."""
+        network = self.network or self.comm
+        return Lanes(self.comm, network, network, network)
+
     def streams(self, lane: Lane) -> tuple[Stream, ...]:
         """A lane's distinct queues."""
-        return (self.compute,) if lane is Lane.COMPUTE else (self.send, self.receive)
+        if lane is Lane.COMPUTE:
+            return (self.compute,)
+        return (self.send, self.receive, *([self.network] if self.network else ()))

@@ -30,22 +30,24 @@ def granted_sms(asked: int, total: int) -> int:
 
 # Streams are kept for the life of the process, so runtimes with the same budget share them.
 @functools.cache
-def _green_streams(device: torch.device, comm_sms: int) -> list[Stream]:
+def _green_streams(device: torch.device, comm_sms: int, count: int) -> list[Stream]:
     comm, rest = green.split(device, 1, comm_sms)
     if not comm or rest.sm.smCount < _LEAST_SMS:
         raise ConfigError(f"the driver cannot split {comm_sms} SMs off {device}: ask for fewer")
-    return [*green.streams(device, [rest], 1), *green.streams(device, comm, 2)]
+    return [*green.streams(device, [rest], 1), *green.streams(device, comm, count)]
 
 
 @functools.cache
-def _plain_queues(device: torch.device) -> list[torch.cuda.Stream]:
+def _plain_queues(device: torch.device, count: int) -> list[torch.cuda.Stream]:
     """Where the lanes compete for an SM, the comm lane goes first."""
-    return [torch.cuda.Stream(device, priority=priority) for priority in (0, -1, -1)]
+    return [torch.cuda.Stream(device, priority=priority) for priority in (0, *[-1] * count)]
 
 
-def _plain_streams(device: torch.device, comm_sms: int, compute_sms: int) -> list[Stream]:
-    sizes = (compute_sms, comm_sms, comm_sms)
-    return [Stream(device, *pair) for pair in zip(_plain_queues(device), sizes, strict=True)]
+def _plain_streams(
+    device: torch.device, comm_sms: int, compute_sms: int, count: int
+) -> list[Stream]:
+    queues, sizes = _plain_queues(device, count), (compute_sms, *[comm_sms] * count)
+    return [Stream(device, *pair) for pair in zip(queues, sizes, strict=True)]
 
 
 class Partition:
@@ -55,7 +57,9 @@ class Partition:
     `off` lets both use the whole GPU. On a CPU the lanes exist, but the budget has no effect.
     """
 
-    def __init__(self, device: torch.device, mode: str, comm_sms: int) -> None:
+    def __init__(
+        self, device: torch.device, mode: str, comm_sms: int, *, two_hops: bool = False
+    ) -> None:
         self.mode, self.asked_sms = mode, comm_sms
         self._device, total = device, driver.sm_count(device)
         self._visited: dict[Lane, torch.Tensor] = {}
@@ -63,19 +67,20 @@ class Partition:
             self.lanes = self.whole = Lanes.inline(device)
             return
 
+        count = 3 if two_hops else 2
         #: Both lanes on all SMs, for schedules that run one thing at a time.
-        self.whole = Lanes.of(*_plain_streams(device, total, total))
+        self.whole = Lanes.of(*_plain_streams(device, total, total, count))
         if mode == "off":
-            streams = _plain_streams(device, total, total)
+            streams = _plain_streams(device, total, total, count)
         elif mode == "cap":
             granted = granted_sms(comm_sms, total)
-            streams = _plain_streams(device, granted, total - granted)
+            streams = _plain_streams(device, granted, total - granted, count)
         else:
-            streams = _green_streams(device, granted_sms(comm_sms, total))
+            streams = _green_streams(device, granted_sms(comm_sms, total), count)
         self._visited = {
             lane: torch.zeros(_MOST_SM_IDS, dtype=torch.uint8, device=device) for lane in Lane
         }
-        lanes = (Lane.COMPUTE, Lane.COMM, Lane.COMM)
+        lanes = (Lane.COMPUTE, *[Lane.COMM] * count)
         self.lanes = Lanes.of(
             *(
                 replace(stream, visited=self._visited[lane])
@@ -92,7 +97,7 @@ class Partition:
     @property
     def comm_sms(self) -> int:
         """The SMs that the comm lane was granted."""
-        return self.lanes.comm.sms
+        return self.lanes.comm_sms
 
     @property
     def compute_sms(self) -> int:
@@ -119,7 +124,8 @@ class Partition:
             return "no partition (SM budgets have no effect on a CPU)"
         if self.mode == "off":
             return f"no partition: both lanes use all {self.compute_sms} SMs"
+        share = f"; NCCL has {self.lanes.network.sms}" if self.lanes.network else ""
         return (
             f"{self.mode} partition: {self.comm_sms} comm + {self.compute_sms} compute SMs "
-            f"({self.asked_sms} asked)"
+            f"({self.asked_sms} asked{share})"
         )

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from overlap.a2a import Format, Group, Request, Rows, Stage, Tag
+from overlap.a2a import Counters, Format, Group, Health, Request, Rows, Stage, Tag
 from overlap.a2a.ops import Kernels, Twins
 from overlap.a2a.shared import SharedTransport
 from overlap.cuda import Stream, driver
@@ -23,8 +23,9 @@ HIDDEN, TOP_K, CHUNKS, ROUNDS_A_PLAN = 1024, 3, 2, 25
 
 
 class ThreadGroup(Group):
-    def __init__(self, rank, board, barrier):
-        self.rank, self.size, self.timeout = rank, len(board), 20.0
+    def __init__(self, rank, board, barrier, device):
+        self.rank, self.size, self.members = rank, len(board), list(range(len(board)))
+        self.health = Health(device, 20.0)
         self._board, self._barrier = board, barrier
 
     def gather(self, value, purpose):
@@ -96,7 +97,7 @@ def run_rank(group, barrier, lanes, name, ops, rounds):
         return None
 
     with driver.context(device), lanes.compute.use():
-        transport = SharedTransport(name, ops, device, group, ranks, None)
+        transport = SharedTransport(name, ops, device, group, Counters(ranks, []))
         try:
             for call in range(rounds // ROUNDS_A_PLAN):
                 count = dice.randrange(1200 if device.type == "cuda" else 40)
@@ -119,7 +120,7 @@ def run_rank(group, barrier, lanes, name, ops, rounds):
             barrier.wait()
         except BaseException:
             barrier.abort()
-            transport.fail("the test failed")
+            group.health.fail("the test failed")
             raise
         finally:
             lanes.compute.synchronize()
@@ -151,7 +152,13 @@ def test_every_round_is_exact(name, kind, ops, ranks, rounds):
     with ThreadPoolExecutor(ranks) as threads:
         jobs = [
             threads.submit(
-                run_rank, ThreadGroup(r, board, barrier), barrier, lanes[r], name, ops, rounds
+                run_rank,
+                ThreadGroup(r, board, barrier, device),
+                barrier,
+                lanes[r],
+                name,
+                ops,
+                rounds,
             )
             for r in range(ranks)
         ]

@@ -52,10 +52,12 @@ class Transfers:
         self._tokens = runtime.engine.tokens(tokens.x, tokens.ids, tokens.weights)
         self._experts = experts
         self.plan_and_dispatch()
-        pieces, rank = self._call.plan.chunks[0].pieces, runtime.transport.rank
-        rows = sum(sum(piece.sent) - piece.sent[rank] for piece in pieces)
-        #: What one pass sends to other ranks, not counting the picks.
-        self.remote_bytes = rows * tokens.x.shape[1] * tokens.x.itemsize
+        before = runtime.counters.bytes_received
+        self.combine()
+        after = runtime.counters.bytes_received
+        #: By link, what one pass sends to other ranks, not counting the picks.
+        self.link_bytes = {link: after[link] - before[link] for link in after}
+        self.remote_bytes = sum(self.link_bytes.values())
 
     def plan_and_dispatch(self) -> None:
         """Plan on the comm lane, after all that is queued, and dispatch."""

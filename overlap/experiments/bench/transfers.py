@@ -61,7 +61,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         variants["copy engines"] = _both_ways(transfers.remote_bytes, runtime.device)
     times = interleave(variants, config.bench, runtime)
 
-    rows, summary, sms = [], {}, runtime.engine.lanes.comm.sms
+    rows, summary, sms = [], {}, runtime.engine.lanes.comm_sms
     for name, timing in times.items():
         figures = {"GB/s": timing.per_second(transfers.remote_bytes / 1e9)}
         if name != "copy engines":
