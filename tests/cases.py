@@ -70,7 +70,7 @@ def held_experts(case, runtime):
 
 
 def own_part(name, tensor, runtime):
-    return tensor.chunk(runtime.world_size)[runtime.rank] if "experts." in name else tensor
+    return tensor.chunk(runtime.ep_size)[runtime.ep_rank] if "experts." in name else tensor
 
 
 def build(case, runtime):
@@ -124,7 +124,7 @@ def expected(case, runtime):
     router, *experts = parameters.values()
     weights = Weights(*experts, gate=Gated(case.activation))
     results = {}
-    for rank in range(runtime.world_size):
+    for rank in runtime.transport.health.peers:
         x, ids, routing, grad = case.inputs(rank)
         x, routing = x.double().requires_grad_(), routing.double().requires_grad_()
         chosen = routing
@@ -136,7 +136,7 @@ def expected(case, runtime):
         if rank == runtime.rank:
             results = {"y": y.detach(), "x": x.grad, "weights": routing.grad}
             results["router.weight"] = router.grad
-    scale = runtime.world_size if runtime.config.expert_grads == "mean" else 1
+    scale = runtime.ep_size if runtime.config.expert_grads == "mean" else 1
     for name, parameter in list(parameters.items())[1:]:
         results[name] = own_part(name, parameter.grad, runtime) / scale
     return results

@@ -3,6 +3,7 @@
 from overlap.a2a.counters import Counters, slowest
 from overlap.a2a.group import Group
 from overlap.a2a.health import Health
+from overlap.a2a.network import NCCL_OVERRIDES
 from overlap.a2a.plan import Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.select import Connector, why_one_hop
@@ -11,6 +12,7 @@ from overlap.a2a.topology import Seat, Topology
 from overlap.a2a.transport import Combine, Dispatch, Request, Transport
 
 __all__ = [
+    "NCCL_OVERRIDES",
     "Combine",
     "Connector",
     "Counters",

@@ -7,6 +7,7 @@ get through the collectives, and aborts them when one takes too long.
 import os
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from overlap.cuda import Stream, driver
 from overlap.errors import DeviceError, ExchangeError
 from overlap.sm_partition import NCCL_MOST_BLOCKS
 
+#: NCCL puts these before the number of blocks that a communicator was made with.
+NCCL_OVERRIDES = ("NCCL_MIN_CTAS", "NCCL_MAX_CTAS", "NCCL_MIN_NCHANNELS", "NCCL_CGA_CLUSTER_SIZE")
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
@@ -39,6 +42,8 @@ class _Queued:
 
 
 def _new_nccl_group(group: Group, sms: int) -> dist.ProcessGroup:
+    for name in filter(os.environ.get, NCCL_OVERRIDES):
+        warnings.warn(f"{name} overrides NCCL's share of comm_sms. Unset it", stacklevel=2)
     options = dist.ProcessGroupNCCL.Options()
     options.config.max_ctas = min(sms, NCCL_MOST_BLOCKS)
     options.config.cga_cluster_size = 0  # its default of 4 blocks may not fit a lane made of pairs

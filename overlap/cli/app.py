@@ -8,6 +8,7 @@ import typer
 
 from overlap import rendezvous
 from overlap.cli.bench import bench
+from overlap.cli.doctor import doctor
 from overlap.cli.train import train
 from overlap.errors import ConfigError, OverlapError
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command()(bench)
+app.command()(doctor)
 
 
 def main() -> None:
