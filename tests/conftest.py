@@ -7,12 +7,12 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that download a model")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take long")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("downloads a model: pass --slow")
+        pytest.skip("takes long: pass --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from overlap.a2a.counters import Counters
 from overlap.a2a.group import Group
 from overlap.a2a.memory import HostMemory
 from overlap.a2a.ops import Gate
@@ -55,8 +56,8 @@ def behind(flags: np.ndarray, value: int) -> np.ndarray:
 class Control:
     """One rank's view of the shared block. Making it is a collective call."""
 
-    def __init__(self, group: Group, device: torch.device, ranks: int) -> None:
-        self.rank, self._size = group.rank, group.size
+    def __init__(self, group: Group, device: torch.device, ranks: int, counters: Counters) -> None:
+        self.rank, self._size, self._counters = group.rank, group.size, counters
         self._members, self._health = group.members, group.health
         shapes = [
             (torch.uint32, (len(Flag), group.size, _FLAG_STRIDE)),
@@ -118,16 +119,14 @@ class Control:
         with self._lock:  # as a fence
             gate.raised[0] = gate.round
 
-    def poll(self, flag: Flag, value: int) -> np.ndarray:
-        """Hold the host back until every rank's flag has reached `value`, or one has failed.
-
-        Returns the seconds that each rank took.
-        """
+    def poll(self, flag: Flag, value: int) -> None:
+        """Hold the host back until every rank's flag has reached `value`, or one has failed."""
         start, seconds = time.monotonic(), np.zeros(self._size)
         while (late := behind(self.flags[flag], value)).any() and not self.failed():
             time.sleep(min((time.monotonic() - start) / 10, 1e-3))
             seconds[late] = time.monotonic() - start
-        return seconds
+        if flag is Flag.PLANNED:
+            self._counters.add_waits(self._members, seconds)
 
     def reports(self, plan: int, pieces: int, width: int) -> Tensor:
         """Every rank's reports for a round of `PLANNED`, [ranks, pieces, width]."""

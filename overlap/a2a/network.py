@@ -65,7 +65,6 @@ class Network:
         self._looking, self._calling = threading.Lock(), threading.Lock()
         self._stop = threading.Event()
         self._nccl = _new_nccl_group(group, sms) if device.type == "cuda" else None
-        self._ranks = self._nccl or group.gloo
         self._thread = threading.Thread(target=self._watch, name="overlap-network", daemon=True)
         if self._nccl is not None:
             self._thread.start()
@@ -74,6 +73,11 @@ class Network:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def _ranks(self) -> dist.ProcessGroup | None:
+        """Not kept: gloo's connections close with the last reference, which ends others' waits."""
+        return self._nccl or self._group.gloo
 
     def _verify(self) -> None:
         """Pass a payload between every pair. That also makes NCCL's connections, which blocks."""

@@ -67,7 +67,7 @@ class SharedTransport(Hop):
         self._early: EarlySend | None = None
         self._views: dict[tuple[int, Format], list[Rows]] = {}
 
-        self.control = Control(group, device, self.ranks)
+        self.control = Control(group, device, self.ranks, counters)
         self._watchdog = Watchdog(self.control, group)
         try:
             self._allocate(_FIRST_BOX_BYTES)
@@ -186,7 +186,7 @@ class SharedTransport(Hop):
         return gate, self.control.reports(gate.round, pieces, width)
 
     def _end_plan(self, gate: Gate, reports: Tensor) -> Counts:
-        self.counters.add_waits(self._group.members, self.control.poll(Flag.PLANNED, gate.round))
+        self.control.poll(Flag.PLANNED, gate.round)
         self.raise_if_failed()
         return reports.numpy().copy()
 

@@ -4,14 +4,12 @@ import itertools
 import json
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
 from overlap import config_file
-from overlap.cli import main
 from overlap.config import Config
 from overlap.errors import OverlapError
 from overlap.experiments.bench.baseline import ExpertParallel
@@ -22,21 +20,6 @@ from tests.ranks import shared_runtime
 ROOT = Path(__file__).parents[2]
 SHORT = {"train.steps": 12, "train.seq_len": 32, "train.global_batch": 6, "model.dtype": "fp32"}
 ARGUMENTS = [f"{key}={value}" for key, value in SHORT.items()]
-
-
-@pytest.fixture
-def overlap_command(monkeypatch, capsys, tmp_path):
-    """Runs a command in this process, and gives its exit status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["overlap", *arguments])
-        monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def losses(folder):

@@ -1,20 +1,35 @@
 """Ranks that are late, absent or out of step."""
 
+import contextlib
 import gc
 import os
-import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import overlap
+from overlap.a2a import Health
 from overlap.errors import ConfigError, ExchangeError
 from overlap.moe.sharding import local
 from tests.cases import Case, assert_matches, build, forward
+from tests.ranks import shared_runtime
 
-SHARED = pytest.mark.parametrize("transport", ["peer", "host"])
+#: The number of ranks and the settings, for every way that a row can go.
+WAYS = {
+    "peer": (2, {"transport": "peer"}),
+    "host": (2, {"transport": "host"}),
+    "collective": (2, {"transport": "collective"}),
+    "two hops": (4, {"transport": "peer", "ranks_per_node": 2}),
+}
+
+
+@pytest.fixture(params=WAYS)
+def every_way(request, pools, device):
+    size, settings = WAYS[request.param]
+    return lambda function: pools(size, device).run(function, {"device": device, **settings})
 
 
 def meet():
@@ -22,7 +37,7 @@ def meet():
 
 
 def warm_layer(runtime):
-    case = Case().on(runtime)
+    case = Case(tokens=(8,) * runtime.world_size).on(runtime)
     layer = build(case, runtime)
     forward(case, layer)()
     runtime.check()
@@ -33,37 +48,38 @@ def warm_layer(runtime):
 def slow_then_absent(settings):
     with overlap.Runtime(**settings, timeout=3) as runtime:
         case, layer = warm_layer(runtime)
-        time.sleep(runtime.rank)
+        before = runtime.counters.seconds_waited.get(1, 0)
+        time.sleep(runtime.rank == 1)
         assert_matches(forward(case, layer)(), case, runtime)
-        if runtime.rank == 0:
-            message = r"rank 1 did not come to the plan of layer 0 \(call 3\) .* timeout of 3 s"
+        runtime.check()
+        assert runtime.rank != 0 or runtime.counters.seconds_waited[1] > before + 0.5
+        assert runtime.slowest_rank()[0] == 1
+
+        message = r"^rank 1 did not come to the plan of layer 0 \(call 3\) .* timeout of 3 s$"
+        if runtime.rank != 1:
             with pytest.raises(ExchangeError, match=message):
                 forward(case, layer)
         meet()
-        with pytest.raises(ExchangeError, match="rank 1 did not come"):
+        with pytest.raises(ExchangeError, match=message):
             forward(case, layer)
 
 
-@SHARED
-def test_a_slow_rank_passes_and_an_absent_one_is_named(pools, device, transport):
-    pools(2, device).run(slow_then_absent, {"device": device, "transport": transport})
+def test_a_slow_rank_passes_and_an_absent_one_is_named(every_way):
+    every_way(slow_then_absent)
 
 
-def absent_from_a_collective(settings):
-    with overlap.Runtime(**settings, timeout=5) as runtime:
+def raises(settings):
+    with contextlib.suppress(KeyError), overlap.Runtime(**settings) as runtime:
         case, layer = warm_layer(runtime)
-        backward = forward(case, layer)
-        if runtime.rank == 0:
-            with pytest.raises(
-                ExchangeError, match=r"backward dispatch of layer 0 .*timeout.* 5 s"
-            ):
-                backward()
-                runtime.check()
-        meet()
+        if runtime.rank == 1:
+            raise KeyError("label")
+        with pytest.raises(ExchangeError, match=r"^rank 1 raised KeyError\('label'\)"):
+            forward(case, layer)
+    meet()
 
 
-def test_a_collective_that_a_rank_stays_away_from_ends_in_an_error(pools, device):
-    pools(2, device).run(absent_from_a_collective, {"device": device, "transport": "collective"})
+def test_one_ranks_exception_reaches_the_others(every_way):
+    every_way(raises)
 
 
 def absent_from_backward(settings):
@@ -73,9 +89,10 @@ def absent_from_backward(settings):
         before = [local(p).detach().clone() for p in layer.parameters()]
         x = case.inputs(runtime.rank)[0].to(runtime.device).requires_grad_()
         y = layer(x)
-        if runtime.rank == 0:
-            y.sum().backward()
-            assert x.grad.isnan().all()
+        if runtime.rank != 1:
+            with contextlib.suppress(ExchangeError):  # gloo raises at once, a GPU only later
+                y.sum().backward()
+                assert x.grad.isnan().all()
             message = "rank 1 did not come to the backward dispatch of layer 0"
             for action in (optimizer.step, runtime.check, layer.state_dict, lambda: layer(x)):
                 with pytest.raises(ExchangeError, match=message):
@@ -84,22 +101,21 @@ def absent_from_backward(settings):
         assert all(map(torch.equal, before, map(local, layer.parameters())))
 
 
-@SHARED
-def test_a_failure_in_the_last_backward_leaves_the_weights(pools, device, transport):
-    pools(2, device).run(absent_from_backward, {"device": device, "transport": transport})
+def test_a_failure_in_the_last_backward_leaves_the_weights(every_way):
+    every_way(absent_from_backward)
 
 
 def extra_evaluation(settings):
     with overlap.Runtime(**settings, timeout=30) as runtime:
         case, layer = warm_layer(runtime)
         message = r"out of step: .*(with gradients.*without|without gradients.*with )"
-        with pytest.raises(ExchangeError, match=message), torch.set_grad_enabled(runtime.rank == 0):
+        with pytest.raises(ExchangeError, match=message), torch.set_grad_enabled(runtime.rank != 1):
             forward(case, layer)
         meet()
 
 
-def test_an_extra_evaluation_batch_is_an_error(on_ranks):
-    on_ranks(2, extra_evaluation)
+def test_an_extra_evaluation_batch_is_an_error(every_way):
+    every_way(extra_evaluation)
 
 
 def crossed_backwards(settings):
@@ -107,19 +123,19 @@ def crossed_backwards(settings):
         case, layer = warm_layer(runtime)
         backwards = [forward(case, layer) for _ in range(2)]
         with pytest.raises(ExchangeError, match=r"out of step: .*call [23].*call [23]"):
-            backwards[runtime.rank]()
+            backwards[runtime.rank == 1]()
             runtime.check()
         meet()
 
 
-def test_backward_passes_in_different_orders_are_an_error(on_ranks):
-    on_ranks(2, crossed_backwards)
+def test_backward_passes_in_different_orders_are_an_error(every_way):
+    every_way(crossed_backwards)
 
 
 def leaves_early(settings):
-    with overlap.Runtime(**settings) as runtime:
+    with overlap.Runtime(**settings, timeout=20) as runtime:
         case, layer = warm_layer(runtime)
-        if runtime.rank == 0:
+        if runtime.rank != 1:
             with pytest.raises(ExchangeError, match="rank 1 closed its runtime"):
                 forward(case, layer)
     runtime.close()
@@ -127,33 +143,53 @@ def leaves_early(settings):
         forward(case, layer)
 
 
-@SHARED
-def test_a_rank_that_has_left_is_noticed_at_once(pools, device, transport):
-    pools(2, device).run(leaves_early, {"device": device, "transport": transport})
+def test_a_rank_that_has_left_is_named(every_way):
+    every_way(leaves_early)
 
 
 def disagree():
     with pytest.raises(ConfigError, match="disagree on chunks: 2 on rank 0, 3 on rank 1"):
         overlap.Runtime(device="cpu", chunks=2 + dist.get_rank())
+    with pytest.raises(ConfigError, match="disagree on .*hidden_size: 8 on rank 0, 9 on rank 1"):
+        overlap.MoE(8 + dist.get_rank(), 8, 4, 2, shared_runtime(device="cpu"))
 
 
 def test_different_settings_are_an_error_at_start_up(pools):
     pools(2, "cpu").run(disagree)
 
 
-def test_closed_runtimes_leave_nothing_behind(device):
+def fifty_runtimes(settings):
     def run():
-        with overlap.Runtime(device=device, mirror=2) as runtime:
-            case = Case().on(runtime)
-            forward(case, build(case, runtime))()
+        with overlap.Runtime(**settings) as runtime:
+            warm_layer(runtime)
 
     def in_use():
-        return len(os.listdir("/proc/self/fd")), threading.active_count()
+        gc.collect()
+        mappings = Path("/proc/self/maps").read_text().count("memfd:overlap")
+        places = ("/proc/self/fd", "/proc/self/task", "/dev/shm")
+        return mappings, *(len(os.listdir(place)) for place in places)
 
     run()
-    gc.collect()
     before = in_use()
-    for _ in range(10):
+    for _ in range(50):
         run()
-    gc.collect()
-    assert all(now <= then for now, then in zip(in_use(), before, strict=True))
+    # A leak adds 50. Rank 0 also holds the other ranks' connections to the store, which lag.
+    growth = [now - then for now, then in zip(in_use(), before, strict=True)]
+    assert max(growth) < 10, growth
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"), [(2, {"transport": "host"}), (4, WAYS["two hops"][1])], ids=["1", "2"]
+)
+def test_closed_runtimes_leave_nothing_behind(pools, device, size, settings):
+    pools(size, device).run(fifty_runtimes, {"device": device, **settings})
+
+
+def test_a_failure_that_nobody_asks_for_is_logged(caplog, monkeypatch):
+    monkeypatch.setattr("overlap.a2a.health._UNHEARD_SECONDS", 0.01)
+    health = Health(torch.device("cpu"), 1)
+    health.fail("the reason")
+    deadline = time.monotonic() + 30
+    while not caplog.text and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert "rank 0 cannot go on: the reason" in caplog.text

@@ -1,0 +1,65 @@
+from unittest import mock
+
+import torch.distributed as dist
+
+from overlap.a2a.ops import Twins
+from overlap.config import Config
+from overlap.experiments.doctor import Level, examine, machine
+from overlap.experiments.doctor.finding import name_ranks
+
+
+def test_alone_it_tries_a_mirror(overlap_command, device):
+    status, output, _ = overlap_command("doctor", f"runtime.device={device}")
+    assert status == 0, output
+    for line in ("mirrored link:  exact", "layer:          matches", "torch 2.", "No problems"):
+        assert line in output
+
+
+def test_a_harmful_variable_fails_it_with_advice(overlap_command, monkeypatch):
+    monkeypatch.setenv("NCCL_MIN_CTAS", "32")
+    status, output, _ = overlap_command("doctor", "runtime.device=cpu")
+    assert status == 1 and "PROBLEM environment:    NCCL_MIN_CTAS=32" in output
+    assert "Unset it" in output
+
+
+def test_a_runtime_that_cannot_start_still_gets_the_versions(overlap_command):
+    status, output, _ = overlap_command("doctor", "runtime.device=cuda:99")
+    assert status == 1 and "versions" in output and "PROBLEM runtime" in output
+
+
+def visit(settings):
+    return list(examine(Config.parse({"runtime": {**settings, "ranks_per_node": 2}})))
+
+
+def test_it_rates_each_link(on_ranks, settings):
+    findings, *others = on_ranks(4, visit)
+    report = {finding.topic: finding.text for finding in findings}
+    assert others == [[]] * 3 and Level.PROBLEM not in {finding.level for finding in findings}
+    assert report["node 1"].startswith("ranks 2-3 on ")
+    assert report["transport"].startswith(f"two-hop {settings['transport']}")
+    assert "exact" in report["node link"] and "GB/s" in report["network link"]
+
+
+def visit_a_bad_node():
+    combine, versions, bad = Twins.combine, machine.versions(), dist.get_rank() == 2
+
+    def faulty(self, stream, gate, out, *rest):
+        combine(self, stream, gate, out, *rest)
+        out.x[:1] += 5 * bad
+
+    with (
+        mock.patch.object(Twins, "combine", faulty),
+        mock.patch.object(machine, "versions", lambda: versions | {"NCCL": f"2.{28 + bad}"}),
+    ):
+        return [found[:2] for found in visit({"device": "cpu"}) if found.level is Level.PROBLEM]
+
+
+def test_it_finds_corrupt_rows_and_odd_versions(pools):
+    problems = dict(pools(4, "cpu").run(visit_a_bad_node)[0])
+    assert problems["node link"] == "corrupt rows on rank 2"
+    assert problems["network link"] == "corrupt rows on ranks 0, 2"
+    assert "disagree on NCCL" in problems["versions"] and "is off by" in problems["layer"]
+
+
+def test_runs_of_ranks_are_named_briefly():
+    assert name_ranks([8, 0, 1, 2, 3, 10, 11]) == "ranks 0-3, 8, 10-11"
