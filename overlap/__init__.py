@@ -3,6 +3,8 @@
 from overlap.errors import OverlapError
 from overlap.integrations import (
     clip_grad_norm_,
+    dualpipev,
+    forward_backward,
     from_pretrained,
     fully_shard,
     load_checkpoint,
@@ -21,6 +23,8 @@ __all__ = [
     "OverlapError",
     "Runtime",
     "clip_grad_norm_",
+    "dualpipev",
+    "forward_backward",
     "from_pretrained",
     "fully_shard",
     "load_checkpoint",

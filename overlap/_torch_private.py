@@ -1,12 +1,18 @@
-"""Every private PyTorch name that overlap needs, each with the reason."""
+"""Every private PyTorch name that overlap needs, each with the reason.
+
+Those of the pipelining package are in `_torch_pipelining`.
+"""
 
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import fsdp
+from torch.utils import _python_dispatch
 
 
 @functools.cache
@@ -63,3 +69,73 @@ def ensure_grad_hook(parameter: torch.Tensor, hook: Callable[[torch.Tensor], Non
     if hook not in (parameter._post_accumulate_grad_hooks or {}).values():
         parameter.register_post_accumulate_grad_hook(hook)
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def python_modes() -> AbstractContextManager[None]:
+    """A context that gives another thread this one's function and dispatch modes.
+
+    Those are `torch.device(...)`, `FlopCounterMode` and the like. Entering one anew would reset it.
+    """
+    stacks: list[tuple[Any, list[Any]]] = [
+        (torch.overrides, torch.overrides._get_current_function_mode_stack()),
+        (_python_dispatch, _python_dispatch._get_current_dispatch_mode_stack()),
+    ]
+
+    @contextmanager
+    def pushed() -> Iterator[None]:
+        with ExitStack() as undo:
+            for owner, modes in stacks:
+                for mode in modes:
+                    owner._push_mode(mode)
+                    undo.callback(owner._pop_mode)
+            yield
+
+    return pushed()
+
+
+def reduce_next_backward(ddp: nn.parallel.DistributedDataParallel, loss: torch.Tensor) -> None:
+    """What DDP does at the end of a forward pass outside `no_sync`, and PyTorch's pipelines too."""
+    ddp.require_forward_param_sync = True
+    ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
+
+
+class Fsdp:
+    """FSDP2's state in a model. Its settings have setters but no getters, so cannot be restored."""
+
+    def __init__(self, model: nn.Module) -> None:
+        wrapped: list[Any] = [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)]
+        self._states = list(dict.fromkeys(module._get_fsdp_state() for module in wrapped))
+        for state in self._states:  # outermost first; it joins those inside to one context
+            state._lazy_init()
+        self._contexts = list(dict.fromkeys(state._state_ctx for state in self._states))
+        self._groups = [
+            group
+            for state in self._states
+            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            if group is not None
+        ]
+
+    def progress(self) -> list[tuple[object, str]]:
+        """The attributes that tell a forward pass from a backward, of which it expects one."""
+        return [
+            *((owner, "_training_state") for owner in (*self._states, *self._groups)),
+            *((context, "iter_forward_root") for context in self._contexts),
+        ]
+
+    @contextmanager
+    def accumulating(self, keep_weights: bool, reduce: bool) -> Iterator[None]:
+        """For every backward but the last. `keep_weights` stops all resharding."""
+        changes: list[tuple[Any, str, Any]] = [
+            (context, "is_last_backward", False) for context in self._contexts
+        ]
+        for group in self._groups:
+            changes += [(group, "reshard", lambda: None)] * keep_weights
+            changes += [(group, "reduce_grads", False)] * (not reduce)
+        with ExitStack() as undo:
+            for owner, name, value in changes:
+                if name in vars(owner):
+                    undo.callback(setattr, owner, name, getattr(owner, name))
+                else:
+                    undo.callback(delattr, owner, name)
+                setattr(owner, name, value)
+            yield

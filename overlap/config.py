@@ -80,10 +80,12 @@ class RuntimeConfig(Section):
     comm_sms: Annotated[Whole, Field(ge=0)] = 20
     partition: Annotated[Literal["green", "cap", "off"], Word] = "green"
     transport: Annotated[Literal["auto", "peer", "host", "collective"], Word] = "auto"
-    schedule: Annotated[Literal["pipeline", "serial"], Word] = "pipeline"
+    schedule: Annotated[Literal["paired", "chunked", "serial"], Word] = "paired"
     chunks: Annotated[Count, Field(le=MAX_CHUNKS)] = 4
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
+    confine_dense: bool = False
     ep_size: Count | None = None
+    pp_size: Count | None = None
     ranks_per_node: Count | None = None
     mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
@@ -173,12 +175,14 @@ class TrainConfig(Section):
     lr: Annotated[float, Field(gt=0)] = 3e-3
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     text: str | None = None
+    #: How many parts a rank's share of the batch is cut into.
+    microbatches: Count = 1
     wrapper: Annotated[Literal["ddp", "fsdp"], Word] = "ddp"
     #: Steps from one checkpoint to the next; 0 writes none.
     save_every: Annotated[Whole, Field(ge=0)] = 0
 
 
-Table = Annotated[Literal["step", "transfers", "lanes", "experts", "transformers"], Word]
+Table = Annotated[Literal["step", "blocks", "transfers", "lanes", "experts", "transformers"], Word]
 Shape = Annotated[Literal["model", "dsv3", "qwen3", "mixtral", "fine"], Word]
 
 

@@ -2,10 +2,12 @@
 
 import os
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -26,17 +28,18 @@ class Runtime:
     is a single rank. Every rank must create it, with the same settings.
 
     Args:
-        mesh: A `DeviceMesh` of all ranks, with an axis named `ep` and at most one more.
-        **settings: The keys of the YAML `runtime:` section: `comm_sms`, `partition`, `transport`,
-            `schedule`, `chunks`, `bytes_in_flight`, `ep_size`, `ranks_per_node`, `mirror`,
-            `kernels`, `expert_grads`, `timeout` and `device`. See docs/configuration.md.
+        mesh: A `DeviceMesh` of all ranks, with an axis named `ep`, at most one of replicas, and
+            for a pipeline one named `pp`.
+        **settings: The keys of the YAML `runtime:` section, such as `comm_sms`.
+            See docs/configuration.md.
 
     Attributes:
         config: The settings, with their defaults.
         device: Where this rank's layers and inputs live.
         rank, world_size: Of the real ranks. A mirrored rank is 0 of 1.
         ep_rank, ep_size: The same, among the ranks that share one copy of the experts.
-        mesh: The ranks, on the axes `dp` and `ep`; None for a single one.
+        pp_rank, pp_size: The same, along a pipeline.
+        mesh: The ranks, on the axes `dp` and `ep`, after `pp` in a pipeline; None for a single one.
         partition: The SMs that were asked for and granted.
         transport: Its `name`, and the `reason` why it was chosen.
         counters: This rank's `bytes_sent` and `bytes_received` by link, and `seconds_waited`.
@@ -52,6 +55,9 @@ class Runtime:
             self._connect(mesh, cleanup)
             cleanup.callback(self.partition.synchronize)
             self.engine = Engine(config, device, self.partition, self.transport)
+            if self.mesh is not None and self.pp_size > 1:
+                self.engine.pipeline = self.mesh["pp"]
+                self.data_parallel()  # now, while all ranks are at the same place
             self._close = weakref.finalize(
                 self.engine, _close, cleanup.pop_all(), device, os.getpid()
             )
@@ -69,13 +75,17 @@ class Runtime:
         if config.mirror and everyone.size > 1:
             raise ConfigError(f"a mirror is one process, but this job has {everyone.size}")
 
-        self.mesh = world.expert_mesh(device, config.ep_size, mesh)
+        self.mesh = world.expert_mesh(device, config.ep_size, config.pp_size, mesh)
         teams = [[0]] if self.mesh is None else world.expert_groups(self.mesh)
         seats = everyone.gather(Seat.here(device), "say where it runs")
         self.topology = topology = Topology.of(seats, teams, config.ranks_per_node)
         health.peers = peers = next(team for team in teams if self.rank in team)
         health.elsewhere = topology.elsewhere(self.rank)
         self.ep_rank, self.ep_size = peers.index(self.rank), len(peers)
+        stages = [[0]] if self.mesh is None else world.stages(self.mesh)
+        self.stage = everyone if len(stages) == 1 else Group(health, stages)
+        cleanup.callback(self.stage.close)
+        self.pp_rank, self.pp_size = stages.index(self.stage.members), len(stages)
 
         two_hops = why_one_hop(config, topology, device) is None
         self.partition = Partition(device, config.partition, config.comm_sms, two_hops=two_hops)
@@ -88,8 +98,23 @@ class Runtime:
         """The ranks that hold the same experts as this one, if the mesh has such an axis."""
         if self.mesh is None:
             return None
-        others = [name for name in self.mesh.mesh_dim_names or () if name != "ep"]
+        others = [name for name in self.mesh.mesh_dim_names or () if name not in ("ep", "pp")]
         return self.mesh[others[0]] if others else None
+
+    def data_parallel(self) -> DeviceMesh:
+        """The ranks that hold the same dense layers as this one, on one axis."""
+        return world.stage_mesh(self.device, self.mesh)
+
+    @contextmanager
+    def naming_absent_ranks(self) -> Iterator[None]:
+        """When one of PyTorch's own collectives breaks in this context, say which rank is why."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "/gloo/" not in str(error):
+                raise
+            with self.group.waiting("a collective of PyTorch's"):
+                raise
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
@@ -158,6 +183,8 @@ class Runtime:
         ranks = f"{count} {'mirrored ' if self.config.mirror else ''}rank{'s' * (count > 1)}"
         if self.ep_size < self.world_size:
             ranks += f" in expert groups of {self.ep_size}"
+        if self.pp_size > 1:
+            ranks += f" and pipelines of {self.pp_size}"
         return (
             f"{ranks} on {self.device.type}; {self.partition}; "
             f"{transport.name} transport with {transport.ops.name} kernels ({transport.reason})"

@@ -81,36 +81,55 @@ def _mesh(
     return init_device_mesh(device_type, shape, mesh_dim_names=names)
 
 
-def flat_mesh(device: torch.device) -> DeviceMesh:
-    """All ranks on one axis."""
+@functools.cache
+def _stage_mesh(
+    device_type: str, stages: tuple[tuple[int, ...], ...], _world: object
+) -> DeviceMesh:
+    return DeviceMesh(device_type, stages, mesh_dim_names=("pp", "world"))["world"]
+
+
+def stage_mesh(device: torch.device, mesh: DeviceMesh | None) -> DeviceMesh:
+    """The ranks of this one's pipeline stage, on one axis. Without a pipeline that is all ranks."""
+    if mesh is not None and len(teams := stages(mesh)) > 1:
+        return _stage_mesh(device.type, tuple(map(tuple, teams)), dist.group.WORLD)
+    start_alone(device)
     return _mesh(device.type, (dist.get_world_size(),), ("world",), dist.group.WORLD)
 
 
 def expert_mesh(
-    device: torch.device, ep_size: int | None, given: DeviceMesh | None
+    device: torch.device, ep_size: int | None, pp_size: int | None, given: DeviceMesh | None
 ) -> DeviceMesh | None:
-    """The ranks on an `ep` axis and an axis of replicas; None for a single process."""
+    """The ranks on the axes `dp` and `ep`, after `pp` if there is one; None for one process."""
     size = dist.get_world_size() if dist.is_initialized() else 1
     if given is None:
-        ep_size = ep_size or size
-        if size % ep_size:
-            raise ConfigError(f"ep_size is {ep_size}, which does not divide the {size} rank(s)")
-        shape = (size // ep_size, ep_size)
-        return _mesh(device.type, shape, ("dp", "ep"), dist.group.WORLD) if size > 1 else None
+        pp_size = pp_size or 1
+        if size % pp_size:
+            raise ConfigError(f"pp_size is {pp_size}, which does not divide the {size} rank(s)")
+        each, where = size // pp_size, " of a pipeline stage" * (pp_size > 1)
+        ep_size = ep_size or each
+        if each % ep_size:
+            raise ConfigError(
+                f"ep_size is {ep_size}, which does not divide the {each} rank(s){where}"
+            )
+        axes = slice(pp_size == 1, None)
+        shape, ours = (pp_size, each // ep_size, ep_size)[axes], ("pp", "dp", "ep")[axes]
+        return _mesh(device.type, shape, ours, dist.group.WORLD) if size > 1 else None
 
     names = getattr(given, "mesh_dim_names", None) or ()
     if (
         "ep" not in names
-        or len(names) > 2
+        or len(set(names) - {"ep", "pp"}) > 1
         or given.size() != size
         or given.device_type != device.type
     ):
         raise ConfigError(
-            f"mesh must have all {size} ranks on {device.type}, on an axis named ep and at most "
-            f"one more, of replicas; got {given}"
+            f"mesh must have all {size} ranks on {device.type}, on an axis named ep, at most one "
+            f"of replicas, and for a pipeline one named pp; got {given}"
         )
-    if ep_size not in (None, given["ep"].size()):
-        raise ConfigError(f"ep_size is {ep_size}, but the mesh's ep axis has {given['ep'].size()}")
+    for axis, asked in (("ep", ep_size), ("pp", pp_size)):
+        found = given.size(names.index(axis)) if axis in names else 1
+        if asked not in (None, found):
+            raise ConfigError(f"{axis}_size is {asked}, but the mesh's {axis} axis has {found}")
     if any(team != sorted(team) for team in expert_groups(given)):
         raise ConfigError("the ranks along the mesh's ep axis must be in ascending order")
     return given
@@ -120,3 +139,10 @@ def expert_groups(mesh: DeviceMesh) -> list[list[int]]:
     """The sets of ranks that each hold one copy of the experts."""
     axis = (mesh.mesh_dim_names or ()).index("ep")
     return mesh.mesh.movedim(axis, -1).reshape(-1, mesh.size(axis)).tolist()
+
+
+def stages(mesh: DeviceMesh) -> list[list[int]]:
+    """The sets of ranks that hold the same layers, in the pipeline's order."""
+    names = mesh.mesh_dim_names or ()
+    ranks = mesh.mesh.movedim(names.index("pp"), 0) if "pp" in names else mesh.mesh[None]
+    return ranks.flatten(1).sort().values.tolist()

@@ -13,7 +13,15 @@ ROWS = [
     ["a2a", "experts"],
     ["sm_partition"],
     ["cuda"],
-    ["config", "config_file", "errors", "rendezvous", "world", "_torch_private"],
+    [
+        "config",
+        "config_file",
+        "errors",
+        "rendezvous",
+        "world",
+        "_torch_private",
+        "_torch_pipelining",
+    ],
 ]
 ROW_OF = {name: number for number, row in enumerate(ROWS) for name in row}
 PACKAGE = Path(__file__).parents[1] / "overlap"

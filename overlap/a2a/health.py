@@ -28,7 +28,7 @@ class Health:
     def __init__(self, device: torch.device, timeout: float) -> None:
         self.timeout = timeout
         #: How often the threads that keep deadlines look.
-        self.period = min(0.2, timeout / 10)
+        self.period = min(0.2, max(timeout / 10, 0.002))
         self.failure: str | None = None
         #: One word, which kernels read to see whether there is a failure.
         pinned = device.type == "cuda"

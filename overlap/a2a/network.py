@@ -10,8 +10,10 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -74,11 +76,6 @@ class Network:
             self.close()
             raise
 
-    @property
-    def _ranks(self) -> dist.ProcessGroup | None:
-        """Not kept: gloo's connections close with the last reference, which ends others' waits."""
-        return self._nccl or self._group.gloo
-
     def _verify(self) -> None:
         """Pass a payload between every pair. That also makes NCCL's connections, which blocks."""
         size, rank, stream = self._group.size, self._group.rank, Stream.current(self._device)
@@ -109,13 +106,26 @@ class Network:
     def gather(self, mine: Tensor) -> Tensor:
         """Every rank's tensor, stacked."""
         everyone = mine.new_empty((self._group.size, *mine.shape))
-        dist.all_gather(list(everyone), mine, group=self._ranks)
+        self._call(dist.all_gather, list(everyone), mine)
         return everyone
 
     def swap(self, out: Rows, rows: Rows, outgoing: list[int], incoming: list[int]) -> None:
         """Send each rank its run of `rows`, and fill `out` with theirs."""
         for received, sent in zip(out.tensors(), rows.tensors(), strict=True):
-            dist.all_to_all_single(received, sent, incoming, outgoing, group=self._ranks)
+            self._call(dist.all_to_all_single, received, sent, incoming, outgoing)
+
+    def _call(self, collective: Callable[..., Any], *arguments: Any) -> None:
+        """NCCL's blocking form is the one that runs on our stream, and so on the lane's SMs."""
+        if self._nccl is not None:
+            collective(*arguments, group=self._nccl)
+            return
+        # No reference to gloo's group is kept: its connections close with the last one.
+        work = collective(*arguments, group=self._group.gloo, async_op=True)
+        while not work.is_completed():
+            self._health.raise_if_failed()
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=self._health.period))
+        work.wait()
 
     def look(self) -> None:
         """Finish with what is done, and fail if the oldest of the rest is overdue."""

@@ -34,6 +34,8 @@ _HOST_PIECES = 16
 _FIRST_BOX_BYTES = 2**20
 _HEADROOM = 1.25
 _CLOSING_SECONDS = 2.0
+#: A box goes by the flag that releases it.
+_INBOX, _OUTBOX = Flag.COLLECTED, Flag.PULLED
 
 
 def box_bytes(row: Format, rows: int) -> int:
@@ -58,19 +60,20 @@ class SharedTransport(Hop):
         self.name, self._group = name, group
         #: Whether rows stop half way, in host memory.
         self.staged = name == "host"
+        self._on_device = device.type == "cuda" and not self.staged
         self.pieces = _HOST_PIECES if self.staged else 1
         default = HOST_BYTES_IN_FLIGHT if self.staged else 0
         self.writes_in_flight = default if bytes_in_flight is None else bytes_in_flight
         self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
-        self._memory: SharedMemory | None = None
-        self._box_bytes = 0
+        self._memory: dict[Flag, SharedMemory] = {}
         self._early: EarlySend | None = None
-        self._views: dict[tuple[int, Format], list[Rows]] = {}
+        self._views: dict[tuple[Flag, Format], list[Rows]] = {}
 
         self.control = Control(group, device, self.ranks, counters)
         self._watchdog = Watchdog(self.control, group)
         try:
-            self._allocate(_FIRST_BOX_BYTES)
+            for box in (_INBOX, _OUTBOX):
+                self._allocate(box, _FIRST_BOX_BYTES)
             self._verify()
         except BaseException:
             self.close()
@@ -82,19 +85,16 @@ class SharedTransport(Hop):
 
     # The boxes outlive a call, and inference tensors could not be written in a training step.
     @torch.inference_mode(False)
-    def _allocate(self, size: int) -> None:
-        on_device = self.device.type == "cuda" and not self.staged
-        kind = DeviceMemory if on_device else HostMemory
-        self._memory = kind(self._group, self.device, 2 * size)
-        self._box_bytes = size
+    def _allocate(self, box: Flag, size: int) -> None:
+        kind = DeviceMemory if self._on_device else HostMemory
+        self._memory[box] = kind(self._group, self.device, size)
 
     @torch.inference_mode(False)
-    def _boxes(self, which: int, row: Format) -> list[Rows]:
-        if (which, row) not in self._views:
-            assert self._memory is not None
-            boxes = [row.view(block.chunk(2)[which]) for block in self._memory.blocks]
-            self._views[which, row] = boxes * (self.ranks // len(boxes))
-        return self._views[which, row]
+    def _boxes(self, box: Flag, row: Format) -> list[Rows]:
+        if (box, row) not in self._views:
+            views = [row.view(block) for block in self._memory[box].blocks]
+            self._views[box, row] = views * (self.ranks // len(views))
+        return self._views[box, row]
 
     def _verify(self) -> None:
         """Have every rank write to every inbox, then read all of them.
@@ -102,7 +102,7 @@ class SharedTransport(Hop):
         Some machines report peer access and then lose the data.
         """
         size, row = self._group.size, Format(torch.float32, 256, 1)
-        inboxes, stream = self._boxes(0, row)[:size], Stream.current(self.device)
+        inboxes, stream = self._boxes(_INBOX, row)[:size], Stream.current(self.device)
         payloads = torch.arange(1, size * size * 256 + 1, dtype=row.dtype, device=self.device)
         payloads = payloads.view(size, size, 256)  # [owner, writer]
         mine = slice(self.rank, self.rank + 1)
@@ -123,29 +123,26 @@ class SharedTransport(Hop):
         self._group.attempt(write, "write to the other ranks")
         self._group.attempt(read, "read from the other ranks")
 
-    def _wait_for_release(self) -> None:
-        """Block until no rank uses the boxes any more."""
-        for flag in (Flag.COLLECTED, Flag.PULLED):
-            self.control.poll(flag, self.control.issued[flag])
+    def _begin(self, box: Flag, plan: Plan, row: Format, tag: Tag) -> list[Rows]:
+        """Announce a pass and make room for it. All ranks come to the same decision.
 
-    def must_grow(self, plan: Plan, row: Format) -> bool:
-        return row.buffer_bytes(plan.most_rows) > self._box_bytes
-
-    def _begin(self, plan: Plan, row: Format, tag: Tag) -> None:
-        """Announce a pass and make room for it. All ranks come to the same decision."""
+        Each box grows by itself, since another micro-batch may be using the other.
+        """
         self.control.announce(tag)
         self.raise_if_failed()
-        if not self.must_grow(plan, row):
-            return
-        assert self._memory is not None
+        if row.buffer_bytes(plan.most_rows) > len(self._memory[box].blocks[0]):
+            self._grow(box, plan, row, tag)
+        return self._boxes(box, row)
+
+    def _grow(self, box: Flag, plan: Plan, row: Format, tag: Tag) -> None:
         self._drop_early()
-        self._wait_for_release()
+        self.control.poll(box, self.control.issued[box])
         self.raise_if_failed()
         self._views.clear()
-        self._group.attempt(self._memory.unmap, "give up its buffers")
-        self._memory.free()
+        self._group.attempt(self._memory[box].unmap, "give up its buffers")
+        self._memory.pop(box).free()
         try:
-            self._allocate(box_bytes(row, plan.most_rows))
+            self._allocate(box, box_bytes(row, plan.most_rows))
         except DeviceError as error:
             raise DeviceError(
                 f"{tag} brings one rank {plan.most_rows} rows of {row.bytes} bytes, and the "
@@ -163,7 +160,7 @@ class SharedTransport(Hop):
         elif request.lanes is not None:
             # The link gets the first piece while the host reads the counts and queues the rest.
             counts = reports[:, 0, HEADER : HEADER + self.ranks]
-            inboxes = self._boxes(0, request.row)
+            inboxes = self._boxes(_INBOX, request.row)
             self._early = EarlySend(self, request, routes[: bounds[1]], planned, counts, inboxes)
         if planned is not None:
             planned.synchronize()
@@ -197,16 +194,16 @@ class SharedTransport(Hop):
 
     def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
         row = Format.of(tokens, plan.top_k)
-        self._begin(plan, row, tag)
+        inboxes = self._begin(_INBOX, plan, row, tag)
         self.count(plan, row)
-        dispatch = SharedDispatch(self, plan, lanes, tokens, tag, self._boxes(0, row), self._early)
+        dispatch = SharedDispatch(self, plan, lanes, tokens, tag, inboxes, self._early)
         self._early = None
         return dispatch
 
     def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
-        self._begin(plan, row, tag)
+        outboxes = self._begin(_OUTBOX, plan, row, tag)
         self.count(plan, row, back=True)
-        return SharedCombine(self, plan, lanes, row, tag, self._boxes(1, row))
+        return SharedCombine(self, plan, lanes, row, tag, outboxes)
 
     def look(self) -> None:
         self.control.look()
@@ -214,19 +211,21 @@ class SharedTransport(Hop):
     def close(self) -> None:
         control = self.control
         self._views.clear()
-        if self._memory is not None:
-            self._memory.unmap()
+        for memory in self._memory.values():
+            memory.unmap()
         control.flags[Flag.CLOSED, self.rank] = 1
-        if isinstance(self._memory, DeviceMemory):
-            # The driver forbids freeing what another process has mapped. If one is slow to let
-            # go, the block stays until this process ends.
-            self._wait_for_release()
-            deadline = time.monotonic() + _CLOSING_SECONDS
-            while not control.flags[Flag.CLOSED].all() and time.monotonic() < deadline:
-                time.sleep(1e-3)
-            if control.flags[Flag.CLOSED].all():
-                self._memory.free()
-        elif self._memory is not None:
-            self._memory.free()
+        # The driver forbids freeing what another process has mapped. If one is slow to let go, the
+        # blocks stay until this process ends.
+        if not self._on_device or self._all_have_closed():
+            for memory in self._memory.values():
+                memory.free()
         self._watchdog.stop()
         control.close()
+
+    def _all_have_closed(self) -> bool:
+        for box in self._memory:
+            self.control.poll(box, self.control.issued[box])
+        closed, deadline = self.control.flags[Flag.CLOSED], time.monotonic() + _CLOSING_SECONDS
+        while not closed.all() and time.monotonic() < deadline:
+            time.sleep(1e-3)
+        return bool(closed.all())

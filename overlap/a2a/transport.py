@@ -161,10 +161,6 @@ class Transport(ABC):
     def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
         """Begin a combine. The one before it has been queued to its end."""
 
-    def must_grow(self, plan: Plan, row: Format) -> bool:
-        """Whether such a pass replaces the buffers, so that none of either kind may be open."""
-        return False
-
     def look(self) -> None:  # noqa: B027
         """Tell `health` what this transport knows to have failed. Does not wait."""
 

@@ -87,9 +87,6 @@ class TwoHops(Transport):
         assert isinstance(plan, TwoHopPlan)
         return _Combine(self, plan, lanes, row, tag)
 
-    def must_grow(self, plan: Plan, row: Format) -> bool:
-        return self.inner.must_grow(plan, row)
-
     def look(self) -> None:
         self.inner.look()
         self.outer.look()

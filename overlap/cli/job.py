@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Annotated
 
 import torch
-import torch.distributed as dist
 import typer
 
 from overlap import config_file, rendezvous
@@ -75,7 +74,7 @@ def count_ranks(nproc: str | None, config: Config) -> int:
 
 def check_division(config: Config, ranks: int) -> None:
     """Refuse now what each of the ranks would refuse later."""
-    ranks = config.runtime.ep_size or ranks
+    ranks = config.runtime.ep_size or max(1, ranks // (config.runtime.pp_size or 1))
     if config.model.num_experts % ranks:
         raise ConfigError(
             f"model.num_experts: {config.model.num_experts} experts cannot be divided evenly "
@@ -118,13 +117,8 @@ def running(config: Config) -> Iterator[Runtime]:
         runtime.group.require_same(
             {f"{part}.{key}": value for part in values for key, value in values[part].items()}
         )
-        try:
+        with runtime.naming_absent_ranks():
             yield runtime
-        except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and "/gloo/" not in str(error):
-                raise
-            with runtime.group.waiting("a collective of PyTorch's"):
-                raise
 
 
 def prepare(folder: Path, config: Config, results: str) -> Path:

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from overlap.cli import job
 from overlap.config import Config
 from overlap.experiments.data import Text
-from overlap.experiments.train import Trainer
+from overlap.experiments.train import Trainer, check_pipeline
 from overlap.integrations.checkpoint import MANIFEST
 from overlap.runtime import Runtime
 
@@ -27,6 +27,7 @@ def train(
     config = job.read_config(arguments, "train.yaml")
     Text(config.train)  # a bad file gets one line here, and not one from each rank
     if (ranks := job.count_ranks(nproc, config)) > 1:
+        check_pipeline(config, ranks)
         job.check_division(config, ranks)
         job.become_torchrun("train", ranks, arguments, out)
 

@@ -8,12 +8,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import Tensor, nn
 
 from overlap.config import Config
+from overlap.errors import ConfigError
 from overlap.experiments.data import Text
-from overlap.experiments.model import ByteTransformer
+from overlap.experiments.model import byte_transformer
 from overlap.integrations import (
     clip_grad_norm_,
+    dualpipev,
+    forward_backward,
     fully_shard,
     load_checkpoint,
     param_groups,
@@ -38,24 +42,51 @@ class Metrics:
     tokens_per_second: float
 
 
+def check_pipeline(config: Config, ranks: int) -> None:
+    """Refuse a model or a batch that does not fit `runtime.pp_size`."""
+    length, train = config.runtime.pp_size or 1, config.train
+    if length == 1:
+        return
+    if ranks % length:
+        raise ConfigError(f"runtime.pp_size: {length} does not divide the {ranks} rank(s)")
+    for key, count in (
+        ("model.layers", config.model.layers),
+        ("train.microbatches", train.microbatches),
+    ):
+        if count < 2 * length:
+            raise ConfigError(f"{key}: a pipeline of {length} ranks needs at least {2 * length}")
+    if train.global_batch % (parts := ranks // length * train.microbatches):
+        raise ConfigError(
+            f"train.global_batch: a pipeline needs equal micro-batches, so a multiple of {parts}"
+        )
+
+
 class Trainer:
     """AdamW on fp32 weights, under autocast if the model's dtype is narrower."""
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         self._config, self._runtime = config.train, runtime
+        check_pipeline(config, runtime.world_size)
         self.text = Text(config.train)
         self.dtype = config.model.torch_dtype(runtime.device)
+        self._scale = _FP16_LOSS_SCALE if self.dtype == torch.float16 else 1.0
         torch.manual_seed(config.train.seed)
-        model = ByteTransformer(config, runtime)
-        self._layers = [module for module in model.modules() if isinstance(module, MoE)]
-        self.model = (fully_shard if config.train.wrapper == "fsdp" else replicate)(model, runtime)
+        count = config.train.microbatches
+        stages = byte_transformer(config, runtime, self._scale / count)
+        #: All that this rank holds, by the names in the whole model.
+        self.model = nn.ModuleDict(dict(part for s in stages for part in s.named_children()))
+        wrap = fully_shard if config.train.wrapper == "fsdp" else replicate
+        self._stages = [wrap(stage, runtime) for stage in stages]
+        self._pipeline = None
+        if runtime.pp_size > 1:
+            self._pipeline = dualpipev(self._stages, runtime, count, self._loss, scale_grads=False)
         #: The steps that are done. It is also the position in the data.
         self.step = 0
         self._optimizer = torch.optim.AdamW(param_groups(self.model), lr=config.train.lr)
 
     def experts_path(self) -> str:
         """How the last step ran the experts."""
-        return str(self._layers[0].experts.path)
+        return str(next(m for m in self.model.modules() if isinstance(m, MoE)).experts.path)
 
     def resume(self, checkpoint: Path) -> None:
         """Continue from a checkpoint of any number of ranks, at the config's learning rate."""
@@ -72,21 +103,38 @@ class Trainer:
             if checkpoint and every and (self.step % every == 0 or self.step == last):
                 save_checkpoint(checkpoint, self.model, self._optimizer, {"step": self.step})
 
-    def _step(self, step: int) -> Metrics:
-        runtime, start = self._runtime, time.perf_counter()
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Gradients are averaged over the ranks, whose shares of the batch may differ."""
+        total = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
         tokens = self._config.global_batch * self._config.seq_len
-        text = self.text.batch(step, runtime.rank, runtime.world_size).to(runtime.device)
-        with torch.autocast(runtime.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            logits = self.model(text[:, :-1])
-        targets = text[:, 1:].flatten()
-        share = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum") / tokens
+        return total * (self._runtime.stage.size * self._scale / tokens)
 
-        # Gradients are averaged over the ranks, whose shares of the batch may differ.
-        scale = _FP16_LOSS_SCALE if self.dtype == torch.float16 else 1.0
-        balance = [
-            layer.balance_loss() for layer in self._layers if layer.router.config.balance_loss
-        ]
-        ((share * runtime.world_size + sum(balance)) * scale).backward()
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._runtime.device.type, self.dtype, self.dtype != torch.float32)
+
+    def _forward(self, text: Tensor) -> Tensor:
+        with self._autocast():
+            return self._loss(self._stages[0](text[:, :-1]), text[:, 1:])
+
+    def _gradients(self, text: Tensor) -> list[Tensor]:
+        """Returns the micro-batches' losses, which only the head of a pipeline has."""
+        if self._pipeline is None:
+            parts = text.tensor_split(self._config.microbatches)
+            return forward_backward(self._stages[0], self._forward, parts)
+        losses: list[Tensor] = []
+        with self._autocast():
+            if self._runtime.pp_rank == 0:
+                inputs, targets = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+                self._pipeline.step(inputs, target=targets, losses=losses, return_outputs=False)
+            else:
+                self._pipeline.step()
+        return [loss.detach() for loss in losses]
+
+    def _step(self, step: int) -> Metrics:
+        runtime, scale, start = self._runtime, self._scale, time.perf_counter()
+        tokens = self._config.global_batch * self._config.seq_len
+        text = self.text.batch(step, runtime.stage.rank, runtime.stage.size)
+        losses = self._gradients(text.to(runtime.device))
         if scale != 1:
             for parameter in self.model.parameters():
                 assert parameter.grad is not None
@@ -97,7 +145,7 @@ class Trainer:
             self._optimizer.step()
         self._optimizer.zero_grad()
 
-        total = share.detach()
+        total = sum(losses, torch.zeros((), device=runtime.device)) / (runtime.stage.size * scale)
         if runtime.world_size > 1:
             dist.all_reduce(total)
         loss = float(total)

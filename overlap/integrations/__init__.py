@@ -2,12 +2,16 @@
 
 from overlap.integrations.checkpoint import load_checkpoint, save_checkpoint
 from overlap.integrations.ddp import replicate
+from overlap.integrations.dualpipe import dualpipev
 from overlap.integrations.fsdp import fully_shard
 from overlap.integrations.hf import from_pretrained, parallelize, save_pretrained
+from overlap.integrations.microbatches import forward_backward
 from overlap.integrations.optim import clip_grad_norm_, param_groups
 
 __all__ = [
     "clip_grad_norm_",
+    "dualpipev",
+    "forward_backward",
     "from_pretrained",
     "fully_shard",
     "load_checkpoint",

@@ -14,6 +14,7 @@ import os
 import re
 import shutil
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,7 @@ from torch.optim import Optimizer
 from overlap._torch_private import uncompiled_name
 from overlap.errors import CheckpointError
 from overlap.integrations.ddp import unwrap
+from overlap.moe.guard import pipeline_of
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -93,6 +95,7 @@ def save_checkpoint(
     """
     folder, model, purpose = Path(directory), unwrap(model), f"save a checkpoint in {directory}"
     state = {f"model/{uncompiled_name(name)}": value for name, value in model.state_dict().items()}
+    _of_other_stages(model, set(state))
     for name, parameter, group in _optimized(model, optimizer) if optimizer else ():
         assert optimizer is not None
         state[f"group/{name}"] = {
@@ -158,7 +161,7 @@ def load_checkpoint(
     }
     optimized = list(_optimized(model, optimizer)) if optimizer else []
     needed = {*state, *(f"group/{name}" for name, *_ in optimized)}
-    _require_fit(purpose, needed, state, metadata, data)
+    _require_fit(purpose, needed | _of_other_stages(model, needed), state, metadata, data)
 
     parameters = {name: parameter for name, parameter, _ in optimized}
     for key, entry in stored.items():
@@ -180,6 +183,20 @@ def load_checkpoint(
     if optimizer:
         _restore(optimizer, list(parameters), state)
     return manifest["extra"]
+
+
+def _of_other_stages(model: nn.Module, keys: set[str]) -> set[str]:
+    """The same keys of the other ranks of a pipeline. No two may hold the same name."""
+    if (pipeline := pipeline_of(model.parameters())) is None:
+        return set()
+    everyones: list[set[str]] = [set()] * pipeline.size()
+    dist.all_gather_object(everyones, keys, group=pipeline.get_group())
+    counts = Counter(key for stage in everyones for key in stage)
+    if twice := sorted(key for key, count in counts.items() if count > 1):
+        raise CheckpointError(
+            f"several pipeline ranks have {twice[0]}: give each layer its name in the whole model"
+        )
+    return set(counts) - keys
 
 
 def _on_mesh(value: Any, parameter: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """Data parallelism through PyTorch's DDP."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class _ExpertReplicas:
     """Keeps the copies of each expert equal, as DDP does for the dense parameters."""
 
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
-        self._reduces = True
+        self.reduces = True
         self._modules: list[nn.Module] = []
         if runtime.replicas is not None and runtime.replicas.size() > 1:
             self._modules, self._group = expert_modules(model), runtime.replicas.get_group()
@@ -32,7 +33,7 @@ class _ExpertReplicas:
 
     def before_forward(self, reduces: bool) -> None:
         """Each time, since experts may have been moved or unfrozen."""
-        self._reduces = reduces
+        self.reduces = reduces
         for module in self._modules:
             for parameter in module.parameters():
                 if parameter.requires_grad:
@@ -41,39 +42,42 @@ class _ExpertReplicas:
     @torch.no_grad()
     def _average(self, parameter: Tensor) -> None:
         """A part that was averaged before is the same on all replicas, and so stays as it is."""
-        if self._reduces and parameter.grad is not None:
+        if self.reduces and parameter.grad is not None:
             dist.all_reduce(local(parameter.grad).div_(self._group.size()), group=self._group)
 
 
 class Replicated(DistributedDataParallel):
     """DDP for the dense parameters, with the experts averaged over their replicas alone."""
 
-    def __init__(self, module: nn.Module, experts: _ExpertReplicas, **options: Any) -> None:
+    def __init__(self, module: nn.Module, replicas: _ExpertReplicas, **options: Any) -> None:
         super().__init__(module, **options)
-        self._experts = experts
+        self.replicas = replicas
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._experts.before_forward(self.require_backward_grad_sync)
+        self.replicas.before_forward(self.require_backward_grad_sync)
         return super().forward(*args, **kwargs)
 
 
 class Alone(nn.Module):
-    """What DDP looks like from outside, for a model with no dense gradient to average.
+    """What DDP looks like from outside, for a model with no dense gradient to average."""
 
-    The experts' replicas, if there are any, are averaged in every backward pass.
-    """
-
-    def __init__(self, module: nn.Module, experts: _ExpertReplicas) -> None:
+    def __init__(self, module: nn.Module, replicas: _ExpertReplicas) -> None:
         super().__init__()
-        self.module, self._experts = module, experts
+        self.module, self.replicas = module, replicas
+        self.require_backward_grad_sync = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._experts.before_forward(reduces=True)
+        self.replicas.before_forward(self.require_backward_grad_sync)
         return self.module(*args, **kwargs)
 
-    def no_sync(self) -> AbstractContextManager[None]:
-        """Has no effect."""
-        return nullcontext()
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The experts' replicas are not averaged for forward passes in this context."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -109,13 +113,14 @@ def replicate(model: nn.Module, runtime: Runtime, **ddp_options: Any) -> nn.Modu
     if "process_group" in ddp_options or "device_mesh" in ddp_options:
         raise ConfigError("replicate uses the runtime's ranks: give the runtime ep_size or mesh")
     replicas = _ExpertReplicas(model, runtime)
-    if runtime.world_size == 1:
+    if runtime.stage.size == 1:
         return Alone(model, replicas)
     refuse_adapters_on_experts(model)
     experts = expert_parameter_ids(model)
     _hide(model, experts)
     dense = [t for t in (*model.parameters(), *model.buffers()) if id(t) not in experts]
+    group = runtime.data_parallel().get_group() if runtime.pp_size > 1 else None
     if any(tensor.requires_grad for tensor in dense):
-        return Replicated(model, replicas, **ddp_options)
-    _broadcast(dense, None)
+        return Replicated(model, replicas, process_group=group, **ddp_options)
+    _broadcast(dense, group)
     return Alone(model, replicas)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from overlap.errors import InputError
+from overlap.moe.guard import pipeline_of
 from overlap.moe.sharding import local
 
 
@@ -31,18 +33,23 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Clip the gradients by their norm over all ranks, and return that norm.
 
-    Each parameter counts once: the experts of every rank, and one copy of the dense ones. Every
-    rank must call it, and all get the same norm.
+    Each parameter counts once: the experts of every rank, one copy of the dense ones, and in a
+    pipeline those of every stage. Every rank must call it, and all get the same norm.
     """
     if not norm_type > 0:
         raise InputError(f"norm_type must be positive, not {norm_type}")
-    listed = [parameters] if isinstance(parameters, Tensor) else parameters
-    grads = [p.grad for p in dict.fromkeys(listed) if p.grad is not None]
-    if not grads:
+    listed = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
+    grads, pipeline = [p.grad for p in listed if p.grad is not None], pipeline_of(listed)
+    if not grads and pipeline is None:
         return torch.zeros(())
 
     def total(norms: Iterable[Tensor]) -> Tensor:
         return torch.linalg.vector_norm(torch.stack(list(norms)), norm_type)
+
+    def over(part: Tensor, mesh: DeviceMesh, axis: int) -> Tensor:
+        everyone = [torch.empty_like(part) for _ in range(mesh.size(axis))]
+        dist.all_gather(everyone, part, group=mesh.get_group(axis))
+        return total(everyone)
 
     by_spread: dict[Any, list[Tensor]] = {}
     for grad in grads:
@@ -57,12 +64,12 @@ def clip_grad_norm_(
         part = total(norms)
         for axis, placement in enumerate(spread[1] if spread else ()):
             if not placement.is_replicate():
-                everyone = [torch.empty_like(part) for _ in range(spread[0].size(axis))]
-                dist.all_gather(everyone, part, group=spread[0].get_group(axis))
-                part = total(everyone)
+                part = over(part, spread[0], axis)
         parts.append(part)
 
-    norm = total(parts)
+    norm = total(parts or [torch.zeros((), device=listed[0].device)])
+    if pipeline is not None:
+        norm = over(norm.double(), pipeline, 0).to(norm.dtype)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for grad in grads:
         local(grad).mul_(factor)

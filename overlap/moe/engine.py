@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from overlap import schedulers
 from overlap.a2a import Combine, Dispatch, Format, Plan, Request, Rows, Stage, Tag, Transport
@@ -29,12 +30,17 @@ class Engine:
         self.config, self.device = config, device
         self.partition, self.transport = partition, transport
         self.closed = False
+        #: The ranks that hold the other layers of the model, if there are any.
+        self.pipeline: DeviceMesh | None = None
         #: The modules whose gradients depend on our exchanges.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: Whether a backward exchange has begun since the last check that passed.
         self.ran_backward = False
         self._layers = self._calls = 0
-        self._overlaps = transport.ranks > 1 and config.schedule == "pipeline"
+        self._overlaps = transport.ranks > 1 and config.schedule != "serial"
+        #: Whether micro-batches may be paired, and the turns that they then take.
+        self.pairs = self._overlaps and config.schedule == "paired"
+        self.turns = schedulers.Turns()
 
     @property
     def lanes(self) -> Lanes:
@@ -48,11 +54,15 @@ class Engine:
         """The chunks of a layer's call."""
         return self.config.chunks if self._overlaps else 1
 
-    def schedule(self, *, shared: bool, weight_grads: bool = False) -> schedulers.Schedule:
+    def schedule(self, *, backward: bool, shared: bool, weight_grads: bool) -> schedulers.Schedule:
         """The schedule of a layer's pass."""
+        extras = {"shared": shared, "weight_grads": weight_grads}
+        if self.turns.paired:
+            schedulers.pair(self.chunks, shared=shared)  # checks the two sides together
+            return schedulers.side(self.chunks, backward=backward, **extras)
         if self._overlaps:
-            return schedulers.pipeline(self.chunks, shared=shared, weight_grads=weight_grads)
-        return schedulers.serial(shared=shared, weight_grads=weight_grads)
+            return schedulers.chunked(self.chunks, **extras)
+        return schedulers.serial(**extras)
 
     def number_layer(self) -> int:
         """A new layer's number, the same on every rank."""
@@ -148,12 +158,19 @@ class Engine:
         """Begin a call: agree with the other ranks on who sends what. Its dispatch must follow."""
         assert tokens.ids is not None
         row = Format.of(tokens, tokens.ids.shape[1])
-        self._calls += 1
-        tag = Tag.first(layer, self._calls, grad, experts, row)
         with self.running():
+            self.turns.take("plan")
+            self._calls += 1
+            tag = Tag.first(layer, self._calls, grad, experts, row)
             self.transport.health.begin(tag)
             stream = stream or Stream.current(self.device)
-            plan = self.transport.plan(Request(tokens, tag, chunks, stream, self.lanes, counts))
+            meanwhile = self.turns.give_way if self.turns.paired else None
+            try:
+                plan = self.transport.plan(
+                    Request(tokens, tag, chunks, stream, self.lanes, counts, meanwhile)
+                )
+            finally:
+                self.turns.release("plan")
         return Call(self, plan, tag)
 
 

@@ -1,4 +1,7 @@
-"""Dispatch and combine on their own, for users who bring their own experts."""
+"""Dispatch and combine on their own, for users who bring their own experts.
+
+They are not paired with another micro-batch: that one first runs to its end.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +36,7 @@ class Dispatched:
 
 
 def _dispatch(call: Call, stage: Stage, tokens: Rows) -> Rows:
+    call.engine.turns.go_last()
     with call.engine.running():
         lanes = call.engine.lanes
         dispatch = call.dispatch(stage, lanes, tokens)
@@ -43,6 +47,7 @@ def _dispatch(call: Call, stage: Stage, tokens: Rows) -> Rows:
 
 
 def _combine(call: Call, stage: Stage, rows: Rows) -> Rows:
+    call.engine.turns.go_last()
     with call.engine.running():
         lanes = call.engine.lanes
         combine = call.combine(stage, lanes, rows.x)
@@ -94,6 +99,7 @@ def dispatch(
     engine.local_experts(num_experts)
     tokens = engine.tokens(x, topk_ids, topk_weights)
     grad = torch.is_grad_enabled() and (x.requires_grad or topk_weights.requires_grad)
+    engine.turns.go_last()
     call = engine.plan(tokens, layer=-1, experts=num_experts, chunks=1, grad=grad)
     rows, ids, weights, link = _Dispatch.apply(call, *tokens.tensors())
     # The mask also keeps this rank's gradients away from other ranks' picks.

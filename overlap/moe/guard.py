@@ -8,9 +8,11 @@ routers' biases move.
 import functools
 import itertools
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -38,6 +40,15 @@ def watch(engine: Engine) -> None:
 def watch_layer(layer: "MoE") -> None:
     """Tell the layer's router of each optimizer step on the layer."""
     _layers[next(_numbers)] = layer
+
+
+def pipeline_of(parameters: Iterable[Tensor]) -> DeviceMesh | None:
+    """If these belong to a stage of a pipeline, its ranks."""
+    ids = set(map(id, parameters))
+    for engine in list(_engines):
+        if engine.pipeline is not None and any(_has_any(m, ids) for m in engine.modules):
+            return engine.pipeline
+    return None
 
 
 @functools.cache

@@ -192,7 +192,7 @@ class MoE(nn.Module):
                 f"did you mean {nearest(str(activation), experts.ACTIVATIONS)}?"
             )
         config = RouterConfig.parse(router)
-        runtime.group.require_same(
+        runtime.stage.require_same(
             {**sizes, "activation": activation, "bias": bias, **config.model_dump()}
         )
         default = torch.get_default_device()
@@ -227,8 +227,10 @@ class MoE(nn.Module):
         real = None if mask is None else mask.reshape(-1).bool()
         if real is not None:
             tokens = torch.where(real[:, None], tokens, 0)  # padding may hold anything, even NaN
-        y = self.experts(tokens, *self.router(tokens, real), self.shared_experts)
-        self.router.count_in_backward(y)
+        picks = self.router(tokens, real)
+        load = self.router.last_load  # now: another micro-batch may be recomputed in between
+        y = self.experts(tokens, *picks, self.shared_experts)
+        self.router.count_in_backward(y, load)
         return y.view(x.shape)
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:

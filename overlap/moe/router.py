@@ -140,12 +140,11 @@ class Router(nn.Module):
         return loss
 
     @torch.compiler.disable
-    def count_in_backward(self, output: Tensor) -> None:
-        """Add the last call to `load` when `output` gets its gradient.
+    def count_in_backward(self, output: Tensor, load: Tensor | None) -> None:
+        """Add a call's picks to `load` when its `output` gets its gradient.
 
         That happens once for each training pass, recomputed or not, and never in evaluation.
         """
-        load = self.last_load
         if self.training and output.requires_grad and load is not None:
             output.register_hook(lambda _: self._add_load(load))
 
@@ -161,15 +160,16 @@ class Router(nn.Module):
 
 @torch.no_grad()
 def end_step(routers: list[Router]) -> None:
-    """Move each bias one step towards even loads, counted over all ranks, and reset the loads."""
+    """Move each bias one step towards even loads, counted over its ranks, and reset the loads."""
     biased = [(r, r.bias) for r in routers if r.bias is not None and r.config.bias_step]
     if biased:
         loads = [
             torch.zeros_like(b, dtype=torch.int64) if r.load is None else r.load for r, b in biased
         ]
         everyones = torch.cat(loads)
-        if routers[0].runtime.world_size > 1:
-            dist.all_reduce(everyones)
+        if (runtime := routers[0].runtime).stage.size > 1:
+            group = runtime.data_parallel().get_group() if runtime.pp_size > 1 else None
+            dist.all_reduce(everyones, group=group)
         for (router, bias), load in zip(
             biased, everyones.split([len(b) for _, b in biased]), strict=True
         ):

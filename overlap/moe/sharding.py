@@ -152,7 +152,7 @@ def shard(module: nn.Module, runtime: "Runtime") -> Sharded:
     if Sharded.of(module) or any(isinstance(p, DTensor) for p in module.parameters()):
         raise ConfigError(f"{type(module).__name__} is sharded already")
     num_experts = count_experts(module)
-    runtime.group.require_same({name: list(p.shape) for name, p in module.named_parameters()})
+    runtime.stage.require_same({name: list(p.shape) for name, p in module.named_parameters()})
     count = runtime.engine.local_experts(num_experts)
     first = runtime.ep_rank * count
     for owner in module.modules():

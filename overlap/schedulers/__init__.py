@@ -1,8 +1,23 @@
 """What runs when, on which lane."""
 
 from overlap.schedulers.checker import check
+from overlap.schedulers.drawing import draw
 from overlap.schedulers.executor import execute
-from overlap.schedulers.library import pipeline, serial, transfer
+from overlap.schedulers.library import chunked, pair, serial, side, transfer
 from overlap.schedulers.schedule import Phase, Schedule, Step
+from overlap.schedulers.turns import Turns
 
-__all__ = ["Phase", "Schedule", "Step", "check", "execute", "pipeline", "serial", "transfer"]
+__all__ = [
+    "Phase",
+    "Schedule",
+    "Step",
+    "Turns",
+    "check",
+    "chunked",
+    "draw",
+    "execute",
+    "pair",
+    "serial",
+    "side",
+    "transfer",
+]

@@ -1,40 +1,58 @@
 """Proves a schedule free of deadlock and of races on its buffers."""
 
+from itertools import pairwise
+
 from overlap.errors import ConfigError
 from overlap.schedulers.schedule import Phase, Schedule, Step
 
-Buffer = tuple[str, int | None]
+#: Its name, whether it is a backward pass's, and its chunk.
+Buffer = tuple[str, bool, int | None]
 
 _EXCHANGES = (Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE)
+#: A rank has one of each, which a pass fills in the first phase and has emptied after the second.
+_BOXES = {"inbox": (Phase.DISPATCH, Phase.EXPERTS), "outbox": (Phase.EXPERTS, Phase.COMBINE)}
 
 
 def _reads(step: Step, chunks: int) -> set[Buffer]:
     if step.phase is Phase.WEIGHT_GRADS:
-        return {(name, chunk) for name in ("rows", "results") for chunk in range(chunks)}
+        return {(name, step.backward, c) for name in ("rows", "results") for c in range(chunks)}
     name = {Phase.EXPERTS: "rows", Phase.COMBINE: "results"}.get(step.phase)
-    return set() if name is None else {(name, step.chunk)}
+    return set() if name is None else {(name, step.backward, step.chunk)}
 
 
 def _writes(step: Step) -> set[Buffer]:
     if step.phase is Phase.EXPERTS:
         # All chunks use the same scratch memory.
-        return {("results", step.chunk), ("scratch", None)}
-    return {("rows", step.chunk)} if step.phase is Phase.DISPATCH else set()
+        return {("results", step.backward, step.chunk), ("scratch", step.backward, None)}
+    return {("rows", step.backward, step.chunk)} if step.phase is Phase.DISPATCH else set()
 
 
 def check(schedule: Schedule) -> Schedule:
     """Return `schedule`, or raise with what is wrong with it.
 
-    A step may wait only for steps that are issued before it, and each phase takes its chunks in
-    order, as the ranks' counters do. So every rank can run the steps one by one: there is no
-    deadlock. Each buffer must be written before it is read, and steps that share one are ordered.
+    A step may wait only for steps that are issued before it, each phase takes its chunks in order,
+    as the ranks' counters do, and a pass begins to fill a box only once the steps that empty it of
+    another have been issued. So every rank can run the steps one by one: there is no deadlock.
+    Each buffer must be written before it is read, and steps that share one are ordered.
     """
-    chunks = sum(step.phase is Phase.DISPATCH for step in schedule)
-    for phase in _EXCHANGES:
-        order = [step.chunk for step in schedule if step.phase is phase]
-        if order != list(range(chunks)):
-            raise ConfigError(f"the {phase.value} steps take chunks {order}, not 0 to {chunks - 1}")
+    chunks = 1 + max(step.chunk or 0 for step in schedule)
+    for backward in {step.backward for step in schedule}:
+        for phase in _EXCHANGES:
+            order = [s.chunk for s in schedule if (s.phase, s.backward) == (phase, backward)]
+            if order != list(range(chunks)):
+                raise ConfigError(
+                    f"the {phase.value} steps take chunks {order}, not 0 to {chunks - 1}"
+                )
+    for box, phases in _BOXES.items():
+        users = [step for step in schedule if step.phase in phases]
+        for step, later in pairwise(users[: 2 * chunks]):
+            if later.backward != step.backward:
+                raise ConfigError(f"deadlock: {later} needs the {box} before it is emptied")
+    _check_races(schedule, chunks)
+    return schedule
 
+
+def _check_races(schedule: Schedule, chunks: int) -> None:
     finished_before: list[set[int]] = []
     writer: dict[Buffer, int] = {}
     for position, step in enumerate(schedule):
@@ -53,4 +71,3 @@ def check(schedule: Schedule) -> Schedule:
                 user = schedule[writer[buffer]]
                 raise ConfigError(f"{step} may reuse the {buffer[0]} while {user} still runs")
             writer[buffer] = position
-    return schedule

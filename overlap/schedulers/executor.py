@@ -6,38 +6,59 @@ import torch
 
 from overlap.cuda import Stream
 from overlap.schedulers.schedule import Phase, Schedule
+from overlap.schedulers.turns import Turns
 from overlap.sm_partition import Lane, Lanes
 
 
-def execute(schedule: Schedule, lanes: Lanes, work: Mapping[Phase, Callable[..., None]]) -> None:
+def execute(
+    schedule: Schedule,
+    lanes: Lanes,
+    work: Mapping[Phase, Callable[..., None]],
+    turns: Turns | None = None,
+) -> None:
     """Call `work[phase](chunk)` for each step; it queues its kernels on the step's lane.
 
     The lanes start after all that the caller's stream has queued, and that stream continues after
     they end, even on an error. So tensors that were allocated before this call, and are held until
     it returns, need no further care. The host does not wait.
+
+    With `turns`, the other side runs between the schedule's turns and after the last. The caller's
+    stream then waits for that side's experts too, since dense layers would only compete with them
+    for SMs, but not for its traffic.
     """
-    caller = Stream.current(lanes.compute.device)
-    streams = {
-        lane: [stream for stream in lanes.streams(lane) if stream.queue != caller.queue]
-        for lane in Lane
-    }
-    others = [stream for lane in Lane for stream in streams[lane]]
+    others = lanes.apart_from_caller()
     awaited = {position for step in schedule for position in step.after}
     done: dict[int, list[torch.cuda.Event | None]] = {}
+    turn = schedule[0].turn
 
-    def wait_for(events: list[torch.cuda.Event | None], waiting: list[Stream]) -> None:
-        for stream in waiting:
-            for event in events:
-                stream.wait(event)
-
-    if others:
-        wait_for([caller.record()], others)
+    lanes.follow_caller()
     try:
         for position, step in enumerate(schedule):
+            if turns and step.turn != turn:
+                turn = step.turn
+                turns.give_way()
+                lanes.follow_caller()
             for earlier in step.after if others else ():
-                wait_for(done[earlier], list(lanes.streams(step.lane)))
+                for stream in lanes.streams(step.lane):
+                    for event in done[earlier]:
+                        stream.wait(event)
             work[step.phase](*(() if step.chunk is None else (step.chunk,)))
             if others and position in awaited:
                 done[position] = [stream.record() for stream in lanes.streams(step.lane)]
+    except BaseException:
+        _join(lanes, [stream.record() for stream in others])
+        raise
+
+    ends = [stream.record() for stream in others]
+    try:
+        if turns and turns.paired:
+            turns.give_way()
+            ends += [stream.record() for stream in lanes.streams(Lane.COMPUTE)]
     finally:
-        wait_for([stream.record() for stream in others], [caller])
+        _join(lanes, ends)
+
+
+def _join(lanes: Lanes, ends: list[torch.cuda.Event | None]) -> None:
+    caller = Stream.current(lanes.compute.device)
+    for event in ends:
+        caller.wait(event)

@@ -1,6 +1,7 @@
 """The schedules. Each is checked once, when it is first made."""
 
 import functools
+from dataclasses import replace
 
 from overlap.schedulers.checker import check
 from overlap.schedulers.schedule import Phase, Schedule, Step
@@ -23,11 +24,8 @@ def serial(*, shared: bool = False, weight_grads: bool = False) -> Schedule:
 
 
 @functools.cache
-def pipeline(chunks: int, *, shared: bool = False, weight_grads: bool = False) -> Schedule:
+def chunked(chunks: int, *, shared: bool = False, weight_grads: bool = False) -> Schedule:
     """Each chunk's experts run while the other chunks are on the link.
-
-        comm:     D0 D1 D2 D3 C0 C1 C2 C3
-        compute:  S  E0 E1 E2 E3 W  W  W
 
     All dispatches go first. On a slow link that keeps it busy from start to end, and it lets the
     weight gradients, which need every chunk, start as early as they can.
@@ -45,6 +43,51 @@ def pipeline(chunks: int, *, shared: bool = False, weight_grads: bool = False) -
     if weight_grads:
         steps.append(Step(Lane.COMPUTE, Phase.WEIGHT_GRADS, None))
     return check(tuple(steps))
+
+
+#: The turn in which each phase is issued, forward and backward. The dense layers come in turn 0,
+#: and so does a forward pass's plan: the host waits for it a turn later, when the GPU has work.
+_TURNS = {
+    Phase.DISPATCH: (1, 0),
+    Phase.SHARED_EXPERT: (1, 1),
+    Phase.EXPERTS: (2, 1),
+    Phase.COMBINE: (2, 2),
+    Phase.WEIGHT_GRADS: (2, 2),
+}
+
+
+def _reorder(steps: list[Step], order: list[int]) -> Schedule:
+    moved = {old: new for new, old in enumerate(order)}
+    return tuple(
+        replace(steps[old], after=tuple(moved[other] for other in steps[old].after))
+        for old in order
+    )
+
+
+@functools.cache
+def side(
+    chunks: int, *, backward: bool, shared: bool = False, weight_grads: bool = False
+) -> Schedule:
+    """The steps of `chunked`, in the turns that they take beside a pass of the other kind."""
+    steps = [
+        replace(step, backward=backward, turn=_TURNS[step.phase][backward])
+        for step in chunked(chunks, shared=shared, weight_grads=weight_grads)
+    ]
+    return check(_reorder(steps, sorted(range(len(steps)), key=lambda at: steps[at].turn)))
+
+
+@functools.cache
+def pair(chunks: int, *, shared: bool = False, weight_grads: bool = True) -> Schedule:
+    """What two sides come to for one block, when the backward has the first turn."""
+    steps: list[Step] = []
+    for backward in (True, False):
+        dense = len(steps)
+        steps.append(Step(Lane.COMPUTE, Phase.DENSE, None, backward=backward))
+        wanted = backward and weight_grads
+        for step in side(chunks, backward=backward, shared=shared, weight_grads=wanted):
+            after = tuple(dense + 1 + other for other in step.after)
+            steps.append(replace(step, after=after or (dense,)))
+    return check(_reorder(steps, sorted(range(len(steps)), key=lambda at: steps[at].turn)))
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from overlap.sm_partition import Lane
 class Phase(Enum):
     """The kinds of work. A backward pass has a forward one's, and the weight gradients."""
 
+    #: Attention and all else between two MoE layers. The model queues it, and not the executor.
+    DENSE = "dense layers"
     SHARED_EXPERT = "shared expert"
     DISPATCH = "dispatch"
     EXPERTS = "experts"
@@ -26,9 +28,13 @@ class Step:
     chunk: int | None
     #: Positions in the schedule.
     after: tuple[int, ...] = ()
+    #: In a pair of micro-batches: whose step it is, and in which of that side's turns it is issued.
+    backward: bool = False
+    turn: int = 0
 
     def __str__(self) -> str:
-        return self.phase.value + ("" if self.chunk is None else f" {self.chunk}")
+        chunk = "" if self.chunk is None else f" {self.chunk}"
+        return "backward " * self.backward + self.phase.value + chunk
 
 
 Schedule = tuple[Step, ...]

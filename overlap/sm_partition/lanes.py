@@ -70,3 +70,15 @@ class Lanes:
         if lane is Lane.COMPUTE:
             return (self.compute,)
         return (self.send, self.receive, *([self.network] if self.network else ()))
+
+    def apart_from_caller(self) -> list[Stream]:
+        """The queues of both lanes, without the current stream."""
+        caller = Stream.current(self.compute.device)
+        return [s for lane in Lane for s in self.streams(lane) if s.queue != caller.queue]
+
+    def follow_caller(self) -> None:
+        """Hold the lanes back until the current stream has done all that it has queued."""
+        if others := self.apart_from_caller():
+            queued = Stream.current(self.compute.device).record()
+            for stream in others:
+                stream.wait(queued)

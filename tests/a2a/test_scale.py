@@ -126,7 +126,8 @@ def allocations():
     temporary = sum(made) - plan.rows * row.bytes - 3000 * 128 * case.dtype.itemsize
     leaving = most_leaving(plan.outer, runtime.rank // 2)
     formula = buffer_bytes(row, plan.most_rows, plan.outer.rows, leaving)
-    assert 0.98 * formula < temporary + hops.inner._memory.blocks[0].numel() <= formula
+    boxes = sum(len(box.blocks[0]) for box in hops.inner._memory.values())
+    assert 0.98 * formula < temporary + boxes <= formula
 
 
 def test_the_formula_gives_what_is_allocated(pools):

@@ -115,10 +115,10 @@ def crossings(settings):
 
     handed, all_to_all = [], dist.all_to_all_single
 
-    def spy(received, sent, *sizes, group):
+    def spy(received, sent, *sizes, group, **options):
         if {rank // 2 for rank in dist.get_process_group_ranks(group)} != {node}:
             handed.append(sent.nbytes)
-        all_to_all(received, sent, *sizes, group=group)
+        return all_to_all(received, sent, *sizes, group=group, **options)
 
     def network_bytes():
         totals = counters.bytes_sent["network"], counters.bytes_received["network"], sum(handed)

@@ -26,6 +26,13 @@ def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True)
 
 
+def read(path):
+    """Nothing, if its process has ended."""
+    with contextlib.suppress(OSError):
+        return path.read_text()
+    return ""
+
+
 class Nodes:
     """On loopback, or `apart` in network namespaces that one virtual cable joins."""
 
@@ -86,12 +93,12 @@ class Nodes:
         return [agent.wait() for agent in self._agents]
 
     def workers(self):
-        """The process of each rank."""
+        """The process of each rank that is alive."""
         found = {}
         for agent in self._agents:
             for children in Path(f"/proc/{agent.pid}/task").glob("*/children"):
-                for pid in children.read_text().split():
-                    variables = Path(f"/proc/{pid}/environ").read_text().split("\0")
+                for pid in read(children).split():
+                    variables = read(Path(f"/proc/{pid}/environ")).split("\0")
                     found |= {int(v[5:]): int(pid) for v in variables if v.startswith("RANK=")}
         return found
 

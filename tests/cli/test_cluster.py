@@ -54,9 +54,8 @@ def test_a_cut_link_ends_both_nodes_with_the_other_named(tmp_path):
     with Nodes(tmp_path, apart=True) as nodes:
         nodes.start(*TRAIN, "train.steps=9999", "runtime.timeout=5", "--out=o")
         nodes.until(lambda: steps_done(tmp_path / "o") >= 2)
-        workers = nodes.workers()
         nodes.cut()
-        nodes.until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in workers.values()))
+        nodes.until(lambda: not nodes.workers())
     for node, others in ((0, "rank 2 and rank 3"), (1, "rank 0 and rank 1")):
         assert re.search(rf"error: {others} did not come to .* timeout of 5 s", nodes.log(node))
 

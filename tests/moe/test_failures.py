@@ -150,7 +150,7 @@ def test_a_rank_that_has_left_is_named(every_way):
 def disagree():
     with pytest.raises(ConfigError, match="disagree on chunks: 2 on rank 0, 3 on rank 1"):
         overlap.Runtime(device="cpu", chunks=2 + dist.get_rank())
-    with pytest.raises(ConfigError, match="disagree on .*hidden_size: 8 on rank 0, 9 on rank 1"):
+    with pytest.raises(ConfigError, match=r"disagree on .*hidden_size: 8 on rank 0, 9 on rank 1"):
         overlap.MoE(8 + dist.get_rank(), 8, 4, 2, shared_runtime(device="cpu"))
 
 

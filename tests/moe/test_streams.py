@@ -69,7 +69,7 @@ def test_delays_do_not_change_a_bit(monkeypatch, transport, kernels, slow):
 @pytest.mark.gpu
 @pytest.mark.hopper
 @LINKS
-def test_the_pipeline_gives_the_serial_schedules_bits(transport):
+def test_chunks_give_the_serial_schedules_bits(transport):
     """Not the weight gradients: their sums run over the rows in another order."""
     pipelined, serial = (
         forward(CASE, build(CASE, shared_runtime(mirror=4, transport=transport, **more)))()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from overlap.errors import ConfigError
-from overlap.schedulers import Phase, Step, check, execute, pipeline, serial
+from overlap.schedulers import Phase, Step, check, chunked, execute, serial
 from overlap.sm_partition import Lane, Lanes
 
 
@@ -24,16 +24,16 @@ def changed(schedule, position, **fields):
 
 def test_the_order_of_issue():
     assert issued(serial(weight_grads=True)) == "D0 E0 C0 W"
-    assert issued(pipeline(3)) == "D0 E0 D1 E1 D2 E2 C0 C1 C2"
+    assert issued(chunked(3)) == "D0 E0 D1 E1 D2 E2 C0 C1 C2"
 
 
 def test_the_weight_gradients_wait_for_combines_only_when_serial():
     assert serial(weight_grads=True)[-1].after == (2,)
-    assert pipeline(4, weight_grads=True)[-1] == Step(Lane.COMPUTE, Phase.WEIGHT_GRADS, None)
+    assert chunked(4, weight_grads=True)[-1] == Step(Lane.COMPUTE, Phase.WEIGHT_GRADS, None)
 
 
-def test_every_dependency_of_the_pipeline_is_needed():
-    schedule = pipeline(4, weight_grads=True)
+def test_every_dependency_of_the_chunks_is_needed():
+    schedule = chunked(4, weight_grads=True)
     waiting = [position for position, step in enumerate(schedule) if step.after]
     assert len(waiting) == 8
     for position in waiting:
@@ -51,4 +51,4 @@ def test_every_dependency_of_the_pipeline_is_needed():
 )
 def test_the_checker_finds_faults(position, fields, message):
     with pytest.raises(ConfigError, match=message):
-        check(changed(pipeline(2), position, **fields))
+        check(changed(chunked(2), position, **fields))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from overlap.config import Config
 from overlap.errors import ConfigError
-from overlap.experiments.bench import experts, lanes, model, step, transfers
+from overlap.experiments.bench import blocks, experts, lanes, model, step, transfers
 from overlap.experiments.bench.table import Table
 from overlap.runtime import Runtime
 
@@ -12,6 +12,7 @@ __all__ = ["Table", "run"]
 
 _TABLES = {
     "step": step.measure,
+    "blocks": blocks.measure,
     "transfers": transfers.measure,
     "lanes": lanes.measure,
     "experts": experts.measure,

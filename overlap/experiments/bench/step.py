@@ -11,7 +11,7 @@ from overlap.experiments.bench import baseline
 from overlap.experiments.bench.parts import Compute
 from overlap.experiments.bench.table import Row, Table, Timing
 from overlap.experiments.bench.timing import Variant, interleave
-from overlap.experiments.bench.workload import Layer, Workload
+from overlap.experiments.bench.workload import Workload
 from overlap.runtime import Runtime
 
 
@@ -22,18 +22,29 @@ def _paces(runtime: Runtime) -> list[int | None]:
     return [HOST_BYTES_IN_FLIGHT * 2 // 3, HOST_BYTES_IN_FLIGHT, 2 * HOST_BYTES_IN_FLIGHT, 0]
 
 
+def serial_runtimes(runtime: Runtime, stack: ExitStack) -> dict[str, Runtime]:
+    """One for each pace. Their names start with `serial`."""
+    settings = {**runtime.config.model_dump(), "schedule": "serial"}
+    return {
+        f"serial {pace}": stack.enter_context(Runtime(**settings | {"bytes_in_flight": pace}))
+        for pace in _paces(runtime)
+    }
+
+
+def fastest_of_each_kind(measured: dict[str, Timing]) -> dict[str, Timing]:
+    """A variant's kind is the first word of its name."""
+    times: dict[str, Timing] = {}
+    for name, timing in measured.items():
+        kind = name.split()[0]
+        times[kind] = min(times.get(kind, timing), timing, key=lambda time: time.median)
+    return times
+
+
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """The four variants, and how much of the traffic is hidden."""
     workload, notes = Workload(config, runtime), []
     with ExitStack() as stack:
-        layers: dict[str, Layer] = {}
-        for pace in _paces(runtime):
-            settings = {
-                **runtime.config.model_dump(),
-                "schedule": "serial",
-                "bytes_in_flight": pace,
-            }
-            layers[f"serial {pace}"] = workload.ours(stack.enter_context(Runtime(**settings)))
+        layers = {name: workload.ours(one) for name, one in serial_runtimes(runtime, stack).items()}
         layers["overlapped"] = workload.ours(runtime)
         if not baseline.can_run(workload.local_weights()):
             notes.append("pytorch is left out: grouped_mm cannot take these sizes.")
@@ -46,12 +57,8 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         compute = Compute(workload)
         variants: dict[str, Variant] = {"compute": partial(compute, Stream.current(runtime.device))}
         variants.update({name: partial(workload.step, layer) for name, layer in layers.items()})
-        measured = interleave(variants, config.bench, runtime)
+        times = fastest_of_each_kind(interleave(variants, config.bench, runtime))
 
-    times: dict[str, Timing] = {}
-    for name, timing in measured.items():
-        kind = name.split()[0]
-        times[kind] = min(times.get(kind, timing), timing, key=lambda time: time.median)
     serial, overlapped = times["serial"].median, times["overlapped"].median
     summary = {"speed-up over serial": serial / overlapped}
     if "pytorch" in times:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from overlap.config import Config
 from overlap.errors import OverlapError
@@ -68,12 +68,17 @@ class Workload(Tokens):
         """This rank's experts, differentiably."""
         return self.experts.weights().map(local)
 
+    def experts_on(self, runtime: Runtime) -> nn.Module:
+        """Our experts on `runtime`, with the same parameters."""
+        if runtime is self.runtime:
+            return self.experts
+        experts = MoE(*self._sizes, runtime, dtype=self.dtype).experts
+        experts.gate_up_proj, experts.down_proj = self.experts.parameters()
+        return experts
+
     def ours(self, runtime: Runtime) -> Layer:
-        """Our layer on `runtime`, with the same parameters."""
-        experts = self.experts
-        if runtime is not self.runtime:
-            experts = MoE(*self._sizes, runtime, dtype=self.dtype).experts
-            experts.gate_up_proj, experts.down_proj = self.experts.parameters()
+        """The same as a `Layer`."""
+        experts = self.experts_on(runtime)
         return lambda x, ids, weights, _: experts(x, ids, weights)
 
     def step(self, layer: Layer, dtype: torch.dtype | None = None) -> list[Tensor]:
@@ -97,7 +102,7 @@ class Workload(Tokens):
         expected = self.step(self._reference, torch.float32)
         for name, layer in variants.items():
             for what, got, want in zip(_RESULTS, self.step(layer), expected, strict=True):
-                error = max(map(reference.worst_row, _parts(got), _parts(want)))
+                error = max(map(reference.worst_row, parts(got), parts(want)))
                 error = max(self.runtime.group.gather(error, "compare results"))
                 if error > _TOLERANCE[self.dtype]:
                     raise OverlapError(
@@ -105,7 +110,7 @@ class Workload(Tokens):
                     )
 
 
-def _parts(tensor: Tensor) -> Sequence[Tensor]:
+def parts(tensor: Tensor) -> Sequence[Tensor]:
     """Expert by expert, so that the comparison needs little memory."""
     return tensor.unbind() if tensor.dim() == 3 else [tensor]
 

@@ -22,7 +22,13 @@ def examine(config: Config) -> Iterator[Finding]:
     if rendezvous.size() == 1 and not config.runtime.mirror:
         # So that the kernels and the link to the host are tried all the same.
         transport = config.runtime.transport.replace("collective", "auto")
-        alone = {"mirror": 2, "ranks_per_node": None, "ep_size": None, "transport": transport}
+        alone = {
+            "mirror": 2,
+            "ranks_per_node": None,
+            "ep_size": None,
+            "pp_size": None,
+            "transport": transport,
+        }
         config = config.updated({f"runtime.{key}": value for key, value in alone.items()})
     # Before the runtime is made, which adds to the environment.
     own = [*machine.software(), *machine.gpus(config.runtime.device), *machine.environment()]

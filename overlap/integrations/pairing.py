@@ -1,0 +1,119 @@
+"""Runs one micro-batch's backward beside another's forward, each as if it were alone."""
+
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from overlap._torch_private import python_modes, sm_carveout
+from overlap.cuda import Stream
+from overlap.moe.engine import Engine
+from overlap.moe.sharding import Sharded
+
+T = TypeVar("T")
+
+
+def _like_caller(function: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """`function`, for another thread, with the settings that PyTorch keeps for each thread."""
+    casts = [
+        torch.autocast(kind, torch.get_autocast_dtype(kind))
+        for kind in {"cpu", device.type}
+        if torch.is_autocast_enabled(kind)
+    ]
+    grad, stream, modes = torch.is_grad_enabled(), Stream.current(device), python_modes()
+
+    def run() -> None:
+        with ExitStack() as stack:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            for cast in casts:
+                stack.enter_context(cast)
+            stack.enter_context(torch.set_grad_enabled(grad))
+            stack.enter_context(stream.use())
+            stack.enter_context(modes)
+            # Autograd's own thread for a GPU would wait for its turn, and hold up every other use.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            function()
+
+    variables = contextvars.copy_context()
+    return lambda: variables.run(run)
+
+
+class _Sides:
+    """State of the whole process of which each side needs its own copy.
+
+    That is the random state, which recomputation rewinds, and any attributes that are named.
+    """
+
+    def __init__(self, device: torch.device, attributes: Sequence[tuple[object, str]]) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
+        self._attributes = attributes
+        self._states, self._values = self._read()
+
+    def _read(self) -> tuple[list[torch.Tensor], list[Any]]:
+        states = [generator.get_state() for generator in self._generators]
+        return states, [getattr(*attribute) for attribute in self._attributes]
+
+    def swap(self) -> None:
+        states, values = self._states, self._values
+        self._states, self._values = self._read()
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(state)
+        for (owner, name), value in zip(self._attributes, values, strict=True):
+            setattr(owner, name, value)
+
+
+class Pairing:
+    """Pairs the passes of some modules, if their runtimes ask for it and there is traffic."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        marks = [mark for root in modules for m in root.modules() if (mark := Sharded.of(m))]
+        self.engines: list[Engine] = list(dict.fromkeys(mark.runtime.engine for mark in marks))
+        self.enabled = (
+            bool(marks)
+            and all(engine.pairs for engine in self.engines)
+            and not any(mark.users_own for mark in marks)
+        )
+
+    def give_up(self, error: BaseException, where: str = "") -> None:
+        """Without this side the order of exchanges is no longer the other ranks'."""
+        for engine in self.engines:
+            if engine.transport.health.ranks > 1:
+                engine.give_up(error, where)
+
+    def run(
+        self,
+        backward: Callable[[], object],
+        forward: Callable[[], T],
+        failed: Callable[[BaseException], None],
+        per_side: Sequence[tuple[object, str]] = (),
+    ) -> T:
+        """Returns what `forward` does. Unless `enabled`, they run one after the other."""
+        if not self.enabled:
+            backward()
+            return forward()
+        device, turns = self.engines[0].device, self.engines[0].turns
+        for engine in self.engines:
+            engine.turns = turns
+        swap = _Sides(device, per_side).swap
+        return turns.run(_like_caller(backward, device), forward, swap, failed)
+
+    @contextmanager
+    def dense_layers(self) -> Iterator[None]:
+        """With `confine_dense`, make the compute lane the current stream."""
+        engine = self.engines[0] if self.enabled else None
+        if engine is None or not engine.config.confine_dense or engine.device.type != "cuda":
+            yield
+            return
+        caller, lane = Stream.current(engine.device), engine.lanes.compute
+        lane.wait(caller.record())
+        try:
+            with lane.use(), sm_carveout(caller.sms - lane.sms):
+                yield
+        finally:
+            caller.wait(lane.record())

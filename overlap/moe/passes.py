@@ -1,0 +1,80 @@
+"""One pass of a call, forward or backward: its dispatch, its combine and its schedule."""
+
+from collections.abc import Callable
+
+import torch
+
+from overlap.a2a import Combine, Rows, Stage
+from overlap.cuda import Stream
+from overlap.moe.engine import Call
+from overlap.schedulers import Phase, execute
+
+_STAGES = {
+    False: (Stage.FORWARD_DISPATCH, Stage.FORWARD_COMBINE),
+    True: (Stage.BACKWARD_DISPATCH, Stage.BACKWARD_COMBINE),
+}
+
+
+class Pass:
+    """Beside another micro-batch, it holds the inbox and the outbox only while it has to.
+
+    The schedules never make a side wait for a box. That happens when the two are out of phase, as
+    under recomputation. A side takes the inbox before the outbox, so they cannot deadlock.
+    """
+
+    def __init__(self, call: Call, tokens: Rows, *, backward: bool) -> None:
+        self._call, self._backward, self._like = call, backward, tokens.x
+        self._turns, self.lanes = call.engine.turns, call.engine.lanes
+        self._last = len(call.plan.chunks) - 1
+        self._turns.take("inbox")
+        self._dispatch = call.dispatch(_STAGES[backward][0], self.lanes, tokens)
+        #: The rows that this rank receives.
+        self.rows = self._dispatch.rows
+        self._collected: torch.cuda.Event | None = None
+        self._combine = None if self._turns.paired else self._begin_combine()
+
+    def _begin_combine(self) -> Combine:
+        self._turns.take("outbox")
+        return self._call.combine(_STAGES[self._backward][1], self.lanes, self._like)
+
+    def run(
+        self,
+        experts: Callable[[int, Rows], None],
+        shared: Callable[[], None] | None,
+        weight_grads: Callable[[], None] | None = None,
+    ) -> Rows:
+        """Returns the tokens' sums. `experts` is given a chunk and where its results go."""
+
+        def compute(chunk: int) -> None:
+            if self._combine is None:
+                self._combine = self._begin_combine()
+                self.lanes.follow_caller()  # whose stream its tensors were allocated on
+            self._dispatch.collect(chunk)
+            experts(chunk, self._combine.reserve(chunk))
+            self._combine.offer(chunk)
+            if chunk == self._last:
+                self._turns.release("inbox")
+                self._collected = self.lanes.compute.record() if self._turns.paired else None
+
+        def combine(chunk: int) -> None:
+            assert self._combine is not None
+            self._combine.move(chunk)
+            if chunk == self._last:
+                self._turns.release("outbox")
+                if self._turns.paired:  # so that the other side can reuse the dispatch's scratch
+                    Stream.current(self._like.device).wait(self._collected)
+                    del self._dispatch
+
+        work: dict[Phase, Callable[..., None] | None] = {
+            Phase.DISPATCH: lambda chunk: self._dispatch.move(chunk),
+            Phase.EXPERTS: compute,
+            Phase.COMBINE: combine,
+            Phase.SHARED_EXPERT: shared,
+            Phase.WEIGHT_GRADS: weight_grads,
+        }
+        schedule = self._call.engine.schedule(
+            backward=self._backward, shared=bool(shared), weight_grads=bool(weight_grads)
+        )
+        execute(schedule, self.lanes, {k: v for k, v in work.items() if v}, self._turns)
+        assert self._combine is not None
+        return self._combine.result

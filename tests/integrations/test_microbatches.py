@@ -1,0 +1,396 @@
+"""`forward_backward` against the plain loop."""
+
+import contextlib
+import copy
+import gc
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import overlap
+from overlap.a2a import Stage
+from overlap.errors import ExchangeError, InputError
+from tests.integrations import models
+from tests.integrations.models import WRAPPERS, gradients
+from tests.integrations.test_transformers import stock
+from tests.ranks import shared_runtime
+
+SIZES = (9, 1, 30, 4, 17, 2, 12, 6)
+
+
+class Block(nn.Module):
+    def __init__(self, runtime, reentrant):
+        super().__init__()
+        self.dense, self.dropout, self.reentrant = nn.Linear(16, 16), nn.Dropout(0.2), reentrant
+        self.moe = overlap.MoE(16, 8, 4, 2, runtime, shared_experts=1, bias_step=0.01)
+
+    def body(self, x):
+        return x + self.dropout(self.moe(self.dropout(self.dense(x))))
+
+    def forward(self, x):
+        if self.reentrant is None:
+            return self.body(x)
+        return checkpoint(self.body, x, use_reentrant=self.reentrant)
+
+
+def make(runtime, reentrant=None, layers=3):
+    torch.manual_seed(0)
+    blocks = (Block(runtime, reentrant) for _ in range(layers))
+    return nn.Sequential(nn.Linear(16, 16), *blocks).to(runtime.device)
+
+
+def batches(runtime, sizes):
+    random = torch.Generator().manual_seed(runtime.rank)
+    return [torch.randn(n + runtime.rank, 16, generator=random).to(runtime.device) for n in sizes]
+
+
+def plain_loop(model, loss_fn, microbatches):
+    losses = []
+    for batch in microbatches:
+        losses.append(loss_fn(batch))
+        losses[-1].backward()
+    return [loss.detach() for loss in losses]
+
+
+def both_ways(build, loss_of, microbatches, exact=False, **options):
+    """Two steps. Compares the losses, raw gradients, routers' loads and the next random number."""
+    results = []
+    for run in (plain_loop, lambda *all: overlap.forward_backward(*all, **options)):
+        model, seen = build(), []
+        optimizer = torch.optim.SGD(overlap.param_groups(model), lr=0.1)
+        torch.manual_seed(1)
+        for _ in range(2):
+            losses = run(model, lambda batch, m=model: loss_of(m, batch), iter(microbatches))
+            loads = [m.router.load for m in model.modules() if isinstance(m, overlap.MoE)]
+            seen += [losses, gradients(model), loads, torch.rand(1, device=losses[0].device)]
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(seen)
+    torch.testing.assert_close(*results, rtol=0 if exact else 1e-3, atol=0 if exact else 1e-5)
+
+
+def square(model, batch):
+    return model(batch).square().mean()
+
+
+def like_the_loop(settings, sizes, wrapper="none", reentrant=None, **options):
+    runtime = shared_runtime(**settings)
+    exact = wrapper == "none" and runtime.device.type == "cpu"
+
+    def build():
+        return WRAPPERS[wrapper](make(runtime, reentrant), runtime)
+
+    both_ways(build, square, batches(runtime, sizes), exact, **options)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8])
+def test_unequal_microbatches_with_dropout(on_ranks, count):
+    on_ranks(2, like_the_loop, SIZES[:count])
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("transport", ["peer", "host"])
+def test_a_mirror_with_buffers_that_grow_in_a_pair(device, transport, reentrant):
+    runtime = overlap.Runtime(device=device, mirror=2, transport=transport)
+    model = make(runtime, reentrant)
+    with runtime:
+        torch.manual_seed(1)
+        microbatches = batches(runtime, (3, 0, 20_000, 5, 40_000))
+        overlap.forward_backward(model, lambda x: model(x).sum() / 1e4, microbatches)
+        paired = gradients(model)
+        model.zero_grad()
+        torch.manual_seed(1)
+        plain_loop(model, lambda x: model(x).sum() / 1e4, microbatches)
+        torch.testing.assert_close(paired, gradients(model))
+
+
+def growing_on_one_node(settings):
+    runtime = overlap.Runtime(**settings, ranks_per_node=2, timeout=30)
+    model = make(runtime, layers=2)
+    for block in model[1:]:
+        block.moe.router.bias[:2] = 9  # all go to the first node
+    with runtime:
+        overlap.forward_backward(model, lambda x: model(x).mean(), batches(runtime, (3, 9000, 3)))
+        runtime.check()
+    assert all(grad.isfinite().all() for grad in gradients(model).values())
+
+
+def test_two_hops(on_ranks, settings):
+    on_ranks(4, growing_on_one_node)
+    on_ranks(4, two_hops)
+
+
+def two_hops(settings):
+    like_the_loop({**settings, "ranks_per_node": 2}, SIZES[:3], reentrant=False)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_wrappers_and_activation_checkpointing(pools, device, wrapper, reentrant):
+    settings = {"device": device, "ep_size": 2}
+    pools(4, device).run(like_the_loop, settings, SIZES[:3], wrapper, reentrant)
+
+
+def test_fsdp_can_reduce_in_each_backward(pools, device):
+    settings = {"device": device, "ep_size": 2}
+    pools(4, device).run(like_the_loop, settings, SIZES[:3], "fsdp", reduce_each=True)
+
+
+def converted(settings, family, count, wrapper, checkpointing):
+    runtime = shared_runtime(**settings)
+    random = torch.Generator().manual_seed(runtime.rank)
+    texts = [torch.randint(3, 64, (1, 2 + n), generator=random) for n in SIZES[:count]]
+
+    def build():
+        model = overlap.parallelize(stock(family), runtime).to(runtime.device).train()
+        for layer in model.model.layers:
+            layer.self_attn.attention_dropout = 0.2
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        return WRAPPERS[wrapper](model, runtime)
+
+    def loss_of(model, text):
+        text = text.to(runtime.device)
+        return model(text, labels=text, output_router_logits=True, use_cache=False).loss
+
+    both_ways(build, loss_of, texts)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("qwen3_moe", 1, "ddp", False),
+        ("gpt_oss", 2, "ddp", True),
+        ("mixtral", 3, "fsdp", True),
+        ("qwen3_moe", 8, "fsdp", False),
+    ],
+    ids=str,
+)
+def test_a_transformers_model(pools, device, case):
+    pools(2, device).run(converted, {"device": device}, *case)
+
+
+def own_experts(settings):
+    runtime = shared_runtime(**settings)
+    both_ways(lambda: models.make(runtime, "ddp"), square, batches(runtime, SIZES[:3]))
+
+    def echo(model, x):
+        got = runtime.dispatch(model(x), x[:, :2].gt(0).long() * 2, x[:, :2], num_experts=4)
+        return runtime.combine(got.x, got).square().mean()
+
+    both_ways(lambda: make(runtime), echo, batches(runtime, SIZES[:3]))
+
+
+def test_dispatch_and_combine_of_the_users_own(on_ranks):
+    on_ranks(2, own_experts)
+
+
+def reductions(settings, wrapper, **options):
+    """How many collectives of each kind a step makes, by its number of micro-batches."""
+    runtime = shared_runtime(**settings)
+    model, counts = WRAPPERS[wrapper](make(runtime), runtime), []
+    for count in (1, 1, 1, 4):  # DDP arranges its buckets in the first two
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU],
+            experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True),
+        ) as profile:
+            microbatches = batches(runtime, SIZES[:count])
+            overlap.forward_backward(model, lambda x: square(model, x), microbatches, **options)
+        names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
+        counts.append([sum(kind in name for name in names) for kind in ("reduce", "gather_base")])
+    sharded = all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    assert sharded == (wrapper == "fsdp")
+    return counts[2:]
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_gradients_are_reduced_once_and_weights_gathered_once(pools, wrapper):
+    settings = {"device": "cpu", "ep_size": 2, "transport": "peer"}
+    one, four = pools(4, "cpu").run(reductions, settings, wrapper)[0]
+    assert four == one and one[0] > 0 and (one[1] > 0) == (wrapper == "fsdp")
+    if wrapper == "fsdp":
+        each = pools(4, "cpu").run(reductions, settings, wrapper, reduce_each=True)[0][1]
+        assert each == [4 * one[0], one[1]]
+
+
+def users_settings(wrapper):
+    runtime = shared_runtime(device="cpu", ep_size=2)
+    mixed = MixedPrecisionPolicy(torch.float64, torch.float64)
+    options = {"mp_policy": mixed} if wrapper == "fsdp" else {"find_unused_parameters": True}
+    model = make(runtime)
+    model[0].unused = nn.Parameter(torch.ones(4))
+    model, data, results = WRAPPERS[wrapper](model, runtime, **options), batches(runtime, SIZES), []
+
+    def run(part):
+        torch.manual_seed(part)
+        overlap.forward_backward(model, lambda x: square(model, x), data[part : part + 2])
+
+    for sync in (True, False):
+        with contextlib.nullcontext() if sync or wrapper == "fsdp" else model.no_sync():
+            if wrapper == "fsdp":
+                model.set_requires_gradient_sync(sync)
+            run(0)
+        first = next(model.parameters()).grad
+        if wrapper == "fsdp":
+            assert (first is not None) == sync
+            model.set_requires_gradient_sync(True)
+        else:
+            assert (len(set(runtime.group.gather(float(first.sum()), "test"))) == 1) == sync
+        run(2)
+        results.append(gradients(model))
+        model.zero_grad()
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_the_users_own_accumulation_holds(pools, wrapper):
+    pools(4, "cpu").run(users_settings, wrapper)
+
+
+def test_the_order_of_exchanges(device):
+    runtime, order = shared_runtime(device=device, mirror=2), []
+    model, letters = make(runtime, layers=2), dict(zip(Stage, "PDCdc", strict=True))
+    first = model[1].moe.experts._overlap.number
+
+    def note(tag):
+        order.append(f"{letters[tag.stage]}{tag.layer - first}")
+
+    with mock.patch.object(runtime.transport.health, "begin", note):
+        overlap.forward_backward(model, lambda x: square(model, x), batches(runtime, (4, 4)))
+    alone, paired = "P0 D0 C0 P1 D1 C1", "d1 P0 c1 D0 C0 d0 P1 c0 D1 C1"
+    assert " ".join(order) == f"{alone} {paired} d1 c1 d0 c0"
+
+
+def test_each_side_has_the_callers_settings(device):
+    runtime = shared_runtime(device=device, mirror=2)
+    model, results = make(runtime, reentrant=False), []
+    side = torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext()
+
+    def note(*_):
+        stream = torch.cuda.current_stream() if device == "cuda" else None
+        seen.append((torch.is_autocast_enabled(device), torch.is_grad_enabled(), stream))
+
+    model[2].register_forward_hook(note)
+    model[2].register_full_backward_hook(note)
+    data = batches(runtime, SIZES[:3])
+    runtime.check()
+    for run in (plain_loop, overlap.forward_backward):
+        seen = []
+        torch.manual_seed(0)
+        with side, torch.autocast(device, torch.bfloat16), FlopCounterMode(display=False) as flops:
+            losses = run(model, lambda x: square(model, x), data)
+            results.append(
+                (sorted(seen, key=str), flops.get_total_flops(), list(map(float, losses)))
+            )
+    assert results[0] == results[1] and len(seen) == 6
+
+
+@pytest.mark.gpu
+def test_dense_layers_can_be_confined():
+    like_the_loop({"device": "cuda", "mirror": 2, "confine_dense": True}, SIZES[:3])
+
+
+class PeakBytes(TorchDispatchMode):
+    """Of the storage that operations in this mode have made."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        given = {
+            t.untyped_storage()._cdata for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)
+        }
+        self.live = {ref: size for ref, size in self.live.items() if not ref.expired()}
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            if (storage := tensor.untyped_storage())._cdata not in given:
+                self.live[StorageWeakRef(storage)] = storage.nbytes()
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize("layers", [1, 4])
+def test_no_more_than_two_microbatches_are_alive(layers):
+    runtime = shared_runtime(device="cpu", mirror=2, transport="peer")
+    model, data, peaks = make(runtime, layers=layers), batches(runtime, (2000,) * 4), []
+    gc.disable()
+    try:
+        for run in (plain_loop, overlap.forward_backward):
+            with PeakBytes() as memory:
+                run(model, lambda x: square(model, x), data)
+            peaks.append(memory.peak)
+    finally:
+        gc.enable()
+    assert peaks[0] < peaks[1] <= 2 * 1.1 * peaks[0]
+
+
+def with_a_fault(model, where, at=2):
+    """Makes the middle block raise in the forward or the backward of a micro-batch."""
+    calls = iter(range(99))
+
+    def hook(*_):
+        if next(calls) == at:
+            raise KeyError("label")
+
+    register = {"forward": "register_forward_hook", "backward": "register_full_backward_hook"}
+    return getattr(model[2], register[where])(hook)
+
+
+def one_rank_raises(settings, where):
+    threads = set(threading.enumerate())
+    with overlap.Runtime(**settings, timeout=120) as runtime:
+        model = make(runtime)
+        expected = pytest.raises(ExchangeError, match=r"rank 1 raised KeyError\('label'\) in forw")
+        if runtime.rank == 1:
+            with_a_fault(model, where)
+            expected = pytest.raises(KeyError, match="label")
+        with expected:
+            overlap.forward_backward(model, lambda x: square(model, x), batches(runtime, SIZES))
+        assert "overlap-backward" not in {thread.name for thread in threading.enumerate()}
+        dist.all_reduce(torch.zeros(1))
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+        assert not thread.is_alive(), thread.name
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_an_exception_on_one_rank_ends_all(on_ranks, where):
+    on_ranks(2, one_rank_raises, where)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_one_process_is_left_as_the_plain_loop_leaves_it(device, where):
+    runtime = shared_runtime(device=device, mirror=2)
+    model, results = make(runtime), []
+    for run in (plain_loop, overlap.forward_backward):
+        fault = with_a_fault(model, where)
+        torch.manual_seed(0)
+        with pytest.raises(KeyError):
+            run(model, lambda x: square(model, x), batches(runtime, SIZES))
+        fault.remove()
+        results.append(copy.deepcopy(gradients(model)))
+        model.zero_grad()
+    torch.testing.assert_close(*results)
+    like_the_loop({"device": device, "mirror": 2}, SIZES[:2])
+
+
+def test_wrong_arguments_are_named():
+    runtime = shared_runtime(device="cpu", mirror=2)
+    model, data = make(runtime), batches(runtime, (3, 3))
+    assert overlap.forward_backward(model, model, []) == []
+    with pytest.raises(InputError, match=r"one number, not \[3, 16\]"):
+        overlap.forward_backward(model, model, data)
+    with pytest.raises(InputError, match="Module, not function"):
+        overlap.forward_backward(square, model, data)
