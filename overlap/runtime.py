@@ -1,5 +1,6 @@
 """The object that owns the groups, the partition and the buffers."""
 
+import atexit
 import os
 import weakref
 from collections.abc import Iterator
@@ -53,6 +54,7 @@ class Runtime:
         world.join(device, config.timeout)
         with driver.context(device), ExitStack() as cleanup:
             self._connect(mesh, cleanup)
+            cleanup.callback(self.group.health.close)  # early, so that nobody waits for us
             cleanup.callback(self.partition.synchronize)
             self.engine = Engine(config, device, self.partition, self.transport)
             if self.mesh is not None and self.pp_size > 1:
@@ -61,6 +63,7 @@ class Runtime:
             self._close = weakref.finalize(
                 self.engine, _close, cleanup.pop_all(), device, os.getpid()
             )
+        atexit.register(self._close)  # to run before the process group is destroyed
         guard.watch(self.engine)
 
     def _connect(self, mesh: DeviceMesh | None, cleanup: ExitStack) -> None:
@@ -164,6 +167,7 @@ class Runtime:
         """Wait for the lanes and free the buffers. Safe to repeat, and to call alone."""
         self.engine.closed = True
         self._close()
+        atexit.unregister(self._close)
 
     def __enter__(self) -> Self:
         return self

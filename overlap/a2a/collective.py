@@ -64,6 +64,10 @@ class CollectiveTransport(Hop):
     def share(self, mine: Tensor, request: Request) -> Counts:
         tag, stream, start = request.tag, request.stream, time.monotonic()
         ready = stream.record()
+        if request.meanwhile is not None and request.lanes is not None:
+            # NCCL would hold the caller's stream back behind the other micro-batch's rows.
+            stream = request.lanes.outer_hop.comm
+            stream.wait(ready)
         self._announce(tag, stream)
         with self.network.communicating(tag, stream):
             everyone = self.network.gather(self._to_device(mine)).to("cpu", non_blocking=True)

@@ -99,6 +99,20 @@ class Health:
         if self.failure is None:
             self.fail(self._explain(exchange, awaited, cause))
 
+    def look_for_leavers(self, exchange: object) -> None:
+        """Fail at once if a peer has closed its runtime before the exchange."""
+        if (board := self._board) is None:
+            return
+        entries = board.entries() or []
+        number = next((n for n, begun in self._begun.copy() if begun == exchange), 0)
+        left = [
+            r
+            for r in self.peers
+            if entries and (e := entries[r]) and e.closed and e.progress < number
+        ]
+        if left:
+            self.blame(exchange, left)
+
     def _explain(self, exchange: object, awaited: Sequence[int], cause: str) -> str:
         late = f"within the timeout of {self.timeout:g} s"
         board = self._board

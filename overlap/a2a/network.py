@@ -4,6 +4,7 @@ gloo blocks the host and keeps the deadline itself. NCCL only queues, so a threa
 get through the collectives, and aborts them when one takes too long.
 """
 
+import itertools
 import os
 import threading
 import time
@@ -15,19 +16,33 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from overlap.a2a.control import behind
 from overlap.a2a.group import Group, destroy
 from overlap.a2a.rows import Rows
 from overlap.cuda import Stream, driver
 from overlap.errors import DeviceError, ExchangeError
-from overlap.sm_partition import NCCL_MOST_BLOCKS
+from overlap.rendezvous import START_UP_SECONDS
+from overlap.sm_partition import nccl_blocks
 
 #: NCCL puts these before the number of blocks that a communicator was made with.
-NCCL_OVERRIDES = ("NCCL_MIN_CTAS", "NCCL_MAX_CTAS", "NCCL_MIN_NCHANNELS", "NCCL_CGA_CLUSTER_SIZE")
-_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+NCCL_OVERRIDES = (
+    "NCCL_MIN_CTAS",
+    "NCCL_MAX_CTAS",
+    "NCCL_MIN_NCHANNELS",
+    "NCCL_MIN_P2P_NCHANNELS",
+    "NCCL_CGA_CLUSTER_SIZE",
+)
+#: PyTorch reads these when a group is made. They leave it without PyTorch's watchdog, which answers
+#: a fault by ending every rank's process. Our calls return no `Work`, so nothing blocks.
+_NO_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_BLOCKING_WAIT": "1"}
+#: A wait this long is worth asking whether a rank has left.
+_LONG_SECONDS = 2.0
+_MARKS, _WRAP = 4096, 2**32
 
 
 @dataclass
@@ -35,27 +50,43 @@ class _Queued:
     """Collectives that the GPU may not have got through."""
 
     exchange: object
-    started: torch.cuda.Event | None
+    number: int
+    seconds: float
     #: Runs on the host once they are done.
     then: Callable[[], None] | None
-    finished: torch.cuda.Event | None = None
     #: When the GPU was first seen to have reached them.
     since: float | None = None
+
+
+class _Marks:
+    """How far the GPU has come, in host memory: asking an event can block behind a stuck kernel."""
+
+    def __init__(self) -> None:
+        self._memory = torch.zeros(_MARKS, dtype=torch.int32, device="cpu", pin_memory=True)
+        self._words = self._memory.numpy().view(np.uint32)
+
+    def write(self, stream: Stream, number: int) -> None:
+        address = self._words[number % _MARKS :].ctypes.data
+        driver.call("cuStreamWriteValue32", stream.handle, address, number % _WRAP, 0)
+
+    def reached(self, number: int) -> bool:
+        return not behind(self._words[number % _MARKS :][:1], number % _WRAP)[0]
 
 
 def _new_nccl_group(group: Group, sms: int) -> dist.ProcessGroup:
     for name in filter(os.environ.get, NCCL_OVERRIDES):
         warnings.warn(f"{name} overrides NCCL's share of comm_sms. Unset it", stacklevel=2)
     options = dist.ProcessGroupNCCL.Options()
-    options.config.max_ctas = min(sms, NCCL_MOST_BLOCKS)
+    options.config.max_ctas = nccl_blocks(sms)
     options.config.cga_cluster_size = 0  # its default of 4 blocks may not fit a lane made of pairs
-    # PyTorch would answer a fault by ending the process. It reads this when a group is made.
-    before, os.environ[_ERROR_HANDLING] = os.environ.get(_ERROR_HANDLING), "0"
+    before = {name: os.environ[name] for name in _NO_WATCHDOG if name in os.environ}
+    os.environ.update(_NO_WATCHDOG)
     try:
-        return group.new_process_group("nccl", 2 * group.health.timeout + 60, options)
+        return group.new_process_group("nccl", group.health.timeout + START_UP_SECONDS, options)
     finally:
-        del os.environ[_ERROR_HANDLING]
-        os.environ.update({} if before is None else {_ERROR_HANDLING: before})
+        for name in _NO_WATCHDOG:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 class Network:
@@ -66,6 +97,9 @@ class Network:
         self._queued: deque[_Queued] = deque()
         self._looking, self._calling = threading.Lock(), threading.Lock()
         self._stop = threading.Event()
+        self._numbers = itertools.count(2, 2)  # a mark at the start, and the next at the end
+        self._marks = _Marks() if device.type == "cuda" else None
+        self._seconds = group.health.timeout + START_UP_SECONDS  # while NCCL connects
         self._nccl = _new_nccl_group(group, sms) if device.type == "cuda" else None
         self._thread = threading.Thread(target=self._watch, name="overlap-network", daemon=True)
         if self._nccl is not None:
@@ -75,6 +109,7 @@ class Network:
         except BaseException:
             self.close()
             raise
+        self._seconds = group.health.timeout
 
     def _verify(self) -> None:
         """Pass a payload between every pair. That also makes NCCL's connections, which blocks."""
@@ -94,12 +129,15 @@ class Network:
         self, exchange: object, stream: Stream, then: Callable[[], None] | None = None
     ) -> Iterator[None]:
         """Surrounds the calls of `gather` and `swap`. `then` may raise an `ExchangeError`."""
-        queued = _Queued(exchange, stream.record(), then)
+        queued = _Queued(exchange, next(self._numbers), self._seconds, then)
         with self._group.waiting(exchange), self._calling, stream.use():
             self._health.raise_if_failed()
+            if self._marks is not None:
+                self._marks.write(stream, queued.number)
             self._queued.append(queued)
             yield
-            queued.finished = stream.record()
+            if self._marks is not None:
+                self._marks.write(stream, queued.number + 1)
         self.look()
         self._health.raise_if_failed()
 
@@ -128,12 +166,13 @@ class Network:
         work.wait()
 
     def look(self) -> None:
-        """Finish with what is done, and fail if the oldest of the rest is overdue."""
+        """Finish with what is done."""
         with self._looking:
             while self._queued and self._health.failure is None:
                 oldest = self._queued[0]
-                if self._nccl is not None and not (oldest.finished and oldest.finished.query()):
-                    self._keep_deadline(oldest)
+                if self._marks is not None and not self._marks.reached(oldest.number + 1):
+                    if oldest.since is None and self._marks.reached(oldest.number):
+                        oldest.since = time.monotonic()
                     return
                 self._queued.popleft()
                 try:
@@ -142,18 +181,23 @@ class Network:
                 except ExchangeError as error:
                     self._health.fail(str(error))
 
-    def _keep_deadline(self, queued: _Queued) -> None:
+    def _keep_deadline(self) -> None:
         """The clock starts with this rank's GPU, so earlier work never counts against others."""
-        if queued.since is None:
-            queued.since = time.monotonic() if queued.started and queued.started.query() else None
-        elif time.monotonic() - queued.since > self._health.timeout:
-            self._health.blame(queued.exchange, self._group.others)
+        with self._looking:
+            oldest = self._queued[0] if self._queued else None
+        if oldest is None or oldest.since is None:
+            return
+        if (waited := time.monotonic() - oldest.since) > oldest.seconds:
+            self._health.blame(oldest.exchange, self._group.others)
+        elif waited > _LONG_SECONDS:
+            self._health.look_for_leavers(oldest.exchange)
 
     def _watch(self) -> None:
         assert self._nccl is not None
         with driver.context(self._device):
             while self._health.failure is None and not self._stop.wait(self._health.period):
                 self.look()
+                self._keep_deadline()
             if self._health.failure is not None:
                 # An aborted kernel may send anything, so the others get time to hear of it first.
                 time.sleep(2 * self._health.period)
@@ -164,8 +208,15 @@ class Network:
                     self._calling.release()
 
     def close(self) -> None:
-        """Free the communicator. Needs no other rank to take part."""
+        """Free the communicator. NCCL may wait for the node's other ranks, but we do not."""
         self._stop.set()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
-        destroy(self._nccl)
+        if self._nccl is None:
+            return
+        freeing = threading.Thread(target=destroy, args=(self._nccl,), daemon=True)
+        try:
+            freeing.start()
+        except RuntimeError:  # Python is exiting, and the world is destroyed next
+            return
+        freeing.join(5 * _LONG_SECONDS)

@@ -108,6 +108,8 @@ class _Dispatch(Dispatch):
             self._unread_report = torch.empty((1, width), dtype=torch.int64, device=hops.device)
         self._inner = hops.inner.dispatch(plan.inner, lanes, relayed, tag)
         self.rows = self._inner.rows
+        if self.rows.ids is not None:
+            self.rows.ids.fill_(-1)  # after a failure, fewer rows come than were planned
 
     def send(self, chunk: int) -> None:
         self._outer.move(chunk)

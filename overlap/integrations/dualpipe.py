@@ -1,7 +1,7 @@
 """DualPipeV: PyTorch's schedule and stages, with its forward-and-backward steps really paired."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -72,7 +72,7 @@ def dualpipev(
         pair=lambda backward, forward: pairing.run(backward, forward, failed),
         before_backward=_average_replicas_once,
         around_step=stepping,
-        around_trial=partial(_uncounted, modules),
+        around_trial=partial(_trial, modules),
     ).install()
     return schedule
 
@@ -83,9 +83,13 @@ def _average_replicas_once(module: nn.Module, last: bool) -> None:
 
 
 @contextmanager
-def _uncounted(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """The pass in which the stages learn their shapes is no part of the routers' load."""
+def _trial(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """The pass in which the stages learn their shapes must not arm DDP, nor count as load."""
     loads = {m: m.load for root in modules for m in root.modules() if isinstance(m, Router)}
-    yield
+    with ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, Replicated):
+                stack.enter_context(module.no_sync())
+        yield
     for router, load in loads.items():
         router.load = load

@@ -9,9 +9,14 @@ import torch
 
 from overlap.cuda import Stream
 
-NCCL_MOST_BLOCKS = 32
+_NCCL_MOST_BLOCKS = 32
 #: Two for NCCL, one to send and one to receive.
 LEAST_SMS_FOR_TWO_HOPS = 4
+
+
+def nccl_blocks(sms: int) -> int:
+    """The most that fit. NCCL rounds an all-to-all's blocks up to a power of two."""
+    return 1 << (min(sms, _NCCL_MOST_BLOCKS).bit_length() - 1)
 
 
 class Lane(Enum):
@@ -25,9 +30,9 @@ class Lane(Enum):
 class Lanes:
     """The compute lane has one stream and the comm lane two, or three across nodes.
 
-    `network`, if it is there, has half of the comm lane for the hop between nodes. The rest moves
-    rows inside the node. Where both directions of that link run at once, `send` and `receive` each
-    fill half of it. Otherwise one kernel at a time fills it all, on `comm`: `send`'s queue.
+    `network`, if it is there, has up to half of the comm lane for the hop between nodes. The rest
+    moves rows inside the node. Where both directions of that link run at once, `send` and `receive`
+    each fill half of it. Otherwise one kernel at a time fills it all, on `comm`: `send`'s queue.
     """
 
     compute: Stream
@@ -42,7 +47,7 @@ class Lanes:
     ) -> Self:
         """Make the lanes from a compute stream and some streams over all the comm SMs."""
         if network is not None:
-            network = replace(network, sms=min(network.sms // 2, NCCL_MOST_BLOCKS))
+            network = replace(network, sms=nccl_blocks(network.sms // 2))
             first = replace(first, sms=first.sms - network.sms)
         half = first.sms // 2
         send, receive = replace(first, sms=first.sms - half), replace(second, sms=half)

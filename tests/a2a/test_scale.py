@@ -1,5 +1,6 @@
 """Plans and buffers of jobs that are too large to start, and the figures in docs/cluster.md."""
 
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import overlap
 from overlap import config_file
 from overlap.a2a import Format, Seat, Topology
 from overlap.a2a.ops import OPEN, Twins
@@ -98,9 +100,9 @@ def test_the_topology_of_256_ranks_in_expert_groups_of_64():
     assert topology.rails[9] == list(range(65, 128, 8))
 
 
-def buffer_bytes(row, received, relayed, leaving):
+def buffer_bytes(row, received, relayed, leaving, passes):
     """The formula in docs/cluster.md."""
-    return 2 * box_bytes(row, received) + 2 * (relayed + leaving) * row.bytes
+    return 2 * box_bytes(row, received) + passes * (relayed + leaving) * row.bytes
 
 
 def most_leaving(plan, node):
@@ -125,13 +127,38 @@ def allocations():
     plan, row = dispatch.call_args.args[0], Format(case.dtype, 128, 3, ids=True, weights=True)
     temporary = sum(made) - plan.rows * row.bytes - 3000 * 128 * case.dtype.itemsize
     leaving = most_leaving(plan.outer, runtime.rank // 2)
-    formula = buffer_bytes(row, plan.most_rows, plan.outer.rows, leaving)
+    formula = buffer_bytes(row, plan.most_rows, plan.outer.rows, leaving, passes=2)
     boxes = sum(len(box.blocks[0]) for box in hops.inner._memory.values())
     assert 0.98 * formula < temporary + boxes <= formula
 
 
 def test_the_formula_gives_what_is_allocated(pools):
     pools(4, "cpu").run(allocations)
+
+
+def open_passes():
+    """The most passes of the outer hop whose scratch is alive at once."""
+    runtime = shared_runtime(device="cpu", transport="peer", ranks_per_node=2)
+    model = torch.nn.Sequential(*(build(Case(), runtime) for _ in range(3)))
+    alive, counts, outer = weakref.WeakSet(), [], runtime.transport.outer
+
+    def watched(begin):
+        def spy(*arguments):
+            alive.add(made := begin(*arguments))
+            counts.append(len(alive))
+            return made
+
+        return spy
+
+    with mock.patch.multiple(
+        outer, dispatch=watched(outer.dispatch), combine=watched(outer.combine)
+    ):
+        overlap.forward_backward(model, lambda x: model(x).sum(), torch.randn(3, 8, 64))
+    return max(counts)
+
+
+def test_paired_microbatches_hold_three_passes(pools):
+    assert pools(4, "cpu").run(open_passes) == [3] * 4
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +184,7 @@ def test_deepseek_v3s_buffers_at_twice_the_mean_load(deepseek):
     _, plans, page = deepseek
     received, relayed = (np.mean([p.rows for p in hop]) for hop in (plans.inner, plans.outer))
     row = Format(torch.bfloat16, 7168, TOP_K, ids=True, weights=True)
-    # In one chunk, and with all four of every token's nodes remote.
-    size = buffer_bytes(row, int(2 * received), int(2 * relayed), 4 * 4096) / 2**30
+    leaving = 4 * 4096 // CHUNKS  # all four of every token's nodes are remote
+    size = buffer_bytes(row, int(2 * received), int(2 * relayed), leaving, passes=3) / 2**30
     assert size < 4
     assert f"{size:.1f} GiB" in page and f"about {round(received, -3):,.0f} rows" in page

@@ -41,6 +41,15 @@ def test_any_number_of_ranks_gives_the_same_curve(on_ranks, device, size):
     assert on_ranks(size, curve) == [pytest.approx(alone, rel=2e-3)] * size
 
 
+@pytest.mark.parametrize("schedule", ["paired", "chunked", "serial"])
+def test_microbatches_give_the_same_curve(pools, device, schedule):
+    """Three sequences in four micro-batches leave one empty."""
+    changes = {**SHORT, "train.steps": 3}
+    settings = {"device": device, "schedule": schedule}
+    cut = pools(2, device).run(curve, settings, changes | {"train.microbatches": 4})
+    assert cut == [pytest.approx(curve({"device": device}, changes), rel=2e-3)] * 2
+
+
 def test_more_ranks_than_sequences(pools):
     changes = {**SHORT, "train.global_batch": 1, "train.steps": 2}
     results = pools(2, "cpu").run(curve, {"device": "cpu"}, changes)
@@ -135,6 +144,10 @@ def test_train_resumes_on_another_number_of_ranks(overlap_command, pools, tmp_pa
         (["train.text=absent"], "train.text: cannot read absent"),
         (["train.text=bad.yaml"], "has 19 bytes, but train.seq_len 128 needs at least 129"),
         (["--nproc", "3"], "8 experts cannot be divided evenly among 3 ranks"),
+        (
+            ["--nproc=4", "runtime.pp_size=2"],
+            "model.layers: a pipeline of 2 ranks needs at least 4",
+        ),
         (["--nproc", "0"], "must be auto or at least 1"),
         (["--out", "bad.yaml"], "cannot write to bad.yaml"),
     ],
@@ -167,6 +180,16 @@ def test_bench_reports_every_variant_for_every_point(overlap_command):
     assert list(experts) == ["ours", "grouped_mm", "ceiling"]
     speed_up = points[0]["tables"][0]["summary"]["speed-up over serial"]
     assert speed_up == step["serial"] / step["overlapped"]
+
+
+def test_bench_times_whole_blocks_under_each_schedule(overlap_command):
+    small = ["model.hidden_size=64", "model.intermediate_size=32", "model.heads=2"]
+    small += ["train.seq_len=16", "train.microbatches=3", "bench.tokens=32", "bench.seconds=0"]
+    small += ["bench.rounds=1", "runtime.transport=host", "bench.skew=4", "--out=o"]
+    status, output, errors = overlap_command("bench", str(ROOT / "configs/blocks.yaml"), *small)
+    assert status == 0 and "speed-up over chunked" in output, errors
+    (table,) = json.loads(Path("o/bench.json").read_text())["points"][0]["tables"]
+    assert [row["name"] for row in table["rows"]][:4] == ["compute", "serial", "chunked", "paired"]
 
 
 def test_bench_compares_a_transformers_model(overlap_command):

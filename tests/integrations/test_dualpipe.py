@@ -47,7 +47,7 @@ def pipelined(settings, wrapper):
     mine = [WRAPPERS[wrapper](stages[number], runtime) for number in numbers]
     schedule = overlap.dualpipev(mine, runtime, MICROBATCHES, nn.functional.mse_loss)
     x, target = data(runtime)
-    exchanges, begin = [], runtime.transport.health.begin
+    begin = runtime.transport.health.begin
     for step in range(2):
         losses = []
         with (

@@ -121,7 +121,7 @@ def growing_on_one_node(settings):
     for block in model[1:]:
         block.moe.router.bias[:2] = 9  # all go to the first node
     with runtime:
-        overlap.forward_backward(model, lambda x: model(x).mean(), batches(runtime, (3, 9000, 3)))
+        overlap.forward_backward(model, lambda x: model(x).mean(), batches(runtime, (3, 4000, 3)))
         runtime.check()
     assert all(grad.isfinite().all() for grad in gradients(model).values())
 
@@ -196,19 +196,25 @@ def test_dispatch_and_combine_of_the_users_own(on_ranks):
     on_ranks(2, own_experts)
 
 
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names += [function.name()] * (function.namespace == "c10d")
+        return function(*args, **kwargs or {})
+
+
 def reductions(settings, wrapper, **options):
     """How many collectives of each kind a step makes, by its number of micro-batches."""
     runtime = shared_runtime(**settings)
-    model, counts = WRAPPERS[wrapper](make(runtime), runtime), []
+    model, counts = WRAPPERS[wrapper](make(runtime, layers=2), runtime), []
     for count in (1, 1, 1, 4):  # DDP arranges its buckets in the first two
-        with torch.profiler.profile(
-            activities=[torch.profiler.ProfilerActivity.CPU],
-            experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True),
-        ) as profile:
+        with Collectives() as seen:
             microbatches = batches(runtime, SIZES[:count])
             overlap.forward_backward(model, lambda x: square(model, x), microbatches, **options)
-        names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
-        counts.append([sum(kind in name for name in names) for kind in ("reduce", "gather_base")])
+        counts.append([sum(kind in name for name in seen.names) for kind in ("reduce", "gather")])
     sharded = all(isinstance(parameter, DTensor) for parameter in model.parameters())
     assert sharded == (wrapper == "fsdp")
     return counts[2:]

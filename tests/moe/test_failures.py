@@ -147,6 +147,26 @@ def test_a_rank_that_has_left_is_named(every_way):
     every_way(leaves_early)
 
 
+def leaver_is_found():
+    with overlap.Runtime(device="cpu") as runtime:
+        health = runtime.group.health
+        health.begin("the exchange that both made")
+        meet()
+        if runtime.rank == 1:
+            runtime.close()
+        meet()
+        health.look_for_leavers("the exchange that both made")
+        assert health.failure is None
+        if runtime.rank == 0:
+            health.begin("the next")
+            health.look_for_leavers("the next")
+            assert health.failure == "rank 1 closed its runtime before the next"
+
+
+def test_a_wait_in_nccl_can_ask_who_has_left(pools):
+    pools(2, "cpu").run(leaver_is_found)
+
+
 def disagree():
     with pytest.raises(ConfigError, match="disagree on chunks: 2 on rank 0, 3 on rank 1"):
         overlap.Runtime(device="cpu", chunks=2 + dist.get_rank())

@@ -2,7 +2,9 @@ import pytest
 import torch
 
 import overlap
+from overlap.cuda import Stream
 from overlap.errors import ConfigError
+from overlap.sm_partition import Lanes
 from overlap.sm_partition.partition import granted_sms
 from tests.cases import Case, assert_matches, build, forward
 
@@ -72,3 +74,10 @@ def test_one_hardware_queue_gets_a_warning(monkeypatch):
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     with pytest.warns(UserWarning, match="CUDA_DEVICE_MAX_CONNECTIONS"):
         overlap.Runtime().close()
+
+
+@pytest.mark.parametrize(("budget", "nccl"), [(4, 2), (6, 2), (20, 8), (132, 32)])
+def test_two_hops_share_the_comm_lane(budget, nccl):
+    lanes = Lanes.of(*[Stream(torch.device("cpu"), sms=budget)] * 4)
+    assert lanes.network.sms == nccl
+    assert lanes.send.sms + lanes.receive.sms == lanes.comm.sms == budget - nccl

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -93,7 +94,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         grad = workload.grad.view(shape)
         return {name: partial(_step, model, batches, grad) for name, model in models.items()}
 
-    changes = {
+    changes: dict[str, dict[str, Any]] = {
         "chunked": {"schedule": "chunked"},
         "paired": {"schedule": "paired", "confine_dense": False},
     }
@@ -110,7 +111,8 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
 
         dense_step = steps_of({"": _Blocks(dense, None, workload)})[""]
         rest = Compute(workload), count * len(dense), Stream.current(device)
-        variants = {"compute": partial(_without_transfers, dense_step, *rest), **steps}
+        variants: dict[str, Variant] = {"compute": partial(_without_transfers, dense_step, *rest)}
+        variants |= steps
         times = fastest_of_each_kind(interleave(variants, config.bench, runtime))
         tokens = count * config.bench.tokens
         rows = [Row(name, ms, {"tokens/s": ms.per_second(tokens)}) for name, ms in times.items()]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from overlap.a2a.shared import HOST_BYTES_IN_FLIGHT
 from overlap.config import Config
@@ -25,10 +26,8 @@ def _paces(runtime: Runtime) -> list[int | None]:
 def serial_runtimes(runtime: Runtime, stack: ExitStack) -> dict[str, Runtime]:
     """One for each pace. Their names start with `serial`."""
     settings = {**runtime.config.model_dump(), "schedule": "serial"}
-    return {
-        f"serial {pace}": stack.enter_context(Runtime(**settings | {"bytes_in_flight": pace}))
-        for pace in _paces(runtime)
-    }
+    paced: list[dict[str, Any]] = [settings | {"bytes_in_flight": p} for p in _paces(runtime)]
+    return {f"serial {n}": stack.enter_context(Runtime(**one)) for n, one in enumerate(paced)}
 
 
 def fastest_of_each_kind(measured: dict[str, Timing]) -> dict[str, Timing]:

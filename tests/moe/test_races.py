@@ -1,0 +1,53 @@
+"""Every schedule on every transport, under the race detector."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+import overlap
+from overlap.schedulers import executor
+from overlap.sm_partition import Lanes
+from tests.integrations.test_microbatches import batches, make
+from tests.races import Detector
+from tests.ranks import shared_runtime
+
+
+def races(settings, reentrant=None, fault=None):
+    """Three micro-batches have a pass of each kind alone, and pairs. Then a dispatch by itself."""
+    runtime = shared_runtime(**settings, device="cpu", chunks=2)
+    model, detector = make(runtime, reentrant, layers=2), Detector()
+    data = batches(runtime, (6, 5, 7))
+    with detector.watching(runtime), fault or nullcontext():
+        overlap.forward_backward(model, lambda x: model(x).square().mean(), data)
+        x = data[0].requires_grad_()
+        got = runtime.dispatch(x, torch.tensor([[0, 3]] * len(x)), x[:, :2], num_experts=4)
+        runtime.combine(got.x * 2, got).sum().backward()
+    return sorted(set(detector.races))
+
+
+@pytest.mark.parametrize("transport", ["peer", "host"])
+@pytest.mark.parametrize(
+    ("schedule", "reentrant"), [("paired", None), ("paired", False), ("serial", None)]
+)
+def test_a_mirror(transport, schedule, reentrant):
+    assert races({"mirror": 2, "transport": transport, "schedule": schedule}, reentrant) == []
+
+
+def test_a_collective(pools):
+    assert pools(2, "cpu").run(races, {"transport": "collective"}) == [[]] * 2
+
+
+@pytest.mark.parametrize("transport", ["peer", "host", "collective"])
+def test_two_hops(pools, transport):
+    assert pools(4, "cpu").run(races, {"transport": transport, "ranks_per_node": 2}) == [[]] * 4
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "symptom"),
+    [(Lanes, "follow_caller", "send against caller"), (executor, "_join", "freed while")],
+)
+def test_the_detector_sees_a_missing_wait(owner, name, symptom):
+    found = races({"mirror": 2}, fault=mock.patch.object(owner, name))
+    assert any(symptom in race for race in found)

@@ -1,0 +1,184 @@
+"""Finds, on a CPU, what would be a race between streams on a GPU.
+
+Work still runs when it is issued. But the lanes get stand-in queues with vector clocks, and every
+operation notes which bytes it touches on which queue. Two accesses to a byte, one of them a write,
+must be ordered by events, flags or the host. So must every access to a block before the block is
+freed, since the allocator may hand it out again at once to the stream that it came from.
+"""
+
+import threading
+import traceback
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from overlap.a2a import control
+from overlap.a2a.ops import twins
+from overlap.cuda import Stream
+from overlap.sm_partition import Lanes
+
+NAMES = ("caller", "compute", "send", "receive", "network")
+CPU, aten = torch.device("cpu"), torch.ops.aten
+READ, WRITE = 0, 1
+
+
+@dataclass
+class Event:
+    detector: "Detector"
+    clock: np.ndarray
+
+    def synchronize(self):
+        self.detector.merge(self.detector.host, self.clock)
+
+
+class Queue:
+    def __init__(self, detector, number):
+        self.detector, self.number, self.clock = detector, number, np.zeros(len(NAMES), np.int32)
+
+    def record_event(self):
+        return Event(self.detector, np.maximum(self.clock, self.detector.host))
+
+    def wait_event(self, event):
+        self.detector.merge(self.clock, event.clock)
+
+    def synchronize(self):
+        self.record_event().synchronize()
+
+
+@dataclass
+class Block:
+    ref: StorageWeakRef
+    #: The queue that allocated it, if that was seen.
+    owner: Queue | None
+    #: When each queue last read and wrote each four bytes.
+    times: np.ndarray
+    origin: str
+
+
+def where():
+    frames = [
+        f
+        for f in traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
+        if "/overlap/" in f.filename
+    ]
+    return " < ".join(f"{f.filename.rpartition('/')[2]}:{f.lineno}" for f in frames[:4])
+
+
+class Detector(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.queues = [Queue(self, number) for number in range(len(NAMES))]
+        self.host, self.races = np.zeros(len(NAMES), np.int32), []
+        self._blocks, self._raised, self._local = {}, {}, threading.local()
+
+    @property
+    def current(self):
+        return getattr(self._local, "queue", self.queues[0])
+
+    def merge(self, clock, other):
+        self._look_for_frees()
+        np.maximum(clock, other, out=clock)
+
+    def _look_for_frees(self):
+        for key in [key for key, block in self._blocks.items() if block.ref.expired()]:
+            block = self._blocks.pop(key)
+            if block.owner and block.times.size:
+                late = block.times.max((0, 2)) > np.maximum(block.owner.clock, self.host)
+                if late.any():
+                    self.races.append(f"freed while {NAMES[late.argmax()]} uses it: {block.origin}")
+
+    def _block(self, tensor, owner=None):
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._blocks:
+            times = np.zeros((2, len(NAMES), -(-storage.nbytes() // 4)), np.int32)
+            self._blocks[storage._cdata] = Block(StorageWeakRef(storage), owner, times, where())
+        return self._blocks[storage._cdata]
+
+    def _touch(self, tensor, how, index=None):
+        if not torch.is_tensor(tensor) or isinstance(tensor, DTensor) or not tensor.numel():
+            return
+        queue, block = self.current, self._block(tensor)
+        every = torch.arange(tensor.untyped_storage().nbytes() // tensor.itemsize)
+        places = every.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        places = places if index is None else aten.index.Tensor(places, index)
+        words = places.flatten().numpy() * tensor.itemsize // 4
+        conflicting = block.times[WRITE - how :, :, words]
+        if (late := conflicting.max((0, 2), initial=0) > queue.clock).any():
+            self.races.append(f"{NAMES[queue.number]} against {NAMES[late.argmax()]}: {where()}")
+        block.times[how, queue.number, words] = queue.clock[queue.number]
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs, queue = kwargs or {}, self.current
+        result = function(*args, **kwargs)
+        self.merge(queue.clock, self.host)
+        if function.is_view or function is aten._unsafe_view.default:
+            return result
+        queue.clock[queue.number] += 1
+        fills = "empty" not in function.name()
+        for leaf in tree_leaves(result):
+            if type(leaf) is torch.Tensor and not any(
+                leaf is a for a in tree_leaves((args, kwargs))
+            ):
+                self._block(leaf, queue)
+                self._touch(leaf if fills else None, WRITE)
+        if not fills or "_like" in function.name() or "::new_" in function.name():
+            return result
+        given = {
+            **dict(zip((a.name for a in function._schema.arguments), args, strict=False)),
+            **kwargs,
+        }
+        for at, argument in enumerate(function._schema.arguments):
+            writes = argument.is_write or (function.namespace == "c10d" and at == 0)
+            indexed = at == 0 and function in (aten.index.Tensor, aten.index_put_.default)
+            for leaf in tree_leaves(given.get(argument.name)):
+                self._touch(leaf, WRITE if writes else READ, args[1] if indexed else None)
+        return result
+
+    @contextmanager
+    def _use(self, stream):
+        before, self._local.queue = self.current, stream.queue or self.current
+        self._local.last = self.current
+        try:
+            yield
+        finally:
+            self._local.queue = before
+
+    @contextmanager
+    def watching(self, runtime):
+        """Give the runtime's lanes our queues. Only this rank's own flags order anything."""
+        streams = [Stream(CPU, queue, 8) for queue in self.queues[1:]]
+        lanes = Lanes.of(*streams[: 4 if "two-hop" in runtime.transport.name else 3])
+        poll, leave = control.Control.poll, twins._leave
+
+        def raise_flag(gate):
+            if gate.raised is not None:
+                self._raised[gate.raised.ctypes.data, gate.round] = self._local.last.record_event()
+            leave(gate)
+
+        def await_flag(flags, clock, flag, value):
+            poll(flags, flag, value)
+            if event := self._raised.get((flags.flags[flag, flags.rank :].ctypes.data, value)):
+                self.merge(clock, event.clock)
+
+        changes = [
+            (Stream, "current", lambda device: Stream(CPU, self.current, 8)),
+            (Stream, "use", lambda stream: self._use(stream)),
+            (twins, "_leave", raise_flag),
+            (control.Control, "wait", lambda c, on, *what: await_flag(c, on.queue.clock, *what)),
+            (control.Control, "poll", lambda c, *what: await_flag(c, self.host, *what)),
+            (runtime.partition, "lanes", lanes),
+            (runtime.partition, "whole", lanes),
+        ]
+        with ExitStack() as stack:
+            for change in changes:
+                stack.enter_context(mock.patch.object(*change))
+            stack.enter_context(self)
+            yield
+        self._look_for_frees()
