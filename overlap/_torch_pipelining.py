@@ -97,7 +97,7 @@ class Actions:
         self.before_backward(stage.submod, last)
         loss = schedule._maybe_get_loss(stage, batch)
         stage.backward_one_chunk(batch, loss=loss, full_backward=True, last_backward=last)
-        if preceding := self._here(stage.stage_index - 1):
+        if stage.has_backward and (preceding := self._here(stage.stage_index - 1)):
             preceding.set_local_bwd_input(stage.get_local_bwd_output(batch), batch)
 
 

@@ -5,14 +5,17 @@ Those of the pipelining package are in `_torch_pipelining`.
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed import fsdp
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, checkpoint
+
+#: The name of an attribute, with the objects that have it.
+Attributes = Sequence[tuple[str, Sequence[Any]]]
 
 
 @functools.cache
@@ -93,6 +96,19 @@ def python_modes() -> AbstractContextManager[None]:
     return pushed()
 
 
+def mode_flags() -> Attributes:
+    """Whether a dispatch mode is on. These are global, though the modes are each thread's own."""
+    flags = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+    return [(name, [_python_dispatch]) for name in flags]
+
+
+def unseen_by_selective_checkpointing() -> AbstractContextManager[Any]:
+    """It expects a recomputation to repeat each operation, but ours depend on the schedule."""
+    top = _python_dispatch._get_current_dispatch_mode()
+    caches = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
+    return _python_dispatch._pop_mode_temporarily() if isinstance(top, caches) else nullcontext()
+
+
 def reduce_next_backward(ddp: nn.parallel.DistributedDataParallel, loss: torch.Tensor) -> None:
     """What DDP does at the end of a forward pass outside `no_sync`, and PyTorch's pipelines too."""
     ddp.require_forward_param_sync = True
@@ -115,27 +131,28 @@ class Fsdp:
             if group is not None
         ]
 
-    def progress(self) -> list[tuple[object, str]]:
-        """The attributes that tell a forward pass from a backward, of which it expects one."""
-        return [
-            *((owner, "_training_state") for owner in (*self._states, *self._groups)),
-            *((context, "iter_forward_root") for context in self._contexts),
-        ]
+    def progress(self) -> Attributes:
+        """What tells a forward pass from a backward, of which it expects one at a time."""
+        passes = [*self._states, *self._groups]
+        return [("_training_state", passes), ("iter_forward_root", self._contexts)]
 
-    @contextmanager
-    def accumulating(self, keep_weights: bool, reduce: bool) -> Iterator[None]:
-        """For every backward but the last. `keep_weights` stops all resharding."""
-        changes: list[tuple[Any, str, Any]] = [
-            (context, "is_last_backward", False) for context in self._contexts
-        ]
-        for group in self._groups:
-            changes += [(group, "reshard", lambda: None)] * keep_weights
-            changes += [(group, "reduce_grads", False)] * (not reduce)
-        with ExitStack() as undo:
-            for owner, name, value in changes:
-                if name in vars(owner):
-                    undo.callback(setattr, owner, name, getattr(owner, name))
-                else:
-                    undo.callback(delattr, owner, name)
-                setattr(owner, name, value)
-            yield
+    def accumulating(self, reduce: bool) -> AbstractContextManager[None]:
+        """For every backward but the last."""
+        unreduced = [(group, "reduce_grads", False) for group in self._groups if not reduce]
+        return _changed([*((one, "is_last_backward", False) for one in self._contexts), *unreduced])
+
+    def keeping_weights(self) -> AbstractContextManager[None]:
+        """Stops all resharding."""
+        return _changed([(group, "reshard", lambda: None) for group in self._groups])
+
+
+@contextmanager
+def _changed(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for owner, name, value in changes:
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, value)
+        yield

@@ -57,6 +57,7 @@ class Runtime:
             cleanup.callback(self.group.health.close)  # early, so that nobody waits for us
             cleanup.callback(self.partition.synchronize)
             self.engine = Engine(config, device, self.partition, self.transport)
+            cleanup.callback(self.engine.turns.close)
             if self.mesh is not None and self.pp_size > 1:
                 self.engine.pipeline = self.mesh["pp"]
                 self.data_parallel()  # now, while all ranks are at the same place

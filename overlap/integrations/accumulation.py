@@ -17,8 +17,8 @@ class Accumulation:
     The user's own `no_sync` and `set_requires_gradient_sync` hold for the last backward too.
     """
 
-    def __init__(self, model: nn.Module, *, keep_weights: bool, reduce_each: bool) -> None:
-        self._keep_weights, self._reduce_each = keep_weights, reduce_each
+    def __init__(self, model: nn.Module, *, reduce_each: bool) -> None:
+        self._reduce_each, self._keeps_weights = reduce_each, False
         wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel | Alone))
         self._syncing = [wrapper for wrapper in wrappers if wrapper.require_backward_grad_sync]
         if any(getattr(wrapper, "static_graph", False) for wrapper in self._syncing):
@@ -31,8 +31,14 @@ class Accumulation:
     def __enter__(self) -> Self:
         for wrapper in self._syncing:
             self._undo.enter_context(wrapper.no_sync())
-        self._undo.enter_context(self._fsdp.accumulating(self._keep_weights, self._reduce_each))
+        self._undo.enter_context(self._fsdp.accumulating(self._reduce_each))
         return self
+
+    def keep_weights(self) -> None:
+        """From now on two passes use them at once."""
+        if not self._keeps_weights:
+            self._keeps_weights = True
+            self._undo.enter_context(self._fsdp.keeping_weights())
 
     def before_last_backward(self, loss: Tensor) -> None:
         """DDP would decide this in the forward pass, when the backward before is still running."""

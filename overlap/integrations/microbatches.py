@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import length_hint
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -49,11 +50,14 @@ def forward_backward(
     def failed(error: BaseException) -> None:
         pairing.give_up(error, f" in forward_backward, after {len(losses)} forward pass(es)")
 
-    accumulation = Accumulation(model, keep_weights=pairing.enabled, reduce_each=reduce_each)
+    accumulation = Accumulation(model, reduce_each=reduce_each)
     loss = None
     try:
         with accumulation, pairing.dense_layers():
+            several = length_hint(microbatches) > 1
             for batch in microbatches:
+                if pairing.enabled and (several or loss is not None):
+                    accumulation.keep_weights()
                 if loss is None:
                     loss = forward(batch)
                 else:

@@ -3,12 +3,13 @@
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from overlap._torch_private import python_modes, sm_carveout
+from overlap._torch_private import Attributes, mode_flags, python_modes, sm_carveout
 from overlap.cuda import Stream
 from overlap.moe.engine import Engine
 from overlap.moe.sharding import Sharded
@@ -45,33 +46,46 @@ def _like_caller(function: Callable[[], object], device: torch.device) -> Callab
 class _Sides:
     """State of the whole process of which each side needs its own copy.
 
-    That is the random state, which recomputation rewinds, and any attributes that are named.
+    That is the random state, which recomputation rewinds, and some attributes. It is swapped six
+    times in a block, and a model has thousands of attributes, so only those that differ are set.
     """
 
-    def __init__(self, device: torch.device, attributes: Sequence[tuple[object, str]]) -> None:
+    def __init__(self, device: torch.device, attributes: Attributes) -> None:
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
         self._attributes = attributes
         self._states, self._values = self._read()
 
-    def _read(self) -> tuple[list[torch.Tensor], list[Any]]:
+    def _read(self) -> tuple[list[torch.Tensor], list[list[Any]]]:
         states = [generator.get_state() for generator in self._generators]
-        return states, [getattr(*attribute) for attribute in self._attributes]
+        return states, [list(map(attrgetter(name), owners)) for name, owners in self._attributes]
 
     def swap(self) -> None:
         states, values = self._states, self._values
         self._states, self._values = self._read()
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
-        for (owner, name), value in zip(self._attributes, values, strict=True):
-            setattr(owner, name, value)
+        for (name, owners), new, old in zip(self._attributes, values, self._values, strict=True):
+            for owner, value in zip(owners, new, strict=True) if new != old else ():
+                setattr(owner, name, value)
+
+
+def _switches(roots: Sequence[nn.Module]) -> Attributes:
+    """What a loss turns off and on around a pass of a teacher, or of a PEFT model's reference."""
+    modules = [module for root in roots for module in root.modules()]
+    names = ("training", "_disable_adapters", "_active_adapter")
+    return [
+        ("requires_grad", [p for module in modules for p in module.parameters(recurse=False)]),
+        *((name, [module for module in modules if name in vars(module)]) for name in names),
+    ]
 
 
 class Pairing:
     """Pairs the passes of some modules, if their runtimes ask for it and there is traffic."""
 
     def __init__(self, *modules: nn.Module) -> None:
+        self._modules = modules
         marks = [mark for root in modules for m in root.modules() if (mark := Sharded.of(m))]
         self.engines: list[Engine] = list(dict.fromkeys(mark.runtime.engine for mark in marks))
         self.enabled = (
@@ -91,7 +105,7 @@ class Pairing:
         backward: Callable[[], object],
         forward: Callable[[], T],
         failed: Callable[[BaseException], None],
-        per_side: Sequence[tuple[object, str]] = (),
+        per_side: Attributes = (),
     ) -> T:
         """Returns what `forward` does. Unless `enabled`, they run one after the other."""
         if not self.enabled:
@@ -100,17 +114,17 @@ class Pairing:
         device, turns = self.engines[0].device, self.engines[0].turns
         for engine in self.engines:
             engine.turns = turns
-        swap = _Sides(device, per_side).swap
+        swap = _Sides(device, [*per_side, *_switches(self._modules), *mode_flags()]).swap
         return turns.run(_like_caller(backward, device), forward, swap, failed)
 
     @contextmanager
     def dense_layers(self) -> Iterator[None]:
-        """With `confine_dense`, make the compute lane the current stream."""
+        """With `confine_dense`, make a stream on the compute SMs the current one."""
         engine = self.engines[0] if self.enabled else None
         if engine is None or not engine.config.confine_dense or engine.device.type != "cuda":
             yield
             return
-        caller, lane = Stream.current(engine.device), engine.lanes.compute
+        caller, lane = Stream.current(engine.device), engine.partition.dense
         lane.wait(caller.record())
         try:
             with lane.use(), sm_carveout(caller.sms - lane.sms):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from overlap import experts
+from overlap._torch_private import unseen_by_selective_checkpointing
 from overlap.errors import ConfigError, InputError
 from overlap.moe.engine import dense
 from overlap.moe.function import ExpertParallel, Recipe
@@ -107,18 +108,20 @@ class Sharded:
         weights, shared = weights.map(prepare), shared and shared.map(prepare)
         inputs = (*tokens.tensors(), *weights.tensors(), *(shared.tensors() if shared else ()))
         self.path = path = experts.choose(weights, topk_ids.shape[1], kernels)
-        call = engine.plan(
-            tokens,
-            layer=self.number,
-            experts=self.num_experts,
-            chunks=engine.chunks,
-            grad=torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs),
-            counts=path.forward.needs_counts,
-        )
-        shared_path = experts.choose(shared, 1, kernels) if shared else None
-        recipe = Recipe(call, path, shared_path, weights.gate, self.grad_scale)
-        y = ExpertParallel.apply(recipe, *inputs)
-        call.plan.confirm()
+        with unseen_by_selective_checkpointing():
+            call = engine.plan(
+                tokens,
+                layer=self.number,
+                experts=self.num_experts,
+                chunks=engine.chunks,
+                grad=torch.is_grad_enabled()
+                and any(t is not None and t.requires_grad for t in inputs),
+                counts=path.forward.needs_counts,
+            )
+            shared_path = experts.choose(shared, 1, kernels) if shared else None
+            recipe = Recipe(call, path, shared_path, weights.gate, self.grad_scale)
+            y = ExpertParallel.apply(recipe, *inputs)
+            call.plan.confirm()
         return y
 
 

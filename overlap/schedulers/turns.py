@@ -6,10 +6,27 @@ points of the program and never because of a time or a size, so every rank has t
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 T = TypeVar("T")
 _CALLER, _HELPER = 0, 1
+
+
+@dataclass
+class _Pair:
+    """What `run` was given, and how far it has come."""
+
+    #: None once it has ended.
+    first: Callable[[], object] | None
+    swap: Callable[[], None]
+    failed: Callable[[BaseException], None]
+    errors: list[BaseException] = field(default_factory=list)
+    holders: dict[object, int] = field(default_factory=dict)
+
+    def fail(self, error: BaseException) -> None:
+        self.errors.append(error)
+        self.failed(error)
 
 
 class Turns:
@@ -20,30 +37,32 @@ class Turns:
         self._turn = _CALLER
         #: Whether there is another side to give way to.
         self.paired = False
-        self._holders: dict[object, int] = {}
-        self._errors: list[BaseException] = []
-        self._swap: Callable[[], None] = lambda: None
-        self._failed: Callable[[BaseException], None] = lambda _: None
+        self._pair: _Pair | None = None
+        #: It stays from pair to pair, because cuDNN keeps its plans for each thread.
+        self._helper: threading.Thread | None = None
 
     def give_way(self) -> None:
         """Let the other side run until it does the same, or ends."""
         if self.paired:
-            self._wait_for(self._hand_over())
+            self._switch(self._turn)
 
     def take(self, resource: object) -> None:
         """Give way until the other side has let go of `resource`, and hold it."""
-        while self.paired and self._holders.setdefault(resource, self._turn) != self._turn:
+        while self.paired and self._pair:
+            if self._pair.holders.setdefault(resource, self._turn) == self._turn:
+                return
             self.give_way()
 
     def release(self, resource: object) -> None:
         """The reverse of `take`."""
-        self._holders.pop(resource, None)
+        if self._pair:
+            self._pair.holders.pop(resource, None)
 
     def go_last(self) -> None:
         """Let the other side run to its end. This one holds nothing."""
         if self.paired:
             self.paired = False
-            self._wait_for(self._hand_over())
+            self._switch(self._turn)
 
     def run(
         self,
@@ -52,65 +71,85 @@ class Turns:
         swap: Callable[[], None],
         failed: Callable[[BaseException], None],
     ) -> T:
-        """Run `first` on a new thread and `second` on this one, to their ends.
+        """Run `first` on the helper thread and `second` on this one, to their ends.
 
         `swap` is called whenever the turn passes. If a side raises, `failed` hears of it at once,
         the other side goes on alone, and the earliest error is raised here.
         """
-        assert self._turn == _CALLER and not self.paired
-        self._swap, self._failed, over = swap, failed, threading.Event()
-
-        def helper() -> None:
-            self._wait_for(_HELPER)
-            try:
-                first()
-            except BaseException as error:
-                self._fail(error)
-            self.paired = False
-            over.set()
-            self._hand_over()
-
-        thread = threading.Thread(target=helper, name="overlap-backward", daemon=True)
-        thread.start()
+        pair = _Pair(first, swap, failed)
         try:
-            self.paired = True
+            if self._helper is None or not self._helper.is_alive():
+                self._helper = threading.Thread(target=self._serve, name="overlap-backward")
+                self._helper.daemon = True
+                self._helper.start()
+            self._pair, self.paired = pair, True
             self.give_way()
             result = second()
         except BaseException as error:
-            self._fail(error)
-        try:
-            self.paired = False
-            if not over.is_set():
-                self._wait_for(self._hand_over())
-        finally:
-            thread.join()
-            errors, self._errors, self._holders = self._errors, [], {}
-            self._swap, self._failed = lambda: None, lambda _: None
-        if errors:
+            pair.fail(error)
+        while self._pair is pair and (pair.first or self._turn != _CALLER):
             try:
-                raise errors[0]
-            finally:
-                del errors  # or the traceback would keep the activations alive in a cycle
-        return result
-
-    def _fail(self, error: BaseException) -> None:
-        self._errors.append(error)
-        self._failed(error)
-
-    def _hand_over(self) -> int:
-        """Returns the side that had the turn."""
-        side = self._turn
-        self._swap()
-        with self._changed:
-            self._turn = _HELPER if side == _CALLER else _CALLER
-            self._changed.notify()
-        return side
-
-    def _wait_for(self, side: int) -> None:
+                self._wait_for(_CALLER)
+                self.paired = False
+                if pair.first:
+                    self._switch(_CALLER)
+            except BaseException as interrupt:
+                pair.fail(interrupt)
+        self._pair, self.paired = None, False
+        if not pair.errors:
+            return result
+        self.close()
         try:
+            raise pair.errors[0]
+        finally:
+            pair.errors.clear()  # or the traceback would keep the activations alive in a cycle
+
+    def close(self) -> None:
+        """End the helper thread. The next `run` starts another."""
+        with self._changed:
+            helper, self._helper = self._helper, None
+            self._changed.notify_all()
+        idle = self._pair is None and helper is not threading.current_thread()
+        if helper is not None and helper.is_alive() and idle:
+            helper.join()
+
+    def _serve(self) -> None:
+        me = threading.current_thread()
+        while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._turn == side)
+                self._changed.wait_for(lambda: self._turn == _HELPER or self._helper is not me)
+                if self._helper is not me:
+                    return
+            self._run_first()
+
+    def _run_first(self) -> None:
+        pair = self._pair
+        assert pair is not None and pair.first is not None
+        try:
+            pair.first()
+        except BaseException as error:
+            pair.fail(error)
+        pair.first, self.paired = None, False
+        self._hand_over(_HELPER)
+
+    def _switch(self, side: int) -> None:
+        try:
+            self._hand_over(side)
+            self._wait_for(side)
         except BaseException as interrupt:  # Ctrl-C must not make two sides run at once
-            self._fail(interrupt)
+            assert self._pair is not None
+            self._pair.fail(interrupt)
             self._wait_for(side)
             raise
+
+    def _hand_over(self, side: int) -> None:
+        assert self._pair is not None
+        self._pair.swap()
+        with self._changed:
+            self._turn = _HELPER if side == _CALLER else _CALLER
+            self._changed.notify_all()
+
+    def _wait_for(self, side: int) -> None:
+        with self._changed:
+            self._changed.notify_all()  # in case an interrupt came in the middle of a hand-over
+            self._changed.wait_for(lambda: self._turn == side)

@@ -34,19 +34,19 @@ def _green_streams(device: torch.device, comm_sms: int, count: int) -> list[Stre
     comm, rest = green.split(device, 1, comm_sms)
     if not comm or rest.sm.smCount < _LEAST_SMS:
         raise ConfigError(f"the driver cannot split {comm_sms} SMs off {device}: ask for fewer")
-    return [*green.streams(device, [rest], 1), *green.streams(device, comm, count)]
+    return [*green.streams(device, [rest], 2), *green.streams(device, comm, count)]
 
 
 @functools.cache
 def _plain_queues(device: torch.device, count: int) -> list[torch.cuda.Stream]:
     """Where the lanes compete for an SM, the comm lane goes first."""
-    return [torch.cuda.Stream(device, priority=priority) for priority in (0, *[-1] * count)]
+    return [torch.cuda.Stream(device, priority=priority) for priority in (0, 0, *[-1] * count)]
 
 
 def _plain_streams(
     device: torch.device, comm_sms: int, compute_sms: int, count: int
 ) -> list[Stream]:
-    queues, sizes = _plain_queues(device, count), (compute_sms, *[comm_sms] * count)
+    queues, sizes = _plain_queues(device, count), (compute_sms, compute_sms, *[comm_sms] * count)
     return [Stream(device, *pair) for pair in zip(queues, sizes, strict=True)]
 
 
@@ -65,11 +65,12 @@ class Partition:
         self._visited: dict[Lane, torch.Tensor] = {}
         if device.type != "cuda":
             self.lanes = self.whole = Lanes.inline(device)
+            self.dense = self.lanes.compute
             return
 
         count = 3 if two_hops else 2
         #: Both lanes on all SMs, for schedules that run one thing at a time.
-        self.whole = Lanes.of(*_plain_streams(device, total, total, count))
+        self.whole = Lanes.of(*_plain_streams(device, total, total, count)[1:])
         if mode == "off":
             streams = _plain_streams(device, total, total, count)
         elif mode == "cap":
@@ -77,6 +78,8 @@ class Partition:
             streams = _plain_streams(device, granted, total - granted, count)
         else:
             streams = _green_streams(device, granted_sms(comm_sms, total), count)
+        #: One more stream on the compute SMs, for layers that are not ours.
+        self.dense, *streams = streams
         self._visited = {
             lane: torch.zeros(_MOST_SM_IDS, dtype=torch.uint8, device=device) for lane in Lane
         }

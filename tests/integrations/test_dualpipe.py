@@ -64,6 +64,10 @@ def pipelined(settings, wrapper):
     assert pairs.call_count > 0 and exchanges.call_count == MICROBATCHES * 4 * 5
     grads = dict(zip(numbers, map(gradients, mine), strict=True))
     norm = overlap.clip_grad_norm_(nn.ModuleList(mine).parameters(), 1e9)
+    again = []
+    with torch.no_grad():
+        schedule.eval(*[x][runtime.pp_rank :], target=target, losses=again)
+    torch.testing.assert_close(again, losses)
     return sum(loss.item() for loss in losses), grads, norm.cpu()
 
 

@@ -4,8 +4,10 @@ import contextlib
 import copy
 import gc
 import threading
+from functools import partial
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,9 +15,9 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import overlap
@@ -41,6 +43,9 @@ class Block(nn.Module):
     def forward(self, x):
         if self.reentrant is None:
             return self.body(x)
+        if self.reentrant == "selective":
+            saved = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+            return checkpoint(self.body, x, use_reentrant=False, context_fn=saved)
         return checkpoint(self.body, x, use_reentrant=self.reentrant)
 
 
@@ -181,6 +186,42 @@ def test_a_transformers_model(pools, device, case):
     pools(2, device).run(converted, {"device": device}, *case)
 
 
+def test_selective_checkpointing(device):
+    like_the_loop({"device": device, "mirror": 2}, SIZES[:3], reentrant="selective")
+    assert not is_in_torch_dispatch_mode()
+
+
+def test_a_loss_that_switches_the_model_for_a_reference_pass(device):
+    runtime = shared_runtime(device=device, mirror=2)
+
+    def build():
+        lora = peft.LoraConfig(target_modules=["0", "dense"], init_lora_weights=False)
+        return peft.get_peft_model(make(runtime, reentrant=True), lora)
+
+    def distance(model, x):
+        with torch.no_grad(), model.disable_adapter():
+            reference = model.eval()(x)
+        return (model.train()(x) - reference).square().mean()
+
+    both_ways(build, distance, batches(runtime, SIZES[:3]))
+
+
+def gathered_in_one_microbatch():
+    runtime = shared_runtime(device="cpu")
+    model = overlap.fully_shard(make(runtime), runtime)
+
+    def loss_fn(x):
+        loss = square(model, x)
+        assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+        return loss
+
+    overlap.forward_backward(model, loss_fn, batches(runtime, (4,)))
+
+
+def test_fsdp_reshards_as_usual_when_there_is_no_pair(pools):
+    pools(2, "cpu").run(gathered_in_one_microbatch)
+
+
 def own_experts(settings):
     runtime = shared_runtime(**settings)
     both_ways(lambda: models.make(runtime, "ddp"), square, batches(runtime, SIZES[:3]))
@@ -224,10 +265,11 @@ def reductions(settings, wrapper, **options):
 def test_gradients_are_reduced_once_and_weights_gathered_once(pools, wrapper):
     settings = {"device": "cpu", "ep_size": 2, "transport": "peer"}
     one, four = pools(4, "cpu").run(reductions, settings, wrapper)[0]
-    assert four == one and one[0] > 0 and (one[1] > 0) == (wrapper == "fsdp")
+    # A single micro-batch reshards as usual, and so gathers twice.
+    assert four == [one[0], one[1] // 2] and one[0] > 0 and (one[1] > 0) == (wrapper == "fsdp")
     if wrapper == "fsdp":
         each = pools(4, "cpu").run(reductions, settings, wrapper, reduce_each=True)[0][1]
-        assert each == [4 * one[0], one[1]]
+        assert each == [4 * one[0], four[1]]
 
 
 def users_settings(wrapper):
@@ -364,7 +406,7 @@ def one_rank_raises(settings, where):
             expected = pytest.raises(KeyError, match="label")
         with expected:
             overlap.forward_backward(model, lambda x: square(model, x), batches(runtime, SIZES))
-        assert "overlap-backward" not in {thread.name for thread in threading.enumerate()}
+        assert "overlap-backward" not in {new.name for new in set(threading.enumerate()) - threads}
         dist.all_reduce(torch.zeros(1))
     for thread in set(threading.enumerate()) - threads:
         thread.join(10)
