@@ -54,6 +54,11 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def profiling() -> bool:
+    """Whether `torch.profiler` or `emit_nvtx` is on. Naming a range costs time even when not."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside `torch.compile`'s wrapper."""
     return getattr(model, "_orig_mod", model)

@@ -199,9 +199,42 @@ class BenchConfig(Section):
     shapes: Annotated[tuple[Shape, ...], BeforeValidator(_several)] = ("model",)
     #: How many times more the busiest expert is picked than the idlest.
     skew: Annotated[float, Field(ge=1)] = 1.0
+    #: A recorded trace to replay, in place of random picks.
+    routing: str | None = None
+    routing_layer: Annotated[Whole, Field(ge=0)] = 0
     rounds: Count = 7
     #: How long each variant runs in each round.
     seconds: Annotated[float, Field(ge=0)] = 0.15
+
+
+class TuneConfig(Section):
+    """The `tune:` section."""
+
+    seconds: Annotated[float, Field(gt=0)] = 120.0
+
+
+#: GB/s each way, inside a node and between nodes, as DeepSeek-V3's report gives them.
+_PRESETS = {"h800": (160.0, 50.0)}
+
+
+class ClusterConfig(Section):
+    """The `cluster:` section: a cluster for which a sweep's report predicts the traffic."""
+
+    nodes: Annotated[Count, Field(le=MAX_RANKS)] | None = None
+    gpus_per_node: Annotated[Count, Field(le=MAX_RANKS)] = 8
+    preset: Annotated[Literal["h800"], Word] = "h800"
+    node_gb_s: Annotated[float, Field(gt=0)] | None = None
+    network_gb_s: Annotated[float, Field(gt=0)] | None = None
+
+    @property
+    def node_rate(self) -> float:
+        """GB/s: the one given, or the preset's."""
+        return self.node_gb_s or _PRESETS[self.preset][0]
+
+    @property
+    def network_rate(self) -> float:
+        """The same between nodes."""
+        return self.network_gb_s or _PRESETS[self.preset][1]
 
 
 class Config(Section):
@@ -212,7 +245,9 @@ class Config(Section):
     runtime: RuntimeConfig = RuntimeConfig()
     train: TrainConfig = TrainConfig()
     bench: BenchConfig = BenchConfig()
-    #: Dotted keys with their values. `overlap bench` runs every combination.
+    tune: TuneConfig = TuneConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    #: Dotted keys with their values. `overlap sweep` and `bench` run every combination.
     sweep: dict[str, list[Any]] = {}
 
     def updated(self, changes: Mapping[str, Any]) -> Self:

@@ -9,7 +9,10 @@ import typer
 from overlap import rendezvous
 from overlap.cli.bench import bench
 from overlap.cli.doctor import doctor
+from overlap.cli.inspect import inspect
+from overlap.cli.sweep import sweep
 from overlap.cli.train import train
+from overlap.cli.tune import tune
 from overlap.errors import ConfigError, OverlapError
 
 app = typer.Typer(
@@ -20,6 +23,9 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command()(bench)
+app.command()(sweep)
+app.command()(tune)
+app.command()(inspect)
 app.command()(doctor)
 
 

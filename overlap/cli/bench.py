@@ -1,20 +1,20 @@
 """`overlap bench`."""
 
 import json
-import platform
 from dataclasses import asdict
 from typing import Any
 
 import rich.box
 import rich.table
-import torch
 from rich.console import Console
 
-from overlap import config_file, rendezvous
+from overlap import config_file
 from overlap.cli import job
 from overlap.errors import ConfigError
 from overlap.experiments import bench as benchmarks
-from overlap.runtime import Runtime
+from overlap.experiments import timeline
+from overlap.experiments.bench.setting import of as setting_of
+from overlap.schedulers import Span
 
 FORMAT_VERSION = 1
 
@@ -38,38 +38,17 @@ def _show(console: Console, table: benchmarks.Table) -> None:
         console.print(f" {line}")
 
 
-def _setting(runtime: Runtime) -> dict[str, Any]:
-    """What the figures were measured on."""
-    on_gpu = runtime.device.type == "cuda"
-    setting = {
-        "card": torch.cuda.get_device_name(runtime.device)
-        if on_gpu
-        else platform.machine() + " CPU",
-        "torch": torch.__version__,
-        "runtime": str(runtime),
-        "comm_sms": runtime.partition.comm_sms,
-        "compute_sms": runtime.partition.compute_sms,
-    }
-    if runtime.config.mirror:
-        links = {"host": "PCIe, to host memory and back", "peer": "this GPU's own memory"}
-        link = links.get(runtime.transport.name, "none") if on_gpu else "host memory"
-        setting["mirrored_link"] = link
-    return setting
-
-
 def bench(
-    arguments: job.Arguments = None, nproc: job.Processes = None, out: job.Out = None
+    arguments: job.Arguments = None,
+    nproc: job.Processes = None,
+    out: job.Out = None,
+    trace: job.Trace = False,
 ) -> None:
     """Check the layer against the reference, then time it against its baselines."""
-    on_cpu = not torch.cuda.is_available() or "runtime.device=cpu" in (arguments or [])
-    config = job.read_config(arguments, "bench_cpu.yaml" if on_cpu else "bench_gpu.yaml")
-    real_ranks = nproc not in (None, "1") or rendezvous.size() > 1
-    if real_ranks and not job.names_file(arguments):
-        config = config.updated({"runtime.mirror": None})
-    if (ranks := job.count_ranks(nproc, config)) > 1:
-        job.check_division(config, ranks)
-        job.become_torchrun("bench", ranks, arguments, out)
-
+    config = job.begin_experiment("bench", arguments, nproc, out, trace)
+    if trace and not {"step", "blocks"} & set(config.bench.tables):
+        raise ConfigError("--trace: needs step or blocks in bench.tables")
+    timelines: dict[str, list[Span]] = {}
     console = Console(markup=False, highlight=False, soft_wrap=True)
     points: list[dict[str, Any]] = []
     path = None
@@ -79,7 +58,7 @@ def bench(
             console.quiet = runtime.rank > 0
             if runtime.rank == 0:
                 path = path or job.prepare(job.folder_for("bench", out), config, "bench.json")
-            setting = _setting(runtime)
+            setting = setting_of(runtime)
             console.rule(" ".join(f"{key}={value}" for key, value in point.items()))
             console.print(f"{setting['card']}; {runtime}")
             if link := setting.get("mirrored_link"):
@@ -90,9 +69,17 @@ def bench(
             for table in benchmarks.run(settings, runtime):
                 _show(console, table)
                 points[-1]["tables"].append(asdict(table))
+                del points[-1]["tables"][-1]["timeline"]
+                if trace and table.timeline:
+                    everyones = runtime.group.gather(table.timeline, "collect the traces")
+                    name = " ".join([table.name, *(f"{k}={v}" for k, v in point.items())])
+                    timelines |= {f"{name}, rank {r}": one for r, one in enumerate(everyones)}
                 if path:
                     report = {"version": FORMAT_VERSION, "points": points}
                     path.write_text(json.dumps(report, indent=1) + "\n")
     if not any(point["tables"] for point in points):
         raise ConfigError("bench.tables: transfers needs several ranks, and lanes needs a GPU")
     console.print(f"\nWrote {path}")
+    if path and timelines:
+        timeline.write(path.with_name(timeline.TRACE_FILE), timelines)
+        console.print(f"Wrote {path.with_name(timeline.TRACE_FILE)}")

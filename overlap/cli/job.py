@@ -42,6 +42,9 @@ Out = Annotated[
         "--out", metavar="DIR", help="Where results go. By default a new folder in runs/."
     ),
 ]
+Trace = Annotated[
+    bool, typer.Option("--trace", help="Also write trace.json, for https://ui.perfetto.dev.")
+]
 
 
 def names_file(arguments: list[str] | None) -> bool:
@@ -83,7 +86,7 @@ def check_division(config: Config, ranks: int) -> None:
 
 
 def become_torchrun(
-    command: str, ranks: int, arguments: list[str] | None, out: Path | None
+    command: str, ranks: int, arguments: list[str] | None, out: Path | None, trace: bool = False
 ) -> None:
     """Replace this process by torchrun, which starts the same command on each rank."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // ranks)))
@@ -96,8 +99,27 @@ def become_torchrun(
         command,
         *(arguments or []),
         *(["--out", str(out)] if out else []),
+        *["--trace"] * trace,
     ]
     os.execv(sys.executable, [sys.executable, *torchrun, *ours])
+
+
+def begin_experiment(
+    command: str,
+    arguments: list[str] | None,
+    nproc: str | None,
+    out: Path | None,
+    trace: bool = False,
+) -> Config:
+    """The config of `bench`, `sweep` or `tune`, in each of the job's ranks."""
+    on_cpu = not torch.cuda.is_available() or "runtime.device=cpu" in (arguments or [])
+    config = read_config(arguments, "bench_cpu.yaml" if on_cpu else "bench_gpu.yaml")
+    if (nproc not in (None, "1") or rendezvous.size() > 1) and not names_file(arguments):
+        config = config.updated({"runtime.mirror": None})
+    if (ranks := count_ranks(nproc, config)) > 1:
+        check_division(config, ranks)
+        become_torchrun(command, ranks, arguments, out, trace)
+    return config
 
 
 def folder_for(command: str, out: Path | None) -> Path:
@@ -108,34 +130,50 @@ def folder_for(command: str, out: Path | None) -> Path:
     return out or Path("runs") / f"{command}-{name}"
 
 
+def _require_same(config: Config, runtime: Runtime) -> None:
+    # A file may have another name on each node.
+    values = config.updated({"train.text": None}).model_dump(mode="json")
+    runtime.group.require_same(
+        {f"{part}.{key}": value for part in values for key, value in values[part].items()}
+    )
+
+
 @contextmanager
 def running(config: Config) -> Iterator[Runtime]:
     """The job's runtime. When a rank leaves a collective of PyTorch's, the error names it too."""
     with Runtime(**config.runtime.model_dump()) as runtime:
-        # A file may have another name on each node.
-        values = config.updated({"train.text": None}).model_dump(mode="json")
-        runtime.group.require_same(
-            {f"{part}.{key}": value for part in values for key, value in values[part].items()}
-        )
+        _require_same(config, runtime)
         with runtime.naming_absent_ranks():
             yield runtime
 
 
-def prepare(folder: Path, config: Config, results: str) -> Path:
+@contextmanager
+def coordinating(config: Config) -> Iterator[Runtime]:
+    """A runtime that only keeps the ranks in touch, while others come, fail and go."""
+    device, timeout = config.runtime.device, 2 * config.runtime.timeout
+    with Runtime(device=device, timeout=timeout, partition="off", ep_size=1) as runtime:
+        _require_same(config, runtime)
+        yield runtime
+
+
+def prepare(folder: Path, config: Config, results: str, *, resume: bool = False) -> Path:
     """Make the folder and write the config. Returns the path for `results`.
 
-    The files of an earlier run there are kept, under numbered names.
+    The files of an earlier run there are kept, under numbered names, unless this one may `resume`
+    it and has the same config.
     """
     files = [folder / results, folder / "config.yaml"]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        number = 1
+        text, number = config_file.dump(config), 1
+        if resume and files[1].exists() and files[1].read_bytes() == text.encode():
+            return files[0]
         while any(file.with_suffix(f".{number}{file.suffix}").exists() for file in files):
             number += 1
         for file in files:
             if file.exists():
                 file.rename(file.with_suffix(f".{number}{file.suffix}"))
-        files[1].write_text(config_file.dump(config), encoding="utf-8")
+        files[1].write_text(text, encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"--out: cannot write to {folder}: {error.strerror}") from None
     return files[0]

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from overlap.cli import job
 from overlap.config import Config
+from overlap.experiments import timeline
 from overlap.experiments.data import Text
 from overlap.experiments.train import Trainer, check_pipeline
 from overlap.integrations.checkpoint import MANIFEST
@@ -21,7 +22,10 @@ _LOG_LINES = 10
 
 
 def train(
-    arguments: job.Arguments = None, nproc: job.Processes = None, out: job.Out = None
+    arguments: job.Arguments = None,
+    nproc: job.Processes = None,
+    out: job.Out = None,
+    trace: job.Trace = False,
 ) -> None:
     """Train a small byte-level MoE transformer on real text."""
     config = job.read_config(arguments, "train.yaml")
@@ -29,10 +33,10 @@ def train(
     if (ranks := job.count_ranks(nproc, config)) > 1:
         check_pipeline(config, ranks)
         job.check_division(config, ranks)
-        job.become_torchrun("train", ranks, arguments, out)
+        job.become_torchrun("train", ranks, arguments, out, trace)
 
     with job.running(config) as runtime:
-        trainer = Trainer(config, runtime)
+        trainer = Trainer(config, runtime, trace=trace)
         runtime.group.require_same({"the size of train.text": len(trainer.text)})
         folder = runtime.group.gather(job.folder_for("train", out), "name the folder")[0]
         checkpoint = folder / "checkpoint"
@@ -43,6 +47,11 @@ def train(
         else:
             for _ in trainer.run(checkpoint):
                 pass
+        timelines = runtime.group.gather(trainer.timeline, "collect the traces")
+        if runtime.rank == 0 and any(timelines):
+            path = folder / timeline.TRACE_FILE
+            timeline.write(path, {f"rank {rank}": one for rank, one in enumerate(timelines)})
+            print(f"Wrote {path}")
         slowest, seconds = runtime.slowest_rank()
         if runtime.rank == 0 and runtime.ep_size > 1:
             node, network = map(decimal, runtime.counters.bytes_sent.values())

@@ -59,6 +59,16 @@ class Build:
     log: str
 
     @property
+    def registers(self) -> int:
+        """For each thread, at launch."""
+        return int(re.findall(r"Used (\d+) registers", self.log)[0])
+
+    @property
+    def shared_bytes(self) -> int:
+        """Without what a launch adds."""
+        return sum(map(int, re.findall(r"(\d+) bytes smem", self.log)))
+
+    @property
     def local_bytes(self) -> int:
         """Spilled registers and arrays that did not stay in registers."""
         return sum(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", self.log)))

@@ -26,6 +26,7 @@ from overlap.integrations import (
 )
 from overlap.moe import MoE
 from overlap.runtime import Runtime
+from overlap.schedulers import Span, recording
 
 _MAX_GRAD_NORM = 1.0
 #: Keeps fp16 gradients from rounding to zero.
@@ -64,8 +65,10 @@ def check_pipeline(config: Config, ranks: int) -> None:
 class Trainer:
     """AdamW on fp32 weights, under autocast if the model's dtype is narrower."""
 
-    def __init__(self, config: Config, runtime: Runtime) -> None:
-        self._config, self._runtime = config.train, runtime
+    def __init__(self, config: Config, runtime: Runtime, *, trace: bool = False) -> None:
+        self._config, self._runtime, self._trace = config.train, runtime, trace
+        #: With `trace`, this rank's for the last step.
+        self.timeline: list[Span] = []
         check_pipeline(config, runtime.world_size)
         self.text = Text(config.train)
         self.dtype = config.model.torch_dtype(runtime.device)
@@ -99,7 +102,13 @@ class Trainer:
         every, last = self._config.save_every, self._config.steps
         while self.step < last:
             self.step += 1
-            yield self._step(self.step)
+            if self._trace and self.step == last:
+                with recording(self._runtime.device) as trace:
+                    metrics = self._step(self.step)
+                self.timeline = trace.spans()
+            else:
+                metrics = self._step(self.step)
+            yield metrics
             if checkpoint and every and (self.step % every == 0 or self.step == last):
                 save_checkpoint(checkpoint, self.model, self._optimizer, {"step": self.step})
 

@@ -41,7 +41,7 @@ def _dispatch(call: Call, stage: Stage, tokens: Rows) -> Rows:
         lanes = call.engine.lanes
         dispatch = call.dispatch(stage, lanes, tokens)
         work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.collect}
-        execute(transfer(Phase.DISPATCH), lanes, work)
+        execute(transfer(Phase.DISPATCH), lanes, work, backward=stage is Stage.BACKWARD_DISPATCH)
     rows = dispatch.rows
     return Rows(*(part.clone() for part in rows.tensors())) if rows.x is tokens.x else rows
 
@@ -59,7 +59,8 @@ def _combine(call: Call, stage: Stage, rows: Rows) -> Rows:
                     to.copy_(part)
             combine.offer(chunk)
 
-        execute(transfer(Phase.COMBINE), lanes, {Phase.EXPERTS: offer, Phase.COMBINE: combine.move})
+        work = {Phase.EXPERTS: offer, Phase.COMBINE: combine.move}
+        execute(transfer(Phase.COMBINE), lanes, work, backward=stage is Stage.BACKWARD_COMBINE)
     return combine.result
 
 

@@ -75,6 +75,7 @@ class Pass:
         schedule = self._call.engine.schedule(
             backward=self._backward, shared=bool(shared), weight_grads=bool(weight_grads)
         )
-        execute(schedule, self.lanes, {k: v for k, v in work.items() if v}, self._turns)
+        given = {phase: call for phase, call in work.items() if call}
+        execute(schedule, self.lanes, given, self._turns, backward=self._backward)
         assert self._combine is not None
         return self._combine.result

@@ -5,11 +5,13 @@ from overlap.schedulers.drawing import draw
 from overlap.schedulers.executor import execute
 from overlap.schedulers.library import chunked, pair, serial, side, transfer
 from overlap.schedulers.schedule import Phase, Schedule, Step
+from overlap.schedulers.tracing import Span, recording
 from overlap.schedulers.turns import Turns
 
 __all__ = [
     "Phase",
     "Schedule",
+    "Span",
     "Step",
     "Turns",
     "check",
@@ -17,6 +19,7 @@ __all__ = [
     "draw",
     "execute",
     "pair",
+    "recording",
     "serial",
     "side",
     "transfer",

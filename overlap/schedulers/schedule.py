@@ -32,9 +32,13 @@ class Step:
     backward: bool = False
     turn: int = 0
 
-    def __str__(self) -> str:
+    def name(self, backward: bool) -> str:
+        """In a pass of the given kind."""
         chunk = "" if self.chunk is None else f" {self.chunk}"
-        return "backward " * self.backward + self.phase.value + chunk
+        return "backward " * backward + self.phase.value + chunk
+
+    def __str__(self) -> str:
+        return self.name(self.backward)
 
 
 Schedule = tuple[Step, ...]

@@ -17,6 +17,7 @@ from overlap.a2a.plan import HEADER, cut, lay_out, report_width
 from overlap.a2a.shared import box_bytes
 from overlap.a2a.two_hop_plan import outer_reports, relay_report
 from overlap.cuda import Stream
+from overlap.experiments.sweep.prediction import buffer_bytes
 from overlap.moe.router import Router
 from tests.cases import Case, build, forward
 from tests.ranks import shared_runtime
@@ -98,11 +99,6 @@ def test_the_topology_of_256_ranks_in_expert_groups_of_64():
     topology = Topology.of(seats, np.arange(256).reshape(4, 64).tolist(), None)
     assert topology.has_two_hops and len(topology.nodes) == len(topology.rails) == 32
     assert topology.rails[9] == list(range(65, 128, 8))
-
-
-def buffer_bytes(row, received, relayed, leaving, passes):
-    """The formula in docs/cluster.md."""
-    return 2 * box_bytes(row, received) + passes * (relayed + leaving) * row.bytes
 
 
 def most_leaving(plan, node):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from overlap.config import Config
 from overlap.cuda import Stream
 from overlap.errors import ConfigError, OverlapError
-from overlap.experiments import reference
+from overlap.experiments import reference, timeline
 from overlap.experiments.bench.parts import Compute
 from overlap.experiments.bench.step import fastest_of_each_kind, serial_runtimes
 from overlap.experiments.bench.table import Row, Table
@@ -26,7 +26,7 @@ from overlap.runtime import Runtime
 _TOLERANCE = 0.1
 
 
-class _Blocks(nn.Module):
+class _Model(nn.Module):
     """Attention and experts in turn. The picks are the workload's, so that its skew holds."""
 
     def __init__(self, dense: nn.ModuleList, experts: nn.Module | None, workload: Workload) -> None:
@@ -44,88 +44,97 @@ class _Blocks(nn.Module):
         return x
 
 
-def _step(model: _Blocks, batches: list[Tensor], grad: Tensor) -> None:
-    model.zero_grad()
-    forward_backward(model, lambda x: (model(x.detach().requires_grad_()) * grad).sum(), batches)
+class Blocks:
+    """`train.microbatches` of `bench.tokens` each, through `model.layers` blocks."""
+
+    def __init__(self, config: Config, workload: Workload) -> None:
+        length, count = config.train.seq_len, config.train.microbatches
+        if config.bench.tokens % length:
+            raise ConfigError(f"bench.tokens: must be a multiple of train.seq_len, {length}")
+        self._workload, self._device = workload, workload.runtime.device
+        with self._device:
+            self._dense = nn.ModuleList(Attention(config.model) for _ in range(config.model.layers))
+        self._dense.to(workload.dtype)
+        self._grad = workload.grad.view(-1, length, config.model.hidden_size)
+        self._batches = [workload.x.roll(n, 1).view_as(self._grad) for n in range(count)]
+        self._compute = Compute(workload)
+
+    def _step(self, model: _Model) -> list[Tensor]:
+        def loss(x: Tensor) -> Tensor:
+            return (model(x.detach().requires_grad_()) * self._grad).sum()
+
+        model.zero_grad()
+        forward_backward(model, loss, self._batches)
+        return [local(p.grad) for p in model.parameters() if p.grad is not None]
+
+    def step_on(self, runtime: Runtime) -> Callable[[], list[Tensor]]:
+        """The step gives the gradients."""
+        experts = self._workload.experts_on(runtime)
+        return partial(self._step, _Model(self._dense, experts, self._workload))
+
+    def without_transfers(self) -> None:
+        """The same maths, on all SMs."""
+        self._step(_Model(self._dense, None, self._workload))
+        stream = Stream.current(self._device)
+        totals = self._compute(stream)
+        for _ in range(len(self._batches) * len(self._dense) - 1):
+            for total, grad in zip(totals, self._compute(stream), strict=True):
+                if total is not None and grad is not None:
+                    total.add_(grad)
+
+    def check(self, runtimes: dict[str, Runtime]) -> None:
+        """Raise unless all give the first one's gradients."""
+        expected = None
+        for name, runtime in runtimes.items():
+            whole = self.step_on(runtime)()
+            grads = [part for grad in whole for part in parts(torch.atleast_2d(grad))]
+            expected = expected or grads
+            error = max(map(reference.worst_row, grads, expected))
+            if not max(runtime.group.gather(error, "compare results")) < _TOLERANCE:
+                raise OverlapError(f"{name} is wrong: a row of a gradient is off by {error:.3g}")
 
 
-def _without_transfers(dense_step: Variant, compute: Compute, calls: int, on: Stream) -> None:
-    dense_step()
-    totals = compute(on)
-    for _ in range(calls - 1):
-        for total, grad in zip(totals, compute(on), strict=True):
-            if total is not None and grad is not None:
-                total.add_(grad)
-
-
-def _check(steps: dict[str, Variant], models: dict[str, _Blocks], runtime: Runtime) -> None:
-    """Every schedule must give the first one's gradients."""
-    expected = None
-    for name, step in steps.items():
-        step()
-        grads = [local(p.grad) for p in models[name].parameters() if p.grad is not None]
-        grads = [part for grad in grads for part in parts(grad if grad.dim() > 1 else grad[None])]
-        expected = expected or grads
-        error = max(map(reference.worst_row, grads, expected))
-        if not max(runtime.group.gather(error, "compare results")) < _TOLERANCE:
-            raise OverlapError(f"{name} is wrong: a row of a gradient is off by {error:.3g}")
-
-
-def _activation_bytes(step: Callable[[], object], model: nn.Module, device: torch.device) -> int:
+def _activation_bytes(step: Variant, device: torch.device) -> int:
     """The most that a step holds beyond the weights and their gradients."""
-    model.zero_grad()
     torch.cuda.reset_peak_memory_stats(device)
     step()
     return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
 
 
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
-    """`train.microbatches` of `bench.tokens` each, through `model.layers` blocks."""
-    length, count, device = config.train.seq_len, config.train.microbatches, runtime.device
-    if config.bench.tokens % length:
-        raise ConfigError(f"bench.tokens: must be a multiple of train.seq_len, {length}")
-    workload, shape = Workload(config, runtime), (-1, length, config.model.hidden_size)
-    with device:
-        dense = nn.ModuleList(Attention(config.model) for _ in range(config.model.layers))
-    dense.to(workload.dtype)
-    batches = [workload.x.roll(number, 1).view(shape) for number in range(count)]
-
-    def steps_of(models: dict[str, _Blocks]) -> dict[str, Variant]:
-        grad = workload.grad.view(shape)
-        return {name: partial(_step, model, batches, grad) for name, model in models.items()}
-
+    """Each schedule, and how much of the traffic the paired one hides."""
+    workload, on_gpu = Workload(config, runtime), runtime.device.type == "cuda"
+    blocks, count = Blocks(config, workload), config.train.microbatches
     changes: dict[str, dict[str, Any]] = {
         "chunked": {"schedule": "chunked"},
         "paired": {"schedule": "paired", "confine_dense": False},
     }
-    if device.type == "cuda":
+    if on_gpu:
         changes["confined"] = {"schedule": "paired", "confine_dense": True}
+    asked = "confined" if on_gpu and runtime.config.confine_dense else "paired"
     with ExitStack() as stack:
         runtimes = serial_runtimes(runtime, stack)
         for name, change in changes.items():
             runtimes[name] = stack.enter_context(Runtime(**runtime.config.model_dump() | change))
         workload.check({"paired": workload.ours(runtimes["paired"])})
-        models = {n: _Blocks(dense, workload.experts_on(r), workload) for n, r in runtimes.items()}
-        steps = steps_of(models)
-        _check(steps, models, runtime)
-
-        dense_step = steps_of({"": _Blocks(dense, None, workload)})[""]
-        rest = Compute(workload), count * len(dense), Stream.current(device)
-        variants: dict[str, Variant] = {"compute": partial(_without_transfers, dense_step, *rest)}
-        variants |= steps
-        times = fastest_of_each_kind(interleave(variants, config.bench, runtime))
+        blocks.check(runtimes)
+        steps: dict[str, Variant] = {"compute": blocks.without_transfers}
+        steps |= {name: blocks.step_on(one) for name, one in runtimes.items()}
+        times = fastest_of_each_kind(interleave(steps, config.bench, runtime))
         tokens = count * config.bench.tokens
         rows = [Row(name, ms, {"tokens/s": ms.per_second(tokens)}) for name, ms in times.items()]
-        for row in rows if device.type == "cuda" else ():
-            if row.name in steps:
-                held = _activation_bytes(steps[row.name], models[row.name], device)
+        for row in rows:
+            if on_gpu and row.name in changes:
+                held = _activation_bytes(steps[row.name], runtime.device)
                 row.figures["activation MiB"] = held / 2**20
+        traced = timeline.of(steps[asked], runtimes[asked])
 
-    compute, serial, chunked = (times[name].median for name in ("compute", "serial", "chunked"))
-    asked = times["confined" if runtime.config.confine_dense and "confined" in times else "paired"]
-    summary = {"speed-up over serial": serial / asked.median}
-    summary["speed-up over chunked"] = chunked / asked.median
+    compute, serial, chunked, ours = (
+        times[name].median for name in ("compute", "serial", "chunked", asked)
+    )
+    summary = {"speed-up over serial": serial / ours, "speed-up over chunked": chunked / ours}
     if runtime.transport.ranks > 1 and serial > compute:
-        summary["hidden"] = (serial - asked.median) / (serial - compute)
+        summary["hidden"] = (serial - ours) / (serial - compute)
     notes = ["chunked holds one micro-batch at a time. confined is paired with confine_dense."]
-    yield Table("blocks", f"{len(dense)} blocks, {count} micro-batches", rows, summary, notes)
+    title = f"{config.model.layers} blocks, {count} micro-batches"
+    yield Table("blocks", title, rows, summary, notes, traced)

@@ -8,6 +8,7 @@ from typing import Any
 from overlap.a2a.shared import HOST_BYTES_IN_FLIGHT
 from overlap.config import Config
 from overlap.cuda import Stream
+from overlap.experiments import timeline
 from overlap.experiments.bench import baseline
 from overlap.experiments.bench.parts import Compute
 from overlap.experiments.bench.table import Row, Table, Timing
@@ -57,6 +58,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         variants: dict[str, Variant] = {"compute": partial(compute, Stream.current(runtime.device))}
         variants.update({name: partial(workload.step, layer) for name, layer in layers.items()})
         times = fastest_of_each_kind(interleave(variants, config.bench, runtime))
+        traced = timeline.of(variants["overlapped"], runtime)
 
     serial, overlapped = times["serial"].median, times["overlapped"].median
     summary = {"speed-up over serial": serial / overlapped}
@@ -73,4 +75,5 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         ],
         summary,
         [f"Experts: {compute.path}.", *notes],
+        traced,
     )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from overlap.schedulers import Span
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -35,3 +37,5 @@ class Table:
     #: Figures that compare the rows.
     summary: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: One more step of the product, traced on this rank.
+    timeline: list[Span] = field(default_factory=list)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from overlap.config import Config
 from overlap.errors import OverlapError
-from overlap.experiments import reference
+from overlap.experiments import reference, routing
 from overlap.experts import Weights
 from overlap.moe import MoE
 from overlap.moe.sharding import local
@@ -34,23 +34,8 @@ class Tokens:
             torch.randn(count, model.hidden_size, generator=random, device=device, dtype=self.dtype)
             for _ in range(2)
         )
-        self.ids = _picks(count, model.num_experts, model.top_k, config.bench.skew, random)
+        self.ids = routing.picks(config, count, random, runtime.rank)
         self.weights = torch.randn(count, model.top_k, generator=random, device=device).softmax(1)
-
-
-def _picks(tokens: int, experts: int, top_k: int, skew: float, random: torch.Generator) -> Tensor:
-    """Distinct random picks, with loads that rise evenly from 1 to `skew` over shuffled experts."""
-    device = random.device
-    order = torch.randperm(experts, generator=torch.Generator().manual_seed(0))
-    loads = torch.linspace(1, skew, experts)[order].to(device)
-    noise = torch.empty(tokens, experts, device=device).exponential_(generator=random)
-    odds = loads.clone()
-    # A token takes an expert once at most, which flattens the loads. This corrects for it.
-    for _ in range(8 if skew > 1 else 0):
-        seen = (odds / noise).topk(top_k).indices.flatten().bincount(minlength=experts)
-        odds *= loads / (seen + 1)
-        odds /= odds.sum()
-    return (odds / noise).topk(top_k).indices
 
 
 class Workload(Tokens):
@@ -62,6 +47,7 @@ class Workload(Tokens):
         self._sizes = (model.hidden_size, model.intermediate_size, model.num_experts, model.top_k)
         torch.manual_seed(config.train.seed)
         self.experts = MoE(*self._sizes, runtime, dtype=self.dtype).experts
+        self._expected: list[Tensor] = []
         self.flops = 18 * self.ids.numel() * model.hidden_size * model.intermediate_size
 
     def local_weights(self) -> Weights:
@@ -99,7 +85,7 @@ class Workload(Tokens):
 
     def check(self, variants: dict[str, Layer]) -> None:
         """Raise, on every rank, if a variant differs from the fp32 reference in any row."""
-        expected = self.step(self._reference, torch.float32)
+        expected = self._expected = self._expected or self.step(self._reference, torch.float32)
         for name, layer in variants.items():
             for what, got, want in zip(_RESULTS, self.step(layer), expected, strict=True):
                 error = max(map(reference.worst_row, parts(got), parts(want)))

@@ -21,7 +21,7 @@ SORT_BLOCKS = 64
 _SORT_WARPS = _SUM_WARPS = 16
 _GEMM_THREADS = 384
 #: Four stages, two panels, the tiles and the barriers (`Shared` in `problem.cuh`).
-_GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256
+GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -136,5 +136,5 @@ def gemm(stream: Stream, product: str, picks: Sorted, *, out: Tensor, **fields: 
         stream,
         blocks=stream.sms // 2 * 2,
         threads=_GEMM_THREADS,
-        shared_bytes=_GEMM_SHARED_BYTES,
+        shared_bytes=GEMM_SHARED_BYTES,
     )

@@ -1,0 +1,68 @@
+"""`overlap sweep`."""
+
+from pathlib import Path
+
+import rich.box
+import rich.table
+import torch
+import typer
+from rich.console import Console
+
+from overlap.cli import job
+from overlap.config import Config
+from overlap.experiments.sweep import report, runner, verdict
+from overlap.experiments.sweep.results import Result, replace_file, write_csv
+
+#: What is swept if the config does not say.
+_BUDGETS = {"runtime.comm_sms": [2, 4, 8, 12, 16, 20, 24, 32]}
+_CHUNKS = {"runtime.chunks": [1, 2, 4]}
+_WIDEST = 400
+
+
+def sweep(
+    arguments: job.Arguments = None, nproc: job.Processes = None, out: job.Out = None
+) -> None:
+    """Time every combination of the sweep: section, and recommend one. The same --out resumes."""
+    config = job.begin_experiment("sweep", arguments, nproc, out)
+    if not config.sweep:
+        on_gpu = torch.cuda.is_available() and config.runtime.device != "cpu"
+        config = config.model_copy(update={"sweep": _BUDGETS if on_gpu else _CHUNKS})
+    results: list[Result] = []
+    with job.coordinating(config) as runtime:
+        console = Console(markup=False, highlight=False, soft_wrap=True, quiet=runtime.rank > 0)
+        folder, todo = job.folder_for("sweep", out), runner.points(config, runtime)
+        if runtime.rank == 0:
+            job.prepare(folder, config, "results.csv", resume=True)
+        console.print(f"{len(todo)} point(s). If this is interrupted, add --out {folder} to resume")
+        try:
+            for result in runner.run(todo, runtime, folder):
+                results.append(result)
+                outcome = result.error or f"{result.step.median:.2f} ms, {result.speed_up:.2f}x"
+                name = verdict.label(result.sweep)
+                console.print(f"[{len(results)}/{len(todo)}] {name}: {outcome.splitlines()[0]}")
+                if runtime.rank == 0:
+                    write_csv(folder / "results.csv", results)
+        finally:
+            if runtime.rank == 0 and results:
+                _conclude(console, config, results, len(todo), folder)
+    if not any(result.times for result in results):
+        raise typer.Exit(1)
+
+
+def _conclude(
+    console: Console, config: Config, results: list[Result], planned: int, folder: Path
+) -> None:
+    for title, points in verdict.by_workload(results).items():
+        found = verdict.judge(points)
+        grid = report.grid(points, found.choice)
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
+        for column in grid.columns:
+            table.add_column(column, justify="right")
+        for row in grid.rows:
+            table.add_row(*row.cells, *["failed"] * bool(row.error), style="bold" * row.chosen)
+        needed = console.measure(table, options=console.options.update(width=_WIDEST)).maximum
+        console.width = max(console.width, needed)  # a cut figure is worse than a long line
+        console.print(f"\n{title}", table, f"{found.advice}. {found.reason}", sep="\n")
+    replace_file(folder / "report.html", report.page(config, results, planned))
+    console.print("", *report.caveats(results), sep="\n")
+    console.print(f"Wrote {folder / 'results.csv'} and {folder / 'report.html'}")

@@ -1,0 +1,32 @@
+"""What figures were measured on."""
+
+import platform
+from typing import Any
+
+import torch
+
+from overlap.experiments.doctor.machine import versions
+from overlap.runtime import Runtime
+
+_LINKS = {"host": "PCIe, to host memory and back", "peer": "this GPU's own memory"}
+
+
+def card(device: torch.device) -> str:
+    """Or the kind of CPU."""
+    on_gpu = device.type == "cuda"
+    return torch.cuda.get_device_name(device) if on_gpu else platform.machine() + " CPU"
+
+
+def of(runtime: Runtime) -> dict[str, Any]:
+    """The card, the versions, the ranks, the SMs granted and a mirror's link."""
+    setting = {
+        "card": card(runtime.device),
+        **versions(),
+        "runtime": str(runtime),
+        "comm_sms": runtime.partition.comm_sms,
+        "compute_sms": runtime.partition.compute_sms,
+    }
+    if runtime.config.mirror:
+        link = _LINKS.get(runtime.transport.name, "none")
+        setting["mirrored_link"] = link if runtime.device.type == "cuda" else "host memory"
+    return setting

@@ -1,0 +1,75 @@
+"""The kernels by name, and each at its three levels. Needs no GPU."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from overlap.a2a.ops import kernels as a2a
+from overlap.cuda import Source
+from overlap.cuda.compiler import PACKAGE, Build
+from overlap.errors import DeviceError
+from overlap.experts.hopper import kernels as experts
+
+ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The variant for aligned bf16 rows on eight ranks."""
+
+    source: Source
+    #: The most that a launch asks for; None if that depends on the layer.
+    dynamic_shared_bytes: int | None = 0
+
+    def cuda(self) -> str:
+        """The file, after the macros that pick this variant."""
+        macros = "".join(f"#define {name} {value}\n" for name, value in self.source.defines)
+        return macros + (PACKAGE / self.source.file).read_text()
+
+
+def catalogue(architecture: str) -> dict[str, Kernel]:
+    """The kernels that run on a kind of GPU."""
+    hopper, bf16 = architecture == "sm_90a", torch.bfloat16
+    buffers = 32 * a2a.BULK_SLICE_BYTES * hopper
+    kernels = {
+        "plan": Kernel(a2a.PLAN, None),
+        "dispatch": Kernel(a2a.dispatch_source(hopper, 16, 8), buffers),
+        "copy": Kernel(a2a.copy_source(hopper, 16), buffers),
+        "combine": Kernel(a2a.combine_source(bf16, 16, 8)),
+    }
+    if hopper:
+        kernels["sort"] = Kernel(experts.SORT, None)
+        for product in experts.PRODUCTS:
+            source = experts.gemm_source(product, bf16)
+            kernels[f"gemm.{product}"] = Kernel(source, experts.GEMM_SHARED_BYTES)
+        kernels["sum_picks"] = Kernel(experts.sum_source(bf16))
+    return kernels
+
+
+def _disassembler() -> str:
+    """NVIDIA's own package, the toolkit's, or the copy that torch's Triton brings."""
+    inside = ("nvidia/cu13/bin", "triton/backends/nvidia/bin")
+    folders = [str(Path(root, folder)) for folder in inside for root in sys.path]
+    found = shutil.which("nvdisasm", path=os.pathsep.join([*folders, *os.get_exec_path()]))
+    if found is None:
+        raise DeviceError("SASS needs nvdisasm: pip install nvidia-cuda-nvdisasm")
+    return found
+
+
+def sass(build: Build) -> str:
+    """The machine code as text."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(build.cubin)
+        file.flush()
+        done = subprocess.run([_disassembler(), "-c", file.name], capture_output=True, text=True)
+    if done.returncode:
+        raise DeviceError(
+            f"nvdisasm failed ({done.stderr.strip()}): pip install --upgrade nvidia-cuda-nvdisasm"
+        )
+    return done.stdout

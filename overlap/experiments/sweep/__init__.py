@@ -1,0 +1,1 @@
+"""Experiments over settings: the sweep, its report, and the search."""

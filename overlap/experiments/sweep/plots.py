@@ -1,0 +1,113 @@
+"""The report's figures, as SVG."""
+
+import io
+from collections.abc import Callable, Sequence
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from overlap.experiments.sweep.results import Result
+from overlap.experiments.sweep.verdict import BUDGET, against_serial, knobs, label
+from overlap.schedulers import Span
+
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_PANELS: dict[str, Callable[[Result], float | None]] = {
+    "Step, ms": lambda result: result.step.median,
+    "Traffic hidden, %": lambda result: result.hidden and 100 * result.hidden,
+    "Link alone, GB/s each way": lambda result: result.link_gb_s,
+    "Experts on their lane, TFLOP/s": lambda result: result.gemm_tflop_s,
+}
+_COLOURS = {
+    "dispatch": "#0072b2",
+    "combine": "#56b4e9",
+    "shared expert": "#f0e442",
+    "experts": "#e69f00",
+    "weight gradients": "#d55e00",
+    "other layers": "#999999",
+}
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+@matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
+def budgets(results: Sequence[Result]) -> str:
+    """Against the budget, or another swept setting, with a line for each choice of the rest."""
+    key = BUDGET if BUDGET in results[0].sweep else next(iter(knobs(results[0])), BUDGET)
+    value = {id(r): r.config["runtime"][key.removeprefix("runtime.")] for r in results}
+    numeric = all(type(one) is int for one in value.values())
+    place = {at: one if numeric else str(one) for at, one in value.items()}
+    lines: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda r: place[id(r)] if numeric else 0):
+        rest = {k.removeprefix("runtime."): v for k, v in knobs(result).items() if k != key}
+        lines.setdefault(label(rest) or "overlapped", []).append(result)
+
+    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    panels = figure.subplots(2, 2).ravel()
+    for axes, (title, read) in zip(panels, _PANELS.items(), strict=True):
+        axes.set(title=title, xlabel=key)
+        axes.grid(axis="y", color="#e5e5e5")
+        for number, (name, line) in enumerate(lines.items()):
+            xs, ys = [place[id(r)] for r in line], [read(r) for r in line]
+            style = {"color": f"C{number % 10}", "label": name if axes is panels[0] else None}
+            axes.plot(xs, ys, "o-" if numeric else "o", markersize=4, **style)
+            if axes is panels[0]:
+                lows, highs = [r.step.low for r in line], [r.step.high for r in line]
+                axes.vlines(xs, lows, highs, style["color"])
+        if all(read(result) is None for result in results):
+            axes.text(0.5, 0.5, "not above the noise", ha="center", transform=axes.transAxes)
+            axes.set_yticks([])
+        elif numeric:
+            axes.set_xticks(sorted(set(place.values())))
+
+    baselines = {
+        name: sum(r.times[name].median for r in results) / len(results)
+        for name in ("serial", "compute")
+    } | ({"plain PyTorch": results[0].pytorch_ms} if results[0].pytorch_ms else {})
+    for (name, ms), dashes in zip(baselines.items(), ("--", ":", "-."), strict=False):
+        panels[0].axhline(ms, color="#555555", linestyle=dashes, linewidth=1, label=name)
+    if lost := [result for result in results if against_serial(result) == "loses"]:
+        xs, ys = [place[id(r)] for r in lost], [r.step.median for r in lost]
+        panels[0].plot(xs, ys, "x", color="black", markersize=9, label="overlap loses")
+    for axes in (panels[0], *panels[2:]):
+        axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return _svg(figure)
+
+
+@matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
+def lanes(spans: Sequence[Span]) -> str:
+    """A bar for each track. Backward steps are hatched."""
+    tracks = sorted({span.track for span in spans}, reverse=True)
+    figure = Figure(figsize=(10, 1.2 + 0.45 * len(tracks)), layout="constrained")
+    axes, seen = figure.subplots(), {}
+    for track, name, start, end in spans:
+        phase = next(phase for phase in _COLOURS if phase in name)
+        seen[phase] = Patch(color=_COLOURS[phase], label=phase)
+        axes.broken_barh(
+            [(start, end - start)],
+            (tracks.index(track) - 0.35, 0.7),
+            facecolor=_COLOURS[phase],
+            edgecolor="white",
+            linewidth=0.5,
+            hatch="///" if name.startswith("backward") else None,
+        )
+    axes.set_yticks(range(len(tracks)), tracks)
+    axes.set(xlabel="ms", xlim=(0, None))
+    hatched = Patch(facecolor="#777777", edgecolor="white", hatch="///", label="backward")
+    figure.legend(
+        handles=[*seen.values(), hatched], loc="outside lower center", ncols=7, frameon=False
+    )
+    return _svg(figure)

@@ -1,0 +1,126 @@
+"""A sweep's points on disk.
+
+`points.jsonl` only grows. A point gets a line when it starts, so that one which ends the process
+can be told, and another when it has ended. `results.csv` is made from the latest of those.
+"""
+
+import csv
+import io
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from overlap.errors import ConfigError
+from overlap.experiments.bench.table import Timing
+from overlap.schedulers import Span
+
+FORMAT_VERSION = 1
+#: A spreadsheet takes a cell that starts with one of these for a formula.
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Result(BaseModel):
+    """One point. It has an `error`, or `times`, or is still running."""
+
+    version: int = FORMAT_VERSION
+    #: Stands for the config, the card and the number of ranks.
+    key: str
+    sweep: dict[str, Any]
+    config: dict[str, Any]
+    #: The card, the versions, the SMs granted and the link.
+    setting: dict[str, Any] = {}
+    #: Of `overlapped`, `serial`, `compute`, the `transfers` alone and the `experts` on their lane.
+    times: dict[str, Timing] = {}
+    pytorch_ms: float | None = None
+    link_gb_s: float | None = None
+    gemm_tflop_s: float | None = None
+    timeline: list[Span] = []
+    error: str | None = None
+
+    @property
+    def step(self) -> Timing:
+        """The product's time."""
+        return self.times["overlapped"]
+
+    @property
+    def speed_up(self) -> float:
+        """Over serial."""
+        return self.times["serial"].median / self.step.median
+
+    @property
+    def hidden(self) -> float | None:
+        """None if the traffic takes no time that could be told from the noise."""
+        serial, compute = self.times["serial"], self.times["compute"]
+        if self.link_gb_s is None or serial.low <= compute.high:
+            return None
+        return (serial.median - self.step.median) / (serial.median - compute.median)
+
+    def row(self) -> dict[str, Any]:
+        """Its line in the table."""
+        figures: dict[str, float | None] = {}
+        if self.times:
+            figures = {"step_ms": self.step.median, "step_ms_low": self.step.low}
+            figures |= {"step_ms_high": self.step.high}
+            figures |= {f"{name}_ms": self.times[name].median for name in ("serial", "compute")}
+            figures |= {"pytorch_ms": self.pytorch_ms, "speed_up": self.speed_up}
+            figures |= {"hidden": self.hidden, "link_gb_s": self.link_gb_s}
+            figures |= {"gemm_tflop_s": self.gemm_tflop_s}
+        return {**self.sweep, **figures, **self.setting, "error": self.error}
+
+
+class Log:
+    """The `points.jsonl` of a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "points.jsonl"
+        self.ended: dict[str, Result] = {}
+        #: How often each point has started since it last ended.
+        self.unfinished: Counter[str] = Counter()
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
+            try:
+                version = json.loads(line).get("version")
+                if version != FORMAT_VERSION:
+                    raise ConfigError(f"{self._path} has version {version}, not {FORMAT_VERSION}")
+                self._note(Result.model_validate_json(line))
+            except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, AttributeError):
+                continue  # cut short by a kill
+
+    def _note(self, result: Result) -> None:
+        self.unfinished[result.key] += 1
+        if result.times or result.error:
+            self.ended[result.key], self.unfinished[result.key] = result, 0
+
+    def add(self, result: Result) -> None:
+        """Append a line."""
+        with self._path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            cut_short = file.read() not in (b"", b"\n")
+            file.write(b"\n" * cut_short + result.model_dump_json().encode() + b"\n")
+        self._note(result)
+
+
+def replace_file(path: Path, text: str) -> None:
+    """By rename, so that a kill leaves the old file or the new one."""
+    draft = path.with_name(path.name + ".new")
+    draft.write_text(text, encoding="utf-8", newline="")
+    draft.replace(path)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "'" + value if isinstance(value, str) and value.startswith(_FORMULA) else value
+
+
+def write_csv(path: Path, results: Sequence[Result]) -> None:
+    """A column for each swept key, and then the figures."""
+    rows, text = [result.row() for result in results], io.StringIO()
+    columns = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
+    writer = csv.DictWriter(text, list(columns))
+    writer.writeheader()
+    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
+    replace_file(path, text.getvalue())

@@ -1,0 +1,88 @@
+"""What stays the same while the overlap's settings change: the workload and its baselines."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Self
+
+from overlap.config import Config, RuntimeConfig
+from overlap.cuda import Stream
+from overlap.errors import ConfigError
+from overlap.experiments.bench import baseline
+from overlap.experiments.bench.blocks import Blocks
+from overlap.experiments.bench.parts import Compute
+from overlap.experiments.bench.step import serial_runtimes
+from overlap.experiments.bench.timing import Variant, interleave
+from overlap.experiments.bench.workload import Workload
+from overlap.runtime import Runtime
+
+#: The keys of `runtime:` that change how a step runs, but neither its work nor its link.
+KNOBS = ("comm_sms", "partition", "schedule", "chunks", "bytes_in_flight", "confine_dense")
+
+
+def without_knobs(config: Config) -> Config:
+    """Equal for configs that can share a rig."""
+    defaults = RuntimeConfig()
+    return config.updated({f"runtime.{key}": getattr(defaults, key) for key in KNOBS})
+
+
+class Rig:
+    """The step is the layer's, or whole blocks' if `bench.tables` names them."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = without_knobs(config)
+        with ExitStack() as stack:
+            self.base = base = stack.enter_context(self._runtime(self.config, schedule="serial"))
+            if base.ep_size < base.world_size:
+                raise ConfigError("runtime.ep_size: a benchmark is one expert group")
+            self.workload = Workload(config, base)
+            self.experts, self.caller = Compute(self.workload), Stream.current(base.device)
+            self._blocks = (
+                Blocks(config, self.workload) if "blocks" in config.bench.tables else None
+            )
+            #: The step with the transfers left out.
+            self.compute: Variant = partial(self.experts, self.caller)
+            if self._blocks is not None:
+                self.compute = self._blocks.without_transfers
+            self._stack = stack.pop_all()
+
+    @staticmethod
+    def _runtime(config: Config, **changes: Any) -> Runtime:
+        # Summed, as the baselines leave them.
+        return Runtime(**{**config.runtime.model_dump(), "expert_grads": "sum", **changes})
+
+    def checked_step(self, runtime: Runtime) -> Variant:
+        """Raises if its results are wrong."""
+        layer = self.workload.ours(runtime)
+        self.workload.check({"this setting": layer})
+        if self._blocks is None:
+            return partial(self.workload.step, layer)
+        self._blocks.check({"serial": self.base, "this setting": runtime})
+        return self._blocks.step_on(runtime)
+
+    @contextmanager
+    def running(self, config: Config) -> Iterator[tuple[Runtime, Variant]]:
+        """A runtime with the config's knobs, and the step on it."""
+        with self._runtime(config) as runtime:
+            yield runtime, self.checked_step(runtime)
+
+    def baselines(self) -> tuple[Variant, float | None]:
+        """The serial step at its best pace, and the milliseconds of plain PyTorch's."""
+        runtimes = serial_runtimes(self.base, self._stack)
+        variants = {name: self.checked_step(runtime) for name, runtime in runtimes.items()}
+        several = self.base.transport.ranks > 1
+        if self._blocks is None and baseline.can_run(self.workload.local_weights()):
+            layer = baseline.ExpertParallel(self.base) if several else baseline.local_experts
+            self.workload.check({"pytorch": layer})
+            variants["pytorch"] = partial(self.workload.step, layer)
+        times = interleave(variants, self.config.bench, self.base)
+        best = min(runtimes, key=lambda name: times[name].median)
+        for name in runtimes.keys() - {best}:
+            runtimes[name].close()
+        return variants[best], times["pytorch"].median if "pytorch" in times else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)

@@ -1,0 +1,118 @@
+"""Measures a sweep's points, one after another."""
+
+import gc
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from overlap import config_file
+from overlap.config import Config
+from overlap.errors import OverlapError
+from overlap.experiments import timeline
+from overlap.experiments.bench import setting
+from overlap.experiments.bench.parts import Transfers
+from overlap.experiments.bench.timing import interleave
+from overlap.experiments.sweep.results import Log, Result
+from overlap.experiments.sweep.rig import Rig, without_knobs
+from overlap.runtime import Runtime
+
+#: A point during which the process has ended this often is taken to be the cause.
+_MOST_STARTS = 2
+
+
+class _Bench:
+    """A rig with its baselines."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.rig = rig
+        self._serial, self._pytorch_ms = rig.baselines()
+
+    def measure(self, config: Config, point: Result) -> Result:
+        """The baselines are timed again beside each point, since a GPU's clock drifts."""
+        rig, workload = self.rig, self.rig.workload
+        with rig.running(config) as (runtime, step):
+            variants = {"overlapped": step, "serial": self._serial, "compute": rig.compute}
+            variants["experts"] = partial(_on_compute_lane, rig, runtime)
+            if runtime.transport.ranks > 1:
+                transfers = Transfers(workload, runtime, config.model.num_experts)
+                variants["transfers"] = transfers.there_and_back
+            times = interleave(variants, config.bench, runtime)
+            link = times.get("transfers")
+            figures = {
+                "setting": setting.of(runtime),
+                "times": times,
+                "pytorch_ms": self._pytorch_ms,
+                "link_gb_s": link and link.per_second(2 * transfers.remote_bytes / 1e9),
+                "gemm_tflop_s": times["experts"].per_second(workload.flops / 1e12),
+                "timeline": timeline.of(step, runtime),
+            }
+        return point.model_copy(update=figures)
+
+
+def _on_compute_lane(rig: Rig, runtime: Runtime) -> None:
+    lanes, caller = runtime.engine.lanes, rig.caller
+    lanes.follow_caller()
+    rig.experts(lanes.compute)
+    caller.wait(lanes.compute.record())
+
+
+def points(config: Config, job: Runtime) -> list[tuple[Config, Result]]:
+    """Each distinct point, with a result that has no figures yet. Those of one rig are together."""
+    found = {}
+    card = job.group.gather(setting.card(job.device), "name the card")[0]
+    for swept, settings in config_file.sweep_points(config):
+        values = settings.model_dump(mode="json")
+        # Only what differs from the defaults, so that a new key in a later release changes nothing.
+        same = settings.model_dump_json(exclude_defaults=True, exclude={"cluster", "tune"})
+        key = hashlib.sha256(f"{same} {card} {job.world_size}".encode()).hexdigest()[:16]
+        swept = {name: values[name.partition(".")[0]][name.partition(".")[2]] for name in swept}
+        found[key] = settings, Result(key=key, sweep=swept, config=values)
+    by_rig: dict[str, list[tuple[Config, Result]]] = {}
+    for settings, point in found.values():
+        by_rig.setdefault(without_knobs(settings).model_dump_json(), []).append((settings, point))
+    return [point for group in by_rig.values() for point in group]
+
+
+def run(todo: list[tuple[Config, Result]], job: Runtime, folder: Path) -> Iterator[Result]:
+    """Yields every point, measured now or before. Those that failed before are tried again."""
+    log = job.group.gather(Log(folder) if job.rank == 0 else None, "read the results")[0]
+    assert log is not None
+    add = log.add if job.rank == 0 else lambda _: None
+    bench = None
+    with ExitStack() as held:
+        for config, point in todo:
+            before = log.ended.get(point.key)
+            if before is not None and before.times:
+                yield before.model_copy(update={"sweep": point.sweep})
+                continue
+            if log.unfinished[point.key] >= _MOST_STARTS:
+                result = point.model_copy(update={"error": "the process ended here, twice"})
+            else:
+                add(point)
+                try:
+                    if bench is None or bench.rig.config != without_knobs(config):
+                        bench = None
+                        _release(held)
+                        bench = _Bench(held.enter_context(Rig(config)))
+                    result = bench.measure(config, point)
+                except (OverlapError, RuntimeError, MemoryError) as error:
+                    held.__exit__(type(error), error, None)  # which tells the other ranks
+                    result = point.model_copy(update={"error": str(error) or repr(error)})
+                except KeyboardInterrupt:
+                    add(point.model_copy(update={"error": "interrupted"}))
+                    raise
+                if errors := list(filter(None, job.group.gather(result.error, "end a point"))):
+                    result, bench = point.model_copy(update={"error": errors[0]}), None
+                    _release(held)
+            add(result)
+            yield result
+
+
+def _release(held: ExitStack) -> None:
+    held.close()
+    gc.collect()
+    torch.cuda.empty_cache()

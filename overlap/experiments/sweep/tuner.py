@@ -1,0 +1,109 @@
+"""Searches the overlap's settings, one after another, against the best so far."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from overlap.a2a.shared import HOST_BYTES_IN_FLIGHT
+from overlap.config import Config
+from overlap.errors import ExchangeError, OverlapError
+from overlap.experiments.bench.table import Timing
+from overlap.experiments.bench.timing import interleave
+from overlap.experiments.sweep.rig import Rig
+
+#: A candidate has to be this much faster, so that noise does not decide.
+_MARGIN = 0.005
+#: Along a ladder, the search turns back after this many steps in a row that gained nothing.
+_PATIENCE = 2
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate beside the best before it."""
+
+    key: str
+    value: Any
+    ms: Timing | None
+    best_ms: Timing | None
+    #: The best config after this trial.
+    best: Config
+    error: str | None = None
+
+
+def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
+    """Each key with its values in order, in the order in which they are searched."""
+    on_gpu, transport = rig.base.device.type == "cuda", rig.base.transport
+    budgets = [("comm_sms", [2, 4, 8, 12, 16, 20, 24, 32])] * on_gpu
+    if transport.ranks == 1:
+        return
+    yield from budgets
+    yield "chunks", [1, 2, 4, 8, 16]
+    if on_gpu:
+        yield "partition", ["green", "cap"]
+    if on_gpu and transport.name.endswith("host"):
+        usual = HOST_BYTES_IN_FLIGHT
+        yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
+    if on_gpu and "blocks" in rig.config.bench.tables:
+        yield "confine_dense", [False, True]
+    yield from budgets  # the best one depends on the rest
+    yield "schedule", ["serial", "paired"]
+
+
+class Search:
+    """Every rank runs it. Times are the slowest rank's, so all take the same decisions."""
+
+    def __init__(self, config: Config, rig: Rig) -> None:
+        self.best, self._rig = config.model_copy(update={"sweep": {}}), rig
+        if self.best.runtime.schedule == "serial":  # under which no other setting matters
+            self.best = self.best.updated({"runtime.schedule": "paired"})
+        self._deadline = time.monotonic() + config.tune.seconds
+        self._timing = config.bench.model_copy(update={"rounds": min(config.bench.rounds, _ROUNDS)})
+        self._tried = [self.best]
+        self.out_of_time = False
+
+    def trials(self) -> Iterator[Trial]:
+        """Climb each ladder downwards from the best so far, and then upwards."""
+        with ExitStack() as self._held:
+            _, self._step = self._held.enter_context(self._rig.running(self.best))
+            for key, values in _ladders(self._rig):
+                start = getattr(self.best.runtime, key)
+                at = values.index(start) if start in values else len(values) // 2
+                for direction in (values[at::-1], values[at + 1 :]):
+                    yield from self._climb(key, direction)
+
+    def _climb(self, key: str, values: list[Any]) -> Iterator[Trial]:
+        misses = 0
+        for value in values:
+            try:
+                candidate = self.best.updated({f"runtime.{key}": value})
+            except OverlapError:
+                continue
+            if candidate in self._tried or misses == _PATIENCE or self._is_late():
+                continue
+            self._tried.append(candidate)
+            trial = self._try(key, value, candidate)
+            misses = 0 if trial.best is candidate else misses + 1
+            yield trial
+
+    def _is_late(self) -> bool:
+        late = self._rig.base.group.gather(time.monotonic() > self._deadline, "look at the clock")
+        self.out_of_time = late[0]
+        return self.out_of_time
+
+    def _try(self, key: str, value: Any, candidate: Config) -> Trial:
+        with ExitStack() as stack:
+            try:
+                runtime, step = stack.enter_context(self._rig.running(candidate))
+            except OverlapError as error:  # refused, or wrong, on every rank
+                if isinstance(error, ExchangeError):
+                    raise
+                return Trial(key, value, None, None, self.best, str(error))
+            times = interleave({"new": step, "old": self._step}, self._timing, runtime)
+            if times["new"].median < times["old"].median * (1 - _MARGIN):
+                self._held.close()
+                self._held.push(stack.pop_all())
+                self.best, self._step = candidate, step
+        return Trial(key, value, times["new"], times["old"], self.best)

@@ -1,0 +1,92 @@
+"""What a sweep's results recommend."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from overlap.experiments.bench.table import Timing
+from overlap.experiments.sweep.results import Result
+from overlap.experiments.sweep.rig import KNOBS
+
+BUDGET = "runtime.comm_sms"
+
+
+def label(settings: Mapping[str, Any]) -> str:
+    """As on the command line."""
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def knobs(result: Result) -> dict[str, Any]:
+    """The swept settings among which there is a choice."""
+    return {k: v for k, v in result.sweep.items() if k.removeprefix("runtime.") in KNOBS}
+
+
+def by_workload(results: Sequence[Result]) -> dict[str, list[Result]]:
+    """Points of other shapes or links are not rivals."""
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        rest = {key: value for key, value in result.sweep.items() if key not in knobs(result)}
+        groups.setdefault(label(rest), []).append(result)
+    return groups
+
+
+def ties(one: Timing, other: Timing) -> bool:
+    """Whether the ranges of their rounds overlap."""
+    return one.low <= other.high and other.low <= one.high
+
+
+def against_serial(result: Result) -> str:
+    """`wins`, `tie` or `loses`."""
+    if ties(result.step, result.times["serial"]):
+        return "tie"
+    return "wins" if result.speed_up > 1 else "loses"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The `choice` is None if no point was measured."""
+
+    choice: Result | None
+    advice: str
+    reason: str
+
+
+def judge(results: Sequence[Result]) -> Verdict:
+    """Of the points that tie with the fastest, the one that takes the fewest SMs."""
+    measured = [result for result in results if result.times]
+    if not measured:
+        return Verdict(None, "No point could be measured", "The table has the errors.")
+    fastest = min(measured, key=lambda result: result.step.median)
+    tied = [result for result in measured if ties(result.step, fastest.step)]
+    best = min(tied, key=lambda r: (r.config["runtime"]["comm_sms"], r.step.median))
+    name, serial = label(knobs(best)) or "these settings", best.times["serial"].median
+    if against_serial(fastest) != "wins":
+        name = label(knobs(fastest)) or "these settings"
+        how = "ties with" if against_serial(fastest) == "tie" else "loses to"
+        reason = (
+            f"Overlap gains nothing here: the fastest point, {name}, takes "
+            f"{fastest.step.median:.2f} ms and {how} serial's {fastest.times['serial'].median:.2f}."
+        )
+        return Verdict(fastest, "Use runtime.schedule=serial", reason)
+    reason = f"A step takes {best.step.median:.2f} ms against serial's {serial:.2f}"
+    reason += f" ({best.speed_up:.2f}x)"
+    reason += "." if best.hidden is None else f", which hides {best.hidden:.0%} of the traffic."
+    if len(tied) > 1:
+        others = "; ".join(label(knobs(result)) for result in tied[:4] if result is not best)
+        reason += f" It ties with {others}{' and more' * (len(tied) > 4)}, and takes no more SMs."
+    elif len(measured) > 1:
+        reason += " Every other point is slower by more than the noise."
+    return Verdict(best, f"Use {name}", reason)
+
+
+def caveats(result: Result) -> list[str]:
+    """What the figures cannot tell."""
+    notes = []
+    if not result.setting["compute_sms"]:
+        notes.append("These are CPU ranks: SM budgets have no effect, and nothing runs at once.")
+    if link := result.setting.get("mirrored_link"):
+        notes.append(
+            f"The ranks are mirrored over {link}. A mirror has one hop, never waits for a slower "
+            "peer and receives as much as it sends: confirm its budget on the cluster."
+        )
+    return notes

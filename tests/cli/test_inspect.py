@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from overlap.cuda.compiler import PACKAGE
+from overlap.experiments import kernels
+
+PAGE = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
+
+
+def test_every_kernel_is_in_the_catalogue():
+    files = {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.cu")}
+    assert {kernel.source.file for kernel in kernels.catalogue("sm_90a").values()} == files
+
+
+def test_the_list_has_each_kernels_resources(overlap_command):
+    status, output, _ = overlap_command("inspect", "--arch", "sm_80")
+    rows = re.findall(r"^ (\w+) +(\d+) +\d+ .* (\d+) $", output, re.M)
+    assert status == 0 and [row[0] for row in rows] == ["plan", "dispatch", "copy", "combine"]
+    assert all(16 < int(registers) < 256 and spilled == "0" for _, registers, spilled in rows)
+
+
+def test_the_docs_follow_the_real_code(overlap_command):
+    table = re.findall(r"^\| [^|]+ \| `(.+)` \| (\**)`(.+)`\** \| `(.+)` \|$", PAGE, re.M)
+    cuda, ptx, sass = (
+        overlap_command("inspect", "copy", "--level", level)[1] for level in ("cuda", "ptx", "SASS")
+    )
+    portable = overlap_command("inspect", "copy", "--level=ptx", "--arch=sm_80")[1]
+    cuda += (PACKAGE / "a2a/ops/mover.cuh").read_text()
+    assert len(table) == 7
+    for call, bold, instruction, machine in table:
+        assert call in cuda and instruction in ptx and machine in sass
+        assert (instruction in portable) == (not bold)
+    assert "HGMMA" in overlap_command("inspect", "gemm.down", "--level=sass")[1]
+
+
+def test_a_level_alone_prints_all(overlap_command):
+    assert overlap_command("inspect", "--level=cuda")[1].count("__global__") == 12
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["dispach"], "did you mean dispatch?"),
+        (["gemm", "--arch=sm_80"], "the kernel for sm_80: 'gemm' is not one of plan,"),
+        (["--level=sas"], "did you mean sass?"),
+        (["--arch=sm_70"], "--arch: 'sm_70' is not one of"),
+    ],
+)
+def test_wrong_names(overlap_command, arguments, message):
+    status, _, errors = overlap_command("inspect", *arguments)
+    assert status == 2 and message in errors

@@ -1,0 +1,199 @@
+"""`sweep`, `tune` and `--trace`."""
+
+import csv
+import json
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import overlap
+from overlap import config_file
+from overlap.a2a.ops import Twins
+from overlap.config import Config
+from overlap.experiments.bench.table import Timing
+from overlap.experiments.sweep import runner, tuner
+from overlap.experiments.sweep.results import Log
+from overlap.experiments.sweep.rig import Rig
+from tests.cli.nodes import ENVIRONMENT
+from tests.ranks import shared_runtime
+
+#: grouped_mm cannot take these sizes, which saves compiling the baseline.
+TINY = {"model.hidden_size": 18, "model.intermediate_size": 6, "bench.tokens": 16}
+TINY |= {"bench.seconds": 0, "bench.rounds": 2, "runtime.device": "cpu"}
+QUICK = [f"{key}={value}" for key, value in TINY.items()]
+
+
+def rows(folder="o"):
+    with Path(folder, "results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_point_that_fails_does_not_lose_the_others(overlap_command, device):
+    swept = ["sweep.runtime.chunks=[1, 2, 2]", "sweep.model.num_experts=[6, 8]", "cluster.nodes=2"]
+    status, output, _ = overlap_command(
+        "sweep", *QUICK, f"runtime.device={device}", *swept, "--out=o"
+    )
+    assert status == 0 and ("SM budgets have no effect" in output) == (device == "cpu")
+    found = [(r["model.num_experts"], r["runtime.chunks"], bool(r["error"])) for r in rows()]
+    assert found == [("6", "1", True), ("6", "2", True), ("8", "1", False), ("8", "2", False)]
+    last = rows()[-1]
+    assert float(last["speed_up"]) == pytest.approx(
+        float(last["serial_ms"]) / float(last["step_ms"]), 1e-4
+    )
+    page = Path("o/report.html").read_text()
+    assert page.count("<svg") == 2 and "Prediction, not a measurement" in page
+    assert "cannot be divided evenly" in page and "src=" not in page and "<link" not in page
+
+
+def test_a_killed_sweep_resumes_with_every_point_once(overlap_command):
+    arguments = ["sweep", *QUICK, "sweep.runtime.chunks=[1, 2, 3, 4, 5, 6, 7, 8]", "--out=o"]
+    slowly = "import time, overlap.cli.sweep as s; w = s.write_csv; from overlap.cli import main; "
+    slowly += "s.write_csv = lambda p, r: (w(p, r), time.sleep(600 * (len(r) == 3))); main()"
+    process = subprocess.Popen([sys.executable, "-c", slowly, *arguments], env=ENVIRONMENT)
+    while process.poll() is None and not (Path("o/results.csv").exists() and len(rows()) == 3):
+        time.sleep(0.05)
+    process.kill()
+    process.wait()
+    before = rows()
+    with Path("o/points.jsonl").open("a") as log:
+        log.write('{"version": 1, "key": "cut sh')
+
+    assert overlap_command(*arguments)[0] == 0
+    assert [row["runtime.chunks"] for row in rows()] == list("12345678") and rows()[:3] == before
+    assert len(Log(Path("o")).ended) == 8 and not Path("o/results.1.csv").exists()
+
+
+def test_a_point_that_ends_the_process_twice_is_skipped(overlap_command):
+    class Killed(BaseException):
+        pass
+
+    measure = runner._Bench.measure
+
+    def deadly(self, config, point):
+        if config.runtime.chunks == 2:
+            raise Killed
+        return measure(self, config, point)
+
+    with mock.patch.object(runner._Bench, "measure", deadly):
+        for _ in range(2):
+            with pytest.raises(Killed):
+                overlap_command("sweep", *QUICK, "--out=o")
+        assert overlap_command("sweep", *QUICK, "--out=o")[0] == 0
+    assert [row["error"] for row in rows()] == ["", "the process ended here, twice", ""]
+
+
+def test_names_from_a_config_stay_text(overlap_command):
+    names = ["=1+1", "<script>alert(1)<", '$x^$ & "y"']
+    for name in names[:2]:
+        with open(name, "wb") as file:
+            np.savez(file, version=1, experts=16, ids=np.arange(16).reshape(1, 4, 4))
+    swept = [f"sweep.bench.routing={json.dumps(names)}", "--out=o"]
+    assert overlap_command("sweep", *QUICK, *swept)[0] == 0
+    assert [row["bench.routing"] for row in rows()] == ["'=1+1", *names[1:]]
+    page = Path("o/report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;alert(1)&lt;" in page
+
+
+def one_rank_runs_out(folder):
+    config = Config().updated(TINY | {"runtime.timeout": 60, "runtime.transport": "peer"})
+    config = config.model_copy(update={"sweep": {"runtime.chunks": [1, 2, 3]}})
+    job, interleave = shared_runtime(device="cpu", ep_size=1), runner.interleave
+
+    def tight(variants, bench, runtime):
+        if job.rank == 1 and runtime.config.chunks == 2:
+            raise torch.OutOfMemoryError("no room")
+        return interleave(variants, bench, runtime)
+
+    with mock.patch.object(runner, "interleave", tight):
+        results = list(runner.run(runner.points(config, job), job, folder))
+    return [result.error or result.step for result in results]
+
+
+def test_one_rank_that_runs_out_of_memory_fails_one_point(pools, tmp_path):
+    first, second = pools(2, "cpu").run(one_rank_runs_out, tmp_path)
+    assert first == second and "no room" in first[1] and first[0].low > 0 and first[2].low > 0
+
+
+def test_sweep_and_tune_can_take_whole_blocks(overlap_command):
+    blocks = [*QUICK, "bench.tables=blocks", "train.seq_len=8", "train.microbatches=2", "--out=o"]
+    assert overlap_command("sweep", *blocks, "sweep.runtime.schedule=[paired, chunked]")[0] == 0
+    assert [row["error"] for row in rows()] == ["", ""]
+    status, output, _ = overlap_command("tune", *blocks, "tune.seconds=1e-9")
+    assert status == 0 and "Stopped after tune.seconds" in output
+    with overlap.Runtime.from_yaml("o/tuned.yaml") as runtime:
+        assert runtime.config == config_file.load("o/config.yaml").runtime
+
+
+def search(wrong_chunks=None):
+    """Against made-up times that are best at two chunks."""
+    config, current = Config().updated(TINY), {}
+    combine = Twins.combine
+
+    def timed(variants, *_):
+        cost = {name: abs(chunks_of[step] - 2) + 1 for name, step in variants.items()}
+        return {name: Timing(ms, ms, ms) for name, ms in cost.items()}
+
+    def checked(self, runtime, check=Rig.checked_step):
+        current["chunks"] = runtime.engine.chunks
+        chunks_of[step := check(self, runtime)] = runtime.engine.chunks
+        return step
+
+    def faulty(self, stream, gate, out, *rest):
+        combine(self, stream, gate, out, *rest)
+        out.x.add_(9 * (current.get("chunks") == wrong_chunks))
+
+    chunks_of = {}
+    with (
+        mock.patch.object(tuner, "interleave", timed),
+        mock.patch.object(Rig, "checked_step", checked),
+        mock.patch.object(Twins, "combine", faulty),
+        Rig(config) as rig,
+    ):
+        found = tuner.Search(config, rig)
+        trials = [(trial.value, trial.error is None) for trial in found.trials()]
+    return trials, found.best.runtime.chunks
+
+
+def test_tune_has_a_fixed_order_and_counts_only_right_results(pools):
+    order = [2, 1, 8, 16, "serial"]
+    assert pools(2, "cpu").run(search, -1) == [([(value, True) for value in order], 2)] * 2
+    assert pools(2, "cpu").run(search, 2) == [([(value, value != 2) for value in order], 1)] * 2
+
+
+@pytest.mark.parametrize("command", ["train", "bench"])
+def test_a_trace_has_every_step_on_its_track(overlap_command, device, command):
+    small = [
+        *QUICK,
+        "bench.tables=step",
+        "train.steps=2",
+        "train.seq_len=8",
+        "train.microbatches=2",
+    ]
+    small += ["runtime.mirror=2", "runtime.chunks=2", f"runtime.device={device}"]
+    assert overlap_command(command, *small, "--trace", "--out=o")[0] == 0
+    events = json.loads(Path("o/trace.json").read_text())["traceEvents"]
+    tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    spans = [event for event in events if event["ph"] == "X"]
+    assert {("comm", "dispatch 0"), ("compute", "backward experts 1")} <= {
+        (tracks[span["tid"]], span["name"]) for span in spans
+    }
+    for track in tracks:
+        times = sorted((s["ts"], s["ts"] + s["dur"]) for s in spans if s["tid"] == track)
+        assert all(end <= start + 1 for (_, end), (start, _) in pairwise(times))
+
+
+def test_steps_are_named_for_the_profiler_and_only_for_it():
+    layer = overlap.MoE(8, 8, 4, 2, shared_runtime(device="cpu", mirror=2))
+    with mock.patch.object(torch.profiler, "record_function", side_effect=AssertionError):
+        layer(torch.ones(4, 8)).sum().backward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(torch.ones(4, 8)).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert {"overlap: combine 3", "overlap: backward weight gradients"} <= names
