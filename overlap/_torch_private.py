@@ -49,6 +49,11 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it was changed in place, which autograd counts and has no public name for."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def in_backward_pass() -> bool:
     """Whether autograd is running, as it is while activation checkpointing recomputes."""
     return torch._C._current_graph_task_id() != -1

@@ -28,6 +28,9 @@ _SPELLINGS = {
     "half": "fp16",
     "float32": "fp32",
     "float": "fp32",
+    "float8": "fp8",
+    "float8_e4m3fn": "fp8",
+    "e4m3": "fp8",
     "false": "off",  # what YAML 1.1 tools make of `off`
 }
 
@@ -58,6 +61,8 @@ def _several(value: Any) -> Any:
 Word = BeforeValidator(_word)
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1)]
+#: `bf16` stands for the tokens' own dtype, whichever that is.
+Precision = Annotated[Literal["bf16", "fp8"], Word]
 
 
 class Section(BaseModel):
@@ -83,11 +88,13 @@ class RuntimeConfig(Section):
     schedule: Annotated[Literal["paired", "chunked", "serial"], Word] = "paired"
     chunks: Annotated[Count, Field(le=MAX_CHUNKS)] = 4
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
+    dispatch_dtype: Annotated[Literal["auto", "bf16", "fp8"], Word] = "auto"
     confine_dense: bool = False
     ep_size: Count | None = None
     pp_size: Count | None = None
     ranks_per_node: Count | None = None
     mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
+    link_gb_s: Annotated[float, Field(ge=1e-3)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
     expert_grads: Annotated[Literal["mean", "sum"], Word] = "mean"
     timeout: Annotated[float, Field(gt=0)] = 300.0
@@ -112,9 +119,15 @@ class RuntimeConfig(Section):
             )
         if self.mirror and self.ranks_per_node:
             raise _Conflict("ranks_per_node", "a mirror has one hop, and no nodes")
+        if self.link_gb_s and not self.mirror:
+            raise _Conflict("link_gb_s", "only a mirror's link can be slowed: set mirror too")
         if self.mirror and self.transport == "collective":
             raise _Conflict("transport", "a mirror needs host or peer")
         return self
+
+    def packs_rows(self, fp8_experts: bool) -> bool:
+        """Whether a dispatch to such experts is in FP8."""
+        return fp8_experts if self.dispatch_dtype == "auto" else self.dispatch_dtype == "fp8"
 
 
 class RouterConfig(Section):
@@ -139,7 +152,13 @@ class RouterConfig(Section):
         return self
 
 
-class ModelConfig(Section):
+class ExpertsConfig(Section):
+    """The keywords that `MoE`, `parallelize` and `from_pretrained` have in common."""
+
+    expert_dtype: Precision = "bf16"
+
+
+class ModelConfig(ExpertsConfig):
     """The `model:` section: the MoE layer, and the transformer that `overlap train` puts it in."""
 
     hidden_size: Count = 128

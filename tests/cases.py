@@ -27,6 +27,7 @@ class Case:
     id_dtype: torch.dtype = torch.int64
     activation: str = "silu"
     bias: bool = False
+    expert_dtype: str = "bf16"
     autocast: bool = False
     views: bool = False
     seed: int = 0
@@ -82,6 +83,7 @@ def build(case, runtime):
         runtime,
         activation=case.activation,
         bias=case.bias,
+        expert_dtype=case.expert_dtype,
         dtype=torch.float32 if case.autocast else case.dtype,
     )
     with torch.no_grad():
@@ -131,7 +133,14 @@ def expected(case, runtime):
         if case.picks == "router":
             best, ids = (x @ router.T).softmax(-1).topk(case.top_k)
             chosen, router.grad = best / best.sum(-1, keepdim=True), None
-        y = reference.experts(x, torch.where(ids < 0, ids, ids % held), chosen, weights)
+        y = reference.experts(
+            x,
+            torch.where(ids < 0, ids, ids % held),
+            chosen,
+            weights,
+            fp8_rows=runtime.config.dispatch_dtype == "fp8",
+            fp8_experts=case.expert_dtype == "fp8",
+        )
         y.backward(grad.double())
         if rank == runtime.rank:
             results = {"y": y.detach(), "x": x.grad, "weights": routing.grad}
@@ -144,9 +153,13 @@ def expected(case, runtime):
 
 def assert_matches(results, case, runtime):
     want = expected(case, runtime)
+    # Rounded to 16 bits first, some numbers fall on the other side of an FP8 step.
+    flips = case.expert_dtype == "fp8" and case.dtype.itemsize == 2
     for name, result in results.items():
         error = reference.worst_row(result.cpu(), want[name])
-        assert error < TOLERANCE[case.dtype], f"a row of {name} is off by {error}"
+        assert error < (0.15 if flips else TOLERANCE[case.dtype]), (
+            f"a row of {name} is off by {error}"
+        )
 
 
 def matches(settings, case=Case(), **more_settings):

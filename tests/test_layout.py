@@ -17,6 +17,7 @@ ROWS = [
         "config",
         "config_file",
         "errors",
+        "fp8",
         "rendezvous",
         "world",
         "_torch_private",

@@ -8,6 +8,7 @@ from overlap.a2a.plan import Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.select import Connector, why_one_hop
 from overlap.a2a.tag import Stage, Tag
+from overlap.a2a.throttle import Throttle
 from overlap.a2a.topology import Seat, Topology
 from overlap.a2a.transport import Combine, Dispatch, Request, Transport
 
@@ -26,6 +27,7 @@ __all__ = [
     "Seat",
     "Stage",
     "Tag",
+    "Throttle",
     "Topology",
     "Transport",
     "slowest",

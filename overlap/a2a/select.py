@@ -193,6 +193,7 @@ class Connector:
                     counters,
                     self.config.mirror,
                     self.config.bytes_in_flight,
+                    self.config.link_gb_s,
                 )
                 undo.callback(transport.close)
                 return transport

@@ -22,6 +22,7 @@ from overlap.a2a.plan import HEADER, Counts, Plan, report_width
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.shared_passes import EarlySend, SharedCombine, SharedDispatch
 from overlap.a2a.tag import Tag
+from overlap.a2a.throttle import Throttle
 from overlap.a2a.transport import Combine, Dispatch, Hop, Request
 from overlap.a2a.watchdog import Watchdog
 from overlap.cuda import Stream
@@ -55,6 +56,7 @@ class SharedTransport(Hop):
         counters: Counters,
         mirror: int | None = None,
         bytes_in_flight: int | None = None,
+        link_gb_s: float | None = None,
     ) -> None:
         super().__init__(ops, device, group, counters, mirror)
         self.name, self._group = name, group
@@ -65,6 +67,7 @@ class SharedTransport(Hop):
         default = HOST_BYTES_IN_FLIGHT if self.staged else 0
         self.writes_in_flight = default if bytes_in_flight is None else bytes_in_flight
         self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
+        self.outward, self.inward = Throttle(link_gb_s, device), Throttle(link_gb_s, device)
         self._memory: dict[Flag, SharedMemory] = {}
         self._early: EarlySend | None = None
         self._views: dict[tuple[Flag, Format], list[Rows]] = {}

@@ -64,9 +64,11 @@ class EarlySend:
         early = Early(counts, transport.rank, len(inboxes[0]))
         self._stream.wait(planned)
         control.wait(self._stream, Flag.PLANNED, control.issued[Flag.PLANNED])
+        gate = self.handshake.fill(self._stream, Flag.PLANNED)
+        transport.outward.start(self._stream)  # the dispatch, which knows the size, finishes it
         transport.ops.dispatch(
             self._stream,
-            self.handshake.fill(self._stream, Flag.PLANNED),
+            gate,
             request.tokens[: len(routes)],
             routes,
             Places(_with_own(inboxes, transport.rank, None), [0] * transport.ranks, early),
@@ -97,7 +99,8 @@ class SharedDispatch(Dispatch):
         early: EarlySend | None,
     ) -> None:
         super().__init__(transport, plan, lanes, tokens)
-        self.rows = Format.of(tokens, plan.top_k).empty(plan.rows, transport.device)
+        row = Format.of(tokens, plan.top_k)
+        self.rows, self._row_bytes = row.empty(plan.rows, transport.device), row.bytes
         self._inbox = inboxes[transport.rank]
         self._others = _with_own(inboxes, transport.rank, None)
         self._sent_early = early is not None
@@ -108,36 +111,46 @@ class SharedDispatch(Dispatch):
         )
 
     def send(self, chunk: int) -> None:
-        stream = self.transport.sending_stream(self.lanes)
-        for piece in self.plan.chunks[chunk].pieces[chunk == 0 and self._sent_early :]:
-            self.transport.ops.dispatch(
-                stream,
-                self._handshake.fill(stream),
-                self.tokens[piece.tokens],
-                self.plan.routes[piece.tokens],
-                Places(self._others, piece.first),
-                self.plan.experts_per_rank,
-                self.transport.writes_in_flight,
-            )
+        transport = self.transport
+        stream = transport.sending_stream(self.lanes)
+        for piece in self.plan.chunks[chunk].pieces:
+            if self._sent_early:
+                self._sent_early = False
+            else:
+                gate = self._handshake.fill(stream)
+                transport.outward.start(stream)
+                transport.ops.dispatch(
+                    stream,
+                    gate,
+                    self.tokens[piece.tokens],
+                    self.plan.routes[piece.tokens],
+                    Places(self._others, piece.first),
+                    self.plan.experts_per_rank,
+                    transport.writes_in_flight,
+                )
+            transport.outward.finish(stream, _remote(piece.sent, transport.rank) * self._row_bytes)
 
     def receive(self, chunk: int) -> None:
-        if self.transport.staged:
-            for piece in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(piece.remote, self.lanes.receive, self.transport.reads_in_flight)
+        transport, stream = self.transport, self.lanes.receive
+        for piece in self.plan.chunks[chunk].pieces if transport.staged else ():
+            gate, size = self._handshake.empty(stream), _remote(piece.received, transport.rank)
+            with transport.inward.carrying(stream, size * self._row_bytes):
+                self._empty_inbox(piece.remote, stream, gate, transport.reads_in_flight)
 
     def collect(self, chunk: int) -> None:
         super().collect(chunk)
         if not self.transport.staged:
+            stream = self.lanes.compute
             for piece in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(piece.remote, self.lanes.compute, 0)
+                self._empty_inbox(piece.remote, stream, self._handshake.empty(stream))
 
     def discard(self, chunk: int) -> None:
         if not self.transport.staged:
+            stream = self.lanes.compute
             for _ in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(slice(0, 0), self.lanes.compute, 0)
+                self._empty_inbox(slice(0, 0), stream, self._handshake.empty(stream))
 
-    def _empty_inbox(self, rows: slice, stream: Stream, in_flight: int) -> None:
-        gate = self._handshake.empty(stream)
+    def _empty_inbox(self, rows: slice, stream: Stream, gate: Gate, in_flight: int = 0) -> None:
         source, target = self._inbox[rows], self.rows[rows]
         self.transport.ops.copy(stream, gate, source, target, reads_in_flight=in_flight)
 
@@ -158,6 +171,7 @@ class SharedCombine(Combine):
         self._transport, self._outbox = transport, outboxes[transport.rank]
         self.rows = row.empty(plan.rows, transport.device) if transport.staged else self._outbox
         self.result = row.empty(plan.tokens, transport.device)
+        self._row_bytes = row.bytes
         self._sources = _with_own(outboxes, transport.rank, self.rows)
         self._handshake = _Handshake(transport.control, tag, Flag.OFFERED, Flag.PULLED)
         self.summing = lanes.receive if transport.staged else lanes.comm
@@ -170,29 +184,39 @@ class SharedCombine(Combine):
     def offer(self, chunk: int) -> None:
         if not self._transport.staged:
             # The rows are in place, so there is only the flag to release.
+            stream = self.lanes.compute
             for _ in self.plan.chunks[chunk].pieces:
-                self._fill_outbox(slice(0, 0), self.lanes.compute)
+                self._fill_outbox(slice(0, 0), stream, self._handshake.fill(stream))
 
     def send(self, chunk: int) -> None:
-        if self._transport.staged:
-            for piece in self.plan.chunks[chunk].pieces:
-                self._fill_outbox(piece.remote, self.lanes.send)
+        transport, stream = self._transport, self.lanes.send
+        for piece in self.plan.chunks[chunk].pieces if transport.staged else ():
+            gate, size = self._handshake.fill(stream), _remote(piece.received, transport.rank)
+            with transport.outward.carrying(stream, size * self._row_bytes):
+                self._fill_outbox(piece.remote, stream, gate)
 
-    def _fill_outbox(self, rows: slice, stream: Stream) -> None:
-        gate, in_flight = self._handshake.fill(stream), self._transport.writes_in_flight
+    def _fill_outbox(self, rows: slice, stream: Stream, gate: Gate) -> None:
         source, target = self.rows[rows], self._outbox[rows]
+        in_flight = self._transport.writes_in_flight
         self._transport.ops.copy(stream, gate, source, target, writes_in_flight=in_flight)
 
     def receive(self, chunk: int) -> None:
+        transport, stream = self._transport, self.summing
         for piece in self.plan.chunks[chunk].pieces:
-            self._transport.ops.combine(
-                self.summing,
-                self._handshake.empty(self.summing),
-                self.result[piece.tokens],
-                self.plan.routes[piece.tokens],
-                Places(self._sources, piece.first),
-                self._transport.reads_in_flight,
-            )
+            gate, size = self._handshake.empty(stream), _remote(piece.sent, transport.rank)
+            with transport.inward.carrying(stream, size * self._row_bytes):
+                transport.ops.combine(
+                    stream,
+                    gate,
+                    self.result[piece.tokens],
+                    self.plan.routes[piece.tokens],
+                    Places(self._sources, piece.first),
+                    transport.reads_in_flight,
+                )
+
+
+def _remote(counts: list[int], rank: int) -> int:
+    return sum(counts) - counts[rank]
 
 
 def _with_own(boxes: list[Rows], rank: int, own: Rows | None) -> list[Rows | None]:

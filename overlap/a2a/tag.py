@@ -6,10 +6,12 @@ from typing import NamedTuple, Self
 
 import torch
 
+from overlap import fp8
 from overlap.a2a.rows import Format
 from overlap.errors import ExchangeError
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_DTYPES = (*FLOATS, fp8.PACKED)
 
 
 class Stage(IntEnum):
@@ -39,12 +41,12 @@ class Tag(NamedTuple):
     @classmethod
     def first(cls, layer: int, call: int, needs_grad: bool, experts: int, row: Format) -> Self:
         """The tag of a call's plan."""
-        dtype = DTYPES.index(row.dtype)
+        dtype = _DTYPES.index(row.dtype)
         return cls(Stage.PLAN, layer, call, int(needs_grad), experts, dtype, row.hidden, row.top_k)
 
     def then(self, stage: Stage, row: Format) -> Self:
         """The tag of a later exchange of the same call."""
-        return self._replace(stage=stage, dtype=DTYPES.index(row.dtype), hidden=row.hidden)
+        return self._replace(stage=stage, dtype=_DTYPES.index(row.dtype), hidden=row.hidden)
 
     def __str__(self) -> str:
         stage = Stage(self.stage).name.lower().replace("_", " ")
@@ -53,9 +55,11 @@ class Tag(NamedTuple):
 
     def details(self) -> str:
         """The tag in full."""
+        dtype = _DTYPES[self.dtype]
+        row = f"{self.hidden} bytes of FP8" if dtype == fp8.PACKED else f"{self.hidden} x {dtype}"
         return (
             f"{self} {'with' if self.needs_grad else 'without'} gradients, {self.experts} experts, "
-            f"top-{self.top_k}, rows of {self.hidden} x {DTYPES[self.dtype]}"
+            f"top-{self.top_k}, rows of {row}"
         )
 
 

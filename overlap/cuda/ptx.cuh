@@ -30,6 +30,12 @@ DEVICE const char* row_address(const char* base, u32 row, u32 row_bytes) {
   return address;
 }
 
+DEVICE u64 nanoseconds_now() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 // The second argument of every kernel.
 struct Status {
   u8* visited;   // a byte for each SM, or null
@@ -130,3 +136,27 @@ struct F32 {
   static DEVICE void unpack(u32 word, float* values) { values[0] = __uint_as_float(word); }
   static DEVICE u32 pack(const float* values) { return __float_as_uint(values[0]); }
 };
+
+#if __CUDA_ARCH__ >= 890
+// Values past 448 become 448.
+struct E4M3 {
+  static constexpr int kPerWord = 4;
+  static DEVICE void unpack(u32 word, float* values) {
+    u32 low, high;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(low), "=r"(high)
+        : "r"(word));
+    F16::unpack(low, values);
+    F16::unpack(high, values + 2);
+  }
+  static DEVICE u32 pack(const float* values) {
+    u32 word;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(word)
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+    return word;
+  }
+};
+#endif

@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 
 from overlap.a2a.ops import kernels as a2a
+from overlap.a2a.throttle import THROTTLE
 from overlap.cuda import Source
 from overlap.cuda.compiler import PACKAGE, Build
 from overlap.errors import DeviceError
+from overlap.experts.convert import convert_source, has_fp8
 from overlap.experts.hopper import kernels as experts
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
@@ -42,7 +44,11 @@ def catalogue(architecture: str) -> dict[str, Kernel]:
         "dispatch": Kernel(a2a.dispatch_source(hopper, 16, 8), buffers),
         "copy": Kernel(a2a.copy_source(hopper, 16), buffers),
         "combine": Kernel(a2a.combine_source(bf16, 16, 8)),
+        "throttle": Kernel(THROTTLE),
     }
+    if has_fp8(architecture):
+        for name, pack in (("convert.pack", True), ("convert.unpack", False)):
+            kernels[name] = Kernel(convert_source(pack, bf16))
     if hopper:
         kernels["sort"] = Kernel(experts.SORT, None)
         for product in experts.PRODUCTS:

@@ -61,6 +61,7 @@ class _Block(nn.Module):
             config.top_k,
             runtime,
             shared_experts=config.shared_experts,
+            expert_dtype=config.expert_dtype,
             **settings.router.model_dump(),
         )
 

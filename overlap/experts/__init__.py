@@ -1,7 +1,9 @@
 """The experts' maths, on rows that have arrived."""
 
 from overlap.experts.base import ACTIVATIONS, Backward, Batch, Forward, Gate, Gated, Weights
+from overlap.experts.convert import convert
 from overlap.experts.select import Path, choose
+from overlap.experts.twin_fp8 import quantize_weights
 
 __all__ = [
     "ACTIVATIONS",
@@ -13,4 +15,6 @@ __all__ = [
     "Path",
     "Weights",
     "choose",
+    "convert",
+    "quantize_weights",
 ]

@@ -53,6 +53,8 @@ class Weights:
     gate_up_bias: Tensor | None = None  # [E, 2I]
     down_bias: Tensor | None = None  # [E, H]
     gate: Gate = SWIGLU
+    #: What `quantize_weights` made of the two matrices, for a forward pass in FP8.
+    quantized: tuple[Tensor, ...] = ()
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of their gradients."""
@@ -63,14 +65,15 @@ class Weights:
         first, second = (
             None if b is None else change(b) for b in (self.gate_up_bias, self.down_bias)
         )
-        return Weights(change(self.gate_up), change(self.down), first, second, self.gate)
+        gate_up, down = change(self.gate_up), change(self.down)
+        return Weights(gate_up, down, first, second, self.gate, self.quantized)
 
 
 @dataclass(frozen=True)
 class Batch:
     """One call's rows. A chunk of them need only be there when that chunk is run."""
 
-    x: Tensor  # [R, H]
+    x: Tensor  # [R, H], or packed for FP8 experts
     top_k: int
     chunks: Sequence[slice]
     #: For each chunk, how often each expert is picked. With None, there is room for any picks.
@@ -113,7 +116,7 @@ class Forward(ABC):
 
 
 class Backward(ABC):
-    """A backward pass, for the gradients `grad` [R, H] of the rows' results."""
+    """A backward pass, for the gradients `grad` of the rows' results, in the form of `batch.x`."""
 
     #: The gradients of `Weights.tensors()`, once `weight_grads` has run. None if not `wanted`.
     grads: list[Tensor | None]

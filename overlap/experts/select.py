@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from overlap.cuda import driver
-from overlap.experts import hopper, twin
+from overlap.experts import hopper, twin, twin_fp8
 from overlap.experts.base import SWIGLU, Backward, Forward, Weights
 
 
@@ -48,6 +48,9 @@ def _obstacle(weights: Weights, kernels: str) -> str | None:
 
 def choose(weights: Weights, top_k: int, kernels: str = "auto") -> Path:
     """Our fused kernels if they can take these experts, else plain PyTorch."""
+    if weights.quantized:
+        reason = "FP8's rounding without its speed: there are no fused FP8 kernels"
+        return Path("torch", reason, twin_fp8.Fp8Forward, twin_fp8.Fp8Backward)
     obstacle = _obstacle(weights, kernels)
     if obstacle is None and top_k > hopper.MAX_TOP_K:
         obstacle = f"the fused kernels take top-{hopper.MAX_TOP_K} at most, not top-{top_k}"

@@ -5,6 +5,7 @@ The plan has put the group sizes on the host, so nothing here waits for the devi
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -55,6 +56,22 @@ class _Groups:
         out.mul_(scale)
 
 
+class Operands:
+    """How rows enter a product. Here they do as they are; `twin_fp8` rounds them."""
+
+    def gather(self, arrived: Tensor, rows: Tensor, weights: Weights) -> Tensor:
+        """Some of the rows that have arrived, in the weights' dtype."""
+        return arrived[rows]
+
+    def by_channels(self, picks: Tensor) -> Tensor:
+        """For a product that sums over a pick's channels."""
+        return picks
+
+    def by_picks(self, picks: Tensor, counts: Sequence[int]) -> Tensor:
+        """For one that sums over each expert's picks."""
+        return picks
+
+
 @contextmanager
 def _on(stream: Stream) -> Iterator[None]:
     with stream.use(), sm_carveout(driver.sm_count(stream.device) - stream.sms):
@@ -80,20 +97,21 @@ class TorchForward(Forward):
     """Keeps each pick's pre-activation, weight, expert, and position in its chunk's [rows, k]."""
 
     needs_counts = True
+    operands = Operands()
 
     def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
         super().__init__(weights, batch, stream)
-        x, picks = batch.x, batch.total_picks
-        self.saved = (
-            x.new_empty((picks, weights.gate_up.shape[1])),
-            x.new_empty((picks, 1), dtype=torch.promote_types(x.dtype, torch.float32)),
-            x.new_empty(picks, dtype=torch.int32),
-            x.new_empty(picks, dtype=torch.int64),
+        like, picks = weights.down, batch.total_picks
+        self.saved = self._kept = (
+            like.new_empty((picks, weights.gate_up.shape[1])),
+            like.new_empty((picks, 1), dtype=torch.promote_types(like.dtype, torch.float32)),
+            like.new_empty(picks, dtype=torch.int32),
+            like.new_empty(picks, dtype=torch.int64),
         )
 
     def run(self, chunk: int, ids: Tensor, pick_weights: Tensor, out: Tensor) -> None:
         batch, weights = self.batch, self.weights
-        preactivation, weight, experts, order = (part[batch.picks[chunk]] for part in self.saved)
+        preactivation, weight, experts, order = (part[batch.picks[chunk]] for part in self._kept)
         with _on(self.stream):
             last = len(weights.down) - 1
             keys, positions = torch.where(ids < 0, last + 1, ids).flatten().sort(stable=True)
@@ -103,12 +121,12 @@ class TorchForward(Forward):
             weight.copy_(pick_weights.reshape(-1, 1)[order])
             groups = _Groups(experts, batch.counts[chunk], weights)
 
-            x = batch.x[batch.chunks[chunk]][order // batch.top_k]
+            x = self.operands.gather(batch.x[batch.chunks[chunk]], order // batch.top_k, weights)
             preactivation.copy_(groups.times(x, weights.gate_up.mT))
             if weights.gate_up_bias is not None:
                 preactivation += weights.gate_up_bias[experts]
             activation = (weights.gate(_wide(preactivation)) * weight).to(x.dtype)
-            results = groups.times(activation, weights.down.mT)
+            results = groups.times(self.operands.by_channels(activation), weights.down.mT)
             if weights.down_bias is not None:
                 results += weights.down_bias[experts] * weight
             _sum_picks(results, order, batch.top_k, out)
@@ -116,6 +134,8 @@ class TorchForward(Forward):
 
 class TorchBackward(Backward):
     """Works the activation out again from the pre-activation."""
+
+    operands = Operands()
 
     def __init__(
         self,
@@ -128,14 +148,15 @@ class TorchBackward(Backward):
     ) -> None:
         super().__init__(weights, batch, stream, saved, grad, wanted)
         self._grad_preactivation = torch.empty_like(saved[0])
-        self._activation = grad.new_empty((batch.total_picks, weights.down.shape[2]))
+        self._activation = saved[0].new_empty((batch.total_picks, weights.down.shape[2]))
 
     def run(self, chunk: int, grad_x: Tensor, grad_pick_weights: Tensor) -> None:
         batch, weights, picks = self.batch, self.weights, self.batch.picks[chunk]
         preactivation, weight, experts, order = (part[picks] for part in self.saved)
         with _on(self.stream):
             groups = _Groups(experts, batch.counts[chunk], weights)
-            grad = self.grad[batch.chunks[chunk]][order // batch.top_k]
+            arrived = self.grad[batch.chunks[chunk]]
+            grad = self.operands.gather(arrived, order // batch.top_k, weights)
             grad_weighted = _wide(groups.times(grad, weights.down))
             with (
                 torch.enable_grad(),
@@ -152,7 +173,8 @@ class TorchBackward(Backward):
             if weights.down_bias is not None:
                 grad_weight += (_wide(grad) * weights.down_bias[experts]).sum(1)
             grad_pick_weights.zero_().view(-1)[order] = grad_weight
-            results = groups.times(self._grad_preactivation[picks], weights.gate_up)
+            grad_preactivation = self.operands.by_channels(self._grad_preactivation[picks])
+            results = groups.times(grad_preactivation, weights.gate_up)
             _sum_picks(results, order, batch.top_k, grad_x)
 
     def weight_grads(self, scale: float) -> None:
@@ -166,11 +188,15 @@ class TorchBackward(Backward):
             counts = [sum(expert) for expert in zip(*batch.counts, strict=True)]
             groups, rows = _Groups(experts, counts, self.weights), rows[merged]
 
-            grad_preactivation, grad = self._grad_preactivation[merged], self.grad[rows]
+            by_picks = partial(self.operands.by_picks, counts=counts)
+            grad_preactivation = self._grad_preactivation[merged]
+            grad = self.operands.gather(self.grad, rows, self.weights)
             if gate_up is not None:
-                groups.outer(grad_preactivation, batch.x[rows], gate_up, scale)
+                x = self.operands.gather(batch.x, rows, self.weights)
+                groups.outer(by_picks(grad_preactivation), by_picks(x), gate_up, scale)
+                del x
             if down is not None:
-                groups.outer(grad, self._activation[merged], down, scale)
+                groups.outer(by_picks(grad), by_picks(self._activation[merged]), down, scale)
             if gate_up_bias is not None:
                 ones = grad.new_ones((len(rows), 1))
                 groups.outer(grad_preactivation, ones, gate_up_bias[..., None], scale)

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from overlap import experts
 from overlap._torch_private import uncompiled_name
+from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError
 from overlap.integrations.checkpoint import on_first_rank
 from overlap.integrations.ddp import Replicated, unwrap
@@ -114,7 +115,8 @@ def _refuse_plain_ddp() -> None:
     nn.modules.module.register_module_module_registration_hook(check)
 
 
-def _convert(model: nn.Module, runtime: Runtime) -> None:
+def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype) -> None:
+    precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
     _refuse_unsupported(model)
     found = _registry_experts(model)
     for module in found:  # all of them first, so that a refusal leaves the model as it was
@@ -128,7 +130,7 @@ def _convert(model: nn.Module, runtime: Runtime) -> None:
             )
         runtime.engine.local_experts(count_experts(module))
     for module in found:
-        shard(module, runtime)
+        shard(module, runtime, precision)
         # On the instance, not in the config: models share configs, and transformers switches the
         # implementation that a config names while it generates.
         vars(module).update(forward=MethodType(_forward, module), _overlap_gate=_gate(module))
@@ -139,21 +141,30 @@ def _convert(model: nn.Module, runtime: Runtime) -> None:
             vars(module)["generate"] = MethodType(_generate, module)
 
 
-def parallelize(model: nn.Module, runtime: Runtime) -> nn.Module:
+def parallelize(
+    model: nn.Module, runtime: Runtime, *, expert_dtype: str | torch.dtype = "bf16"
+) -> nn.Module:
     """Spread a transformers MoE model's experts over the ranks, and move it to their device.
 
     It works in place. Every rank must pass the same weights. State-dict keys stay as they are.
+    `expert_dtype` is as for `MoE`.
     """
-    _convert(model, runtime)
+    _convert(model, runtime, expert_dtype)
     if not any(parameter.is_meta for parameter in model.parameters()):
         model.to(runtime.device)
     return model
 
 
-def from_pretrained(name: str | os.PathLike[str], runtime: Runtime, **options: Any) -> nn.Module:
+def from_pretrained(
+    name: str | os.PathLike[str],
+    runtime: Runtime,
+    *,
+    expert_dtype: str | torch.dtype = "bf16",
+    **options: Any,
+) -> nn.Module:
     """Load a transformers MoE model, with each rank reading only its own experts.
 
-    Keywords go to transformers' `from_pretrained`.
+    `expert_dtype` is as for `MoE`. Other keywords go to transformers' `from_pretrained`.
     """
     for refused in ("device_map", "quantization_config", "tp_plan", "distributed_config"):
         if options.get(refused) is not None:
@@ -171,10 +182,12 @@ def from_pretrained(name: str | os.PathLike[str], runtime: Runtime, **options: A
         raise ConfigError(f"transformers has no class for {name}: load it, then call parallelize")
     # With that option, experts that cannot be read in parts would be drawn anew, in silence.
     if runtime.ep_size == 1 or options.get("ignore_mismatched_sizes"):
-        return parallelize(kind.from_pretrained(name, **options), runtime)
+        return parallelize(
+            kind.from_pretrained(name, **options), runtime, expert_dtype=expert_dtype
+        )
 
     def convert_before_loading(_: type, model: nn.Module, *__: Any) -> nn.Module:
-        _convert(model, runtime)
+        _convert(model, runtime, expert_dtype)
         return model
 
     # transformers calls this method while the model is still on the meta device, and then reads
@@ -192,10 +205,12 @@ def from_pretrained(name: str | os.PathLike[str], runtime: Runtime, **options: A
             f"transformers cannot read {kind.__name__}'s experts in parts, so each rank reads all",
             stacklevel=2,
         )
-        return parallelize(kind.from_pretrained(name, **options), runtime)
+        return parallelize(
+            kind.from_pretrained(name, **options), runtime, expert_dtype=expert_dtype
+        )
     model.__class__ = kind
     if not Sharded.of(_registry_experts(model)[0]):
-        _convert(model, runtime)
+        _convert(model, runtime, expert_dtype)
     return model.to(runtime.device)
 
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from overlap.a2a import Combine, Dispatch, Format, Plan, Request, Rows, Stage, T
 from overlap.config import MAX_EXPERTS, RuntimeConfig
 from overlap.cuda import Stream, driver, raise_if_stalled
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
+from overlap.moe.wire import Wire
 from overlap.sm_partition import Lanes, Partition
 
 
@@ -153,15 +154,22 @@ class Engine:
         chunks: int,
         grad: bool,
         counts: bool = True,
+        fp8_experts: bool = False,
         stream: Stream | None = None,
     ) -> "Call":
         """Begin a call: agree with the other ranks on who sends what. Its dispatch must follow."""
         assert tokens.ids is not None
-        row = Format.of(tokens, tokens.ids.shape[1])
+        packs = self.config.packs_rows(fp8_experts)
+        if (packs or fp8_experts) and tokens.x.dtype == torch.float64:
+            raise InputError("FP8 takes rows of bf16, fp16 or fp32, not torch.float64")
+        wire, top_k = Wire(packs, fp8_experts, self.config.kernels), tokens.ids.shape[1]
         with self.running():
+            tokens = replace(tokens, x=wire.depart(tokens.x))
+            if stream is not None:
+                stream.wait(Stream.current(self.device).record())
             self.turns.take("plan")
             self._calls += 1
-            tag = Tag.first(layer, self._calls, grad, experts, row)
+            tag = Tag.first(layer, self._calls, grad, experts, Format.of(tokens, top_k))
             self.transport.health.begin(tag)
             stream = stream or Stream.current(self.device)
             meanwhile = self.turns.give_way if self.turns.paired else None
@@ -171,20 +179,25 @@ class Engine:
                 )
             finally:
                 self.turns.release("plan")
-        return Call(self, plan, tag)
+        return Call(self, plan, tag, wire, tokens.x)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """A planned call. Its exchanges, forward and backward, start here."""
 
     engine: Engine
     plan: Plan
     tag: Tag
+    wire: Wire
+    #: The rows of the first dispatch, until it begins. The plan may have sent some already.
+    _planned: Tensor | None
 
     def dispatch(self, stage: Stage, lanes: Lanes, tokens: Rows) -> Dispatch:
         """Begin to send `tokens` to their experts."""
         self.engine.ran_backward |= stage is Stage.BACKWARD_DISPATCH
+        planned, self._planned = self._planned, None
+        tokens = replace(tokens, x=self.wire.depart(tokens.x) if planned is None else planned)
         tag = self.tag.then(stage, Format.of(tokens, self.plan.top_k))
         self.engine.transport.health.begin(tag)
         return self.engine.transport.dispatch(self.plan, lanes, tokens, tag)

@@ -3,7 +3,7 @@
 They are not paired with another micro-batch: that one first runs to its end.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from overlap.a2a import Rows, Stage
+from overlap.cuda import Stream
 from overlap.errors import InputError
 from overlap.moe.engine import Call, Engine, dense
 from overlap.schedulers import Phase, execute, transfer
@@ -42,8 +43,12 @@ def _dispatch(call: Call, stage: Stage, tokens: Rows) -> Rows:
         dispatch = call.dispatch(stage, lanes, tokens)
         work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.collect}
         execute(transfer(Phase.DISPATCH), lanes, work, backward=stage is Stage.BACKWARD_DISPATCH)
-    rows = dispatch.rows
-    return Rows(*(part.clone() for part in rows.tensors())) if rows.x is tokens.x else rows
+        rows = dispatch.rows
+        if rows.x is dispatch.tokens.x:  # a single rank's
+            rows = Rows(*(part.clone() for part in rows.tensors()))
+        x = call.wire.room(rows.x, tokens.x)
+        call.wire.arrive(Stream.current(x.device), rows.x, x)
+    return replace(rows, x=x)
 
 
 def _combine(call: Call, stage: Stage, rows: Rows) -> Rows:

@@ -1,6 +1,6 @@
 """Dispatch, experts and combine as one autograd function, so that a schedule can overlap them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ class Recipe:
     gate: experts.Gate
     #: What the routed experts' gradients are multiplied by.
     grad_scale: float
+    #: The routed experts' `Weights.quantized`.
+    quantized: tuple[Tensor, ...]
 
     def weights(self, tensors: Any) -> experts.Weights:
         """Put a set of experts together again."""
@@ -55,7 +57,8 @@ class ExpertParallel(torch.autograd.Function):
         with recipe.call.engine.running():
             this = Pass(recipe.call, Rows(x, ids, pick_weights), backward=False)
             batch, stream = batch_of(recipe.call.plan, this.rows.x), this.lanes.compute
-            routed = recipe.path.forward(recipe.weights(parameters[:_WEIGHTS]), batch, stream)
+            weights = replace(recipe.weights(parameters[:_WEIGHTS]), quantized=recipe.quantized)
+            routed = recipe.path.forward(weights, batch, stream)
             shared = None
             if recipe.shared_path:
                 weights = recipe.weights(parameters[_WEIGHTS:])
@@ -68,7 +71,8 @@ class ExpertParallel(torch.autograd.Function):
 
             y = this.run(compute, shared.run if shared else None).x
 
-        ctx.recipe, ctx.counts = recipe, (len(parameters), len(routed.saved))
+        # Unlike saved tensors, attributes last for as long as somebody keeps the loss.
+        ctx.recipe, ctx.counts = replace(recipe, quantized=()), (len(parameters), len(routed.saved))
         ctx.save_for_backward(
             batch.x, *parameters, *routed.saved, *(shared.saved if shared else ())
         )

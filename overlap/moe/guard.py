@@ -2,7 +2,7 @@
 
 Before it: an exchange fails on the device, long after the host has queued it. So the host waits
 for the lanes, and the gradients of a failed exchange never reach the weights. After it: the
-routers' biases move.
+routers' biases move, and FP8 weights are out of date.
 """
 
 import functools
@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
 
 from overlap.moe.engine import Engine
 from overlap.moe.router import end_step
+from overlap.moe.sharding import forget_quantized
 
 if TYPE_CHECKING:
     from overlap.moe.layer import MoE
@@ -76,4 +77,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     stepped = _parameters(optimizer)
+    # All of them: an optimizer may hold copies of the parameters, or adapters that are added on.
+    for engine in list(_engines):
+        for module in list(engine.modules):
+            forget_quantized(module)
     end_step([layer.router for layer in list(_layers.values()) if _has_any(layer, stepped)])

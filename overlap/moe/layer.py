@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from overlap import experts
-from overlap.config import RouterConfig, nearest
+from overlap.config import ExpertsConfig, RouterConfig, nearest
 from overlap.errors import ConfigError, InputError
 from overlap.moe import guard
 from overlap.moe.init import draw_like_linear
@@ -76,6 +76,7 @@ class Experts(_Projections):
         runtime: "Runtime",
         activation: str,
         bias: bool,
+        expert_dtype: str,
         **placement: Any,
     ) -> None:
         count = runtime.engine.local_experts(num_experts)
@@ -85,7 +86,7 @@ class Experts(_Projections):
 
         super().__init__(hidden_size, intermediate_size, activation, bias, make)
         self.num_experts, self.runtime = num_experts, runtime
-        Sharded.mark(self, runtime, num_experts)
+        Sharded.mark(self, runtime, num_experts, expert_dtype)
         self.reset_parameters()
 
     @property
@@ -154,6 +155,8 @@ class MoE(nn.Module):
         bias: Whether the experts' projections have biases.
         shared_experts: How many more experts of the same size every token gets, with weight 1.
         dtype: Of the parameters; by default PyTorch's default.
+        expert_dtype: `fp8` rounds the operands of the routed experts' products to FP8. Parameters
+            and gradients keep their dtype. See docs/fp8.md.
         **router: The keys of the YAML `router:` section: `scores`, `renormalize`, `scale`,
             `groups`, `top_groups`, `group_score_top`, `fp32_logits`, `balance_loss`, `bias_step`.
     """
@@ -170,6 +173,7 @@ class MoE(nn.Module):
         bias: bool = False,
         shared_experts: int = 0,
         dtype: torch.dtype | None = None,
+        expert_dtype: str | torch.dtype = "bf16",
         **router: Any,
     ) -> None:
         super().__init__()
@@ -192,9 +196,9 @@ class MoE(nn.Module):
                 f"did you mean {nearest(str(activation), experts.ACTIVATIONS)}?"
             )
         config = RouterConfig.parse(router)
-        runtime.stage.require_same(
-            {**sizes, "activation": activation, "bias": bias, **config.model_dump()}
-        )
+        precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
+        kind = {"activation": activation, "bias": bias, "expert_dtype": precision}
+        runtime.stage.require_same({**sizes, **kind, **config.model_dump()})
         default = torch.get_default_device()
         placement = {
             "device": default if default.type == "meta" else runtime.device,
@@ -202,7 +206,14 @@ class MoE(nn.Module):
         }
         self.router = Router(hidden_size, num_experts, top_k, config, runtime, **placement)
         self.experts = Experts(
-            hidden_size, intermediate_size, num_experts, runtime, activation, bias, **placement
+            hidden_size,
+            intermediate_size,
+            num_experts,
+            runtime,
+            activation,
+            bias,
+            precision,
+            **placement,
         )
         self.shared_experts = None
         if shared_experts:

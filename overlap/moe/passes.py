@@ -1,6 +1,7 @@
 """One pass of a call, forward or backward: its dispatch, its combine and its schedule."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -28,8 +29,9 @@ class Pass:
         self._last = len(call.plan.chunks) - 1
         self._turns.take("inbox")
         self._dispatch = call.dispatch(_STAGES[backward][0], self.lanes, tokens)
-        #: The rows that this rank receives.
-        self.rows = self._dispatch.rows
+        arrived = self._dispatch.rows
+        #: The rows that this rank receives, as the experts take them.
+        self.rows = replace(arrived, x=call.wire.room(arrived.x, tokens.x))
         self._collected: torch.cuda.Event | None = None
         self._combine = None if self._turns.paired else self._begin_combine()
 
@@ -50,6 +52,10 @@ class Pass:
                 self._combine = self._begin_combine()
                 self.lanes.follow_caller()  # whose stream its tensors were allocated on
             self._dispatch.collect(chunk)
+            span = self._call.plan.chunks[chunk].rows
+            self._call.wire.arrive(
+                self.lanes.compute, self._dispatch.rows.x[span], self.rows.x[span]
+            )
             experts(chunk, self._combine.reserve(chunk))
             self._combine.offer(chunk)
             if chunk == self._last:

@@ -1,6 +1,6 @@
 """Expert weights that are spread over the ranks, and the modules that hold them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,7 @@ from overlap._torch_private import unseen_by_selective_checkpointing
 from overlap.errors import ConfigError, InputError
 from overlap.moe.engine import dense
 from overlap.moe.function import ExpertParallel, Recipe
+from overlap.moe.quantized import QuantizedWeights
 
 if TYPE_CHECKING:
     from overlap.runtime import Runtime
@@ -43,11 +44,18 @@ class Sharded:
     path: experts.Path | None = None
     #: The module has its own forward pass, and does not go through `run`.
     users_own: bool = False
+    #: None unless the experts run in FP8.
+    quantized: QuantizedWeights | None = None
 
     @staticmethod
-    def mark(module: nn.Module, runtime: "Runtime", num_experts: int) -> "Sharded":
+    def mark(
+        module: nn.Module, runtime: "Runtime", num_experts: int, expert_dtype: str = "bf16"
+    ) -> "Sharded":
         """Attach a new mark to `module`."""
         sharded = Sharded(runtime, num_experts, runtime.engine.number_layer())
+        if expert_dtype == "fp8":
+            sharded.quantized = QuantizedWeights()
+            module.register_load_state_dict_post_hook(forget_quantized)
         setattr(module, _ATTRIBUTE, sharded)
         module.register_state_dict_pre_hook(_check_before_saving)
         runtime.engine.modules.add(module)
@@ -105,6 +113,10 @@ class Sharded:
             # Transposed weights stay as they are: the PyTorch path takes them without a copy.
             return mine if mine.dim() == 3 and mine.mT.is_contiguous() else dense(mine)
 
+        if self.quantized is not None:
+            with unseen_by_selective_checkpointing():
+                quantized = self.quantized.of(module, local(weights.gate_up), local(weights.down))
+            weights = replace(weights, quantized=quantized)
         weights, shared = weights.map(prepare), shared and shared.map(prepare)
         inputs = (*tokens.tensors(), *weights.tensors(), *(shared.tensors() if shared else ()))
         self.path = path = experts.choose(weights, topk_ids.shape[1], kernels)
@@ -117,9 +129,12 @@ class Sharded:
                 grad=torch.is_grad_enabled()
                 and any(t is not None and t.requires_grad for t in inputs),
                 counts=path.forward.needs_counts,
+                fp8_experts=bool(weights.quantized),
             )
             shared_path = experts.choose(shared, 1, kernels) if shared else None
-            recipe = Recipe(call, path, shared_path, weights.gate, self.grad_scale)
+            recipe = Recipe(
+                call, path, shared_path, weights.gate, self.grad_scale, weights.quantized
+            )
             y = ExpertParallel.apply(recipe, *inputs)
             call.plan.confirm()
         return y
@@ -127,6 +142,12 @@ class Sharded:
 
 def _check_before_saving(module: nn.Module, *_: Any) -> None:
     getattr(module, _ATTRIBUTE).runtime.check()
+
+
+def forget_quantized(module: nn.Module, *_: Any) -> None:
+    """Its parameters may have changed."""
+    if (sharded := Sharded.of(module)) and sharded.quantized is not None:
+        sharded.quantized.forget()
 
 
 def expert_modules(model: nn.Module) -> list[nn.Module]:
@@ -150,12 +171,13 @@ def count_experts(module: nn.Module) -> int:
     return next(iter(sizes.values()))[0]
 
 
-def shard(module: nn.Module, runtime: "Runtime") -> Sharded:
+def shard(module: nn.Module, runtime: "Runtime", expert_dtype: str = "bf16") -> Sharded:
     """Keep this rank's experts of each of the module's [E, ...] parameters, in place."""
     if Sharded.of(module) or any(isinstance(p, DTensor) for p in module.parameters()):
         raise ConfigError(f"{type(module).__name__} is sharded already")
     num_experts = count_experts(module)
-    runtime.stage.require_same({name: list(p.shape) for name, p in module.named_parameters()})
+    shapes = {name: list(p.shape) for name, p in module.named_parameters()}
+    runtime.stage.require_same({**shapes, "expert_dtype": expert_dtype})
     count = runtime.engine.local_experts(num_experts)
     first = runtime.ep_rank * count
     for owner in module.modules():
@@ -165,7 +187,7 @@ def shard(module: nn.Module, runtime: "Runtime") -> Sharded:
             device = whole.device if whole.is_meta else runtime.device
             mine = whole.detach()[first : first + count].to(device, copy=True)
             setattr(owner, name, nn.Parameter(spread(mine, runtime), whole.requires_grad))
-    return Sharded.mark(module, runtime, num_experts)
+    return Sharded.mark(module, runtime, num_experts, expert_dtype)
 
 
 def shard_own_experts(module: nn.Module, runtime: "Runtime") -> None:

@@ -182,6 +182,18 @@ def test_bench_reports_every_variant_for_every_point(overlap_command):
     assert speed_up == step["serial"] / step["overlapped"]
 
 
+@pytest.mark.parametrize("setting", ["model.expert_dtype=fp8", "runtime.dispatch_dtype=fp8"])
+def test_bench_checks_and_times_fp8_on_a_slowed_link(overlap_command, setting):
+    small = ["runtime.device=cpu", "bench.tokens=64", "bench.seconds=0", "bench.rounds=1"]
+    status, output, errors = overlap_command(
+        "bench", setting, *small, "bench.tables=[step, transfers]", "runtime.link_gb_s=2", "--out=o"
+    )
+    assert status == 0 and "slowed to 2 GB/s" in output, errors
+    rows = json.loads(Path("o/bench.json").read_text())["points"][0]["tables"][1]["rows"]
+    there, back = (row["figures"]["GB/s"] * row["ms"]["median"] for row in rows)
+    assert there / back == pytest.approx(288 / 1024)
+
+
 def test_bench_times_whole_blocks_under_each_schedule(overlap_command):
     small = ["model.hidden_size=64", "model.intermediate_size=32", "model.heads=2"]
     small += ["train.seq_len=16", "train.microbatches=3", "bench.tokens=32", "bench.seconds=0"]

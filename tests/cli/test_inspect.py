@@ -7,6 +7,7 @@ from overlap.cuda.compiler import PACKAGE
 from overlap.experiments import kernels
 
 PAGE = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
+PORTABLE = ["plan", "dispatch", "copy", "combine", "throttle"]
 
 
 def test_every_kernel_is_in_the_catalogue():
@@ -17,8 +18,8 @@ def test_every_kernel_is_in_the_catalogue():
 def test_the_list_has_each_kernels_resources(overlap_command):
     status, output, _ = overlap_command("inspect", "--arch", "sm_80")
     rows = re.findall(r"^ (\w+) +(\d+) +\d+ .* (\d+) $", output, re.M)
-    assert status == 0 and [row[0] for row in rows] == ["plan", "dispatch", "copy", "combine"]
-    assert all(16 < int(registers) < 256 and spilled == "0" for _, registers, spilled in rows)
+    assert status == 0 and [row[0] for row in rows] == PORTABLE
+    assert all(0 < int(registers) < 256 and spilled == "0" for _, registers, spilled in rows)
 
 
 def test_the_docs_follow_the_real_code(overlap_command):
@@ -36,7 +37,7 @@ def test_the_docs_follow_the_real_code(overlap_command):
 
 
 def test_a_level_alone_prints_all(overlap_command):
-    assert overlap_command("inspect", "--level=cuda")[1].count("__global__") == 12
+    assert overlap_command("inspect", "--level=cuda")[1].count("__global__") == 15
 
 
 @pytest.mark.parametrize(

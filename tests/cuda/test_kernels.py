@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from overlap.a2a.ops import kernels as a2a
+from overlap.a2a.throttle import THROTTLE
 from overlap.cuda import ELEMENTS
 from overlap.cuda.compiler import PACKAGE, Build, build
+from overlap.experts.convert import convert_source, has_fp8
 from overlap.experts.hopper import kernels as experts
 
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
@@ -22,10 +24,13 @@ BULK = [a2a.copy_source(True, 16), a2a.dispatch_source(True, 16, 8)]
 HALVES = (torch.bfloat16, torch.float16)
 GEMMS = [experts.gemm_source(product, dtype) for product in experts.PRODUCTS for dtype in HALVES]
 HOPPER = [*BULK, experts.SORT, *map(experts.sum_source, HALVES), *GEMMS]
+CONVERTERS = [convert_source(pack, dtype) for pack in (True, False) for dtype in HALVES]
 VARIANTS = [
     *((source, architecture) for source in PORTABLE for architecture in ARCHITECTURES),
     *((source, "sm_90a") for source in HOPPER),
     (a2a.dispatch_source(True, 16, 256), "sm_90a"),
+    *((THROTTLE, architecture) for architecture in ARCHITECTURES),
+    *((source, arch) for source in CONVERTERS for arch in filter(has_fp8, ARCHITECTURES)),
 ]
 
 built = functools.cache(build)

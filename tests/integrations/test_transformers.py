@@ -285,3 +285,17 @@ def test_a_real_model_on_two_ranks(pools, tmp_path):
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         for prompt, result in zip(PROMPTS, results, strict=True):
             torch.testing.assert_close(result[when], answer(model, prompt), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_fp8_experts_stay_near_stock(family):
+    reference, runtime = stock(family), shared_runtime(device="cpu")
+    model = overlap.parallelize(copy.deepcopy(reference), runtime, expert_dtype="fp8")
+    model.gradient_checkpointing_enable()
+    got, want = (m(TEXT, labels=TEXT).loss for m in (model.train(), reference))
+    assert 1e-5 < abs(got.item() / want.item() - 1) < 0.03
+    (got + want).backward()
+    ours, theirs = (
+        torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, reference)
+    )
+    assert torch.cosine_similarity(ours, theirs, 0) > 0.95

@@ -35,6 +35,10 @@ def test_a_mirror(transport, schedule, reentrant):
     assert races({"mirror": 2, "transport": transport, "schedule": schedule}, reentrant) == []
 
 
+def test_rows_in_fp8():
+    assert races({"mirror": 2, "dispatch_dtype": "fp8"}) == []
+
+
 def test_a_collective(pools):
     assert pools(2, "cpu").run(races, {"transport": "collective"}) == [[]] * 2
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from overlap.a2a.ops.base import Early, Gate, Places
 from overlap.a2a.plan import BAD_ID, HEADER, TOKENS
 from overlap.a2a.rows import Rows
-from overlap.a2a.tag import DTYPES
+from overlap.a2a.tag import FLOATS
 from overlap.cuda import Stream
 
 
@@ -44,7 +44,7 @@ class Twins:
     """Implements `Ops`. On a GPU it waits for the device often."""
 
     name = "torch"
-    dtypes = DTYPES
+    dtypes = FLOATS
 
     def plan(
         self,

@@ -13,6 +13,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from overlap.a2a import Throttle
+from overlap.cuda import Stream, driver
 from overlap.experiments.bench.workload import Linear
 from overlap.experts import Weights
 from overlap.runtime import Runtime
@@ -119,18 +121,26 @@ class ExpertParallel:
         self._ranks, self._mirrored = runtime.transport.ranks, runtime.world_size == 1
         over_pcie = runtime.device.type == "cuda" and runtime.transport.name == "host"
         self._engines = CopyEngines(runtime.device) if self._mirrored and over_pcie else None
+        self._link = Throttle(runtime.config.link_gb_s, runtime.device)
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = rows.new_empty((sum(received), *rows.shape[1:]))
         if not self._mirrored:
             dist.all_to_all_single(out, rows.contiguous(), received, sent)
-        elif self._engines is None or not rows.is_floating_point():
+        elif rows.is_floating_point():
+            stream, own = Stream.current(rows.device), sent[0]
+            with driver.context(rows.device), self._link.carrying(stream, rows[own:].nbytes):
+                self._mirror(rows, out, own)
+        else:
+            out.copy_(rows)
+        return out
+
+    def _mirror(self, rows: Tensor, out: Tensor, own: int) -> None:
+        if self._engines is None:
             out.copy_(rows)
         else:
-            own = sent[0]
             out[:own] = rows[:own]
             self._engines.round_trip(rows.contiguous()[own:], out[own:])
-        return out
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Weights) -> Tensor:
         ranks, local = self._ranks, len(experts.down)

@@ -64,7 +64,8 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     if runtime.transport.ranks > 1:
         raise ConfigError("bench.tables: the transformers table is for one rank, with no mirror")
     stock = _qwen3(config, runtime.device)
-    models = {"stock": stock, "parallelized": parallelize(copy.deepcopy(stock), runtime)}
+    ours = parallelize(copy.deepcopy(stock), runtime, expert_dtype=config.model.expert_dtype)
+    models = {"stock": stock, "parallelized": ours}
     shape = (config.train.global_batch, config.train.seq_len)
     text = torch.randint(_VOCABULARY, shape, device=runtime.device)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from overlap import experts
+from overlap import experts, fp8
 from overlap.a2a import Stage
 from overlap.cuda import Stream, driver
 from overlap.experiments.bench.workload import Tokens, Workload
@@ -20,18 +20,24 @@ class Compute:
     def __init__(self, workload: Workload) -> None:
         runtime, count = workload.runtime, workload.experts.num_experts
         with torch.no_grad():
-            self._weights = workload.local_weights()
+            self._weights = workload.local_weights().map(Tensor.detach)
             got = runtime.dispatch(workload.x, workload.ids, workload.weights, count)
             self._grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
         self._ids, self._pick_weights = got.topk_ids.int(), got.topk_weights
-        self._batch = batch_of(got._call.plan, got.x)
+        x = got.x
+        if workload.fp8_experts:
+            x, self._grad = fp8.pack(x), fp8.pack(self._grad)
+            quantized = experts.quantize_weights(self._weights.gate_up, self._weights.down)
+            self._weights = replace(self._weights, quantized=quantized)
+        self._batch = batch_of(got._call.plan, x)
         self.path = experts.choose(self._weights, got.topk_ids.shape[1], runtime.config.kernels)
 
     @torch.no_grad()
     def __call__(self, stream: Stream) -> list[Tensor | None]:
         weights, batch = self._weights, self._batch
         with driver.context(stream.device), stream.use():
-            out, grad_weights = torch.empty_like(batch.x), torch.empty_like(self._pick_weights)
+            out = weights.down.new_empty((len(batch.x), weights.down.shape[1]))
+            grad_weights = torch.empty_like(self._pick_weights)
             forward = self.path.forward(weights, batch, stream)
             forward.run(0, self._ids, self._pick_weights, out)
             saved, wanted = forward.saved, (True, True, False, False)
@@ -50,21 +56,27 @@ class Transfers:
         # The hand-offs that the compute lane would make go on the comm lane too.
         self._lanes = replace(runtime.engine.lanes, compute=runtime.engine.lanes.comm)
         self._tokens = runtime.engine.tokens(tokens.x, tokens.ids, tokens.weights)
-        self._experts = experts
+        self._experts, self._fp8_experts = experts, tokens.fp8_experts
         self.plan_and_dispatch()
-        before = runtime.counters.bytes_received
+        hidden = tokens.x.shape[1]
+        before = sum(runtime.counters.bytes_received.values())
         self.combine()
-        after = runtime.counters.bytes_received
-        #: By link, what one pass sends to other ranks, not counting the picks.
-        self.link_bytes = {link: after[link] - before[link] for link in after}
-        self.remote_bytes = sum(self.link_bytes.values())
+        back = sum(runtime.counters.bytes_received.values()) - before
+        size = hidden * tokens.x.itemsize
+        sent = fp8.packed_width(hidden) if self._call.wire.travel_packed else size
+        #: What each pass moves to or from other ranks, not counting the picks.
+        self.bytes = {"dispatch": back // size * sent, "combine": back}
 
     def plan_and_dispatch(self) -> None:
         """Plan on the comm lane, after all that is queued, and dispatch."""
-        engine, stream = self._runtime.engine, self._lanes.comm
-        stream.wait(Stream.current(engine.device).record())
-        self._call = engine.plan(
-            self._tokens, layer=-1, experts=self._experts, chunks=1, grad=False, stream=stream
+        self._call = self._runtime.engine.plan(
+            self._tokens,
+            layer=-1,
+            experts=self._experts,
+            chunks=1,
+            grad=False,
+            fp8_experts=self._fp8_experts,
+            stream=self._lanes.comm,
         )
         self.dispatch()
 

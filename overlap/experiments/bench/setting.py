@@ -28,5 +28,7 @@ def of(runtime: Runtime) -> dict[str, Any]:
     }
     if runtime.config.mirror:
         link = _LINKS.get(runtime.transport.name, "none")
-        setting["mirrored_link"] = link if runtime.device.type == "cuda" else "host memory"
+        link = link if runtime.device.type == "cuda" else "host memory"
+        rate = runtime.config.link_gb_s
+        setting["mirrored_link"] = f"{link}, slowed to {rate:g} GB/s" if rate else link
     return setting

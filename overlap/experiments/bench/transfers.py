@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from overlap import fp8
 from overlap.config import Config
 from overlap.errors import OverlapError
 from overlap.experiments.bench.parts import Transfers
@@ -18,7 +19,8 @@ def _check(tokens: Tokens, runtime: Runtime, experts: int) -> None:
     got = runtime.dispatch(tokens.x, tokens.ids, tokens.weights, experts)
     rows = got.x * got.topk_weights.sum(1, keepdim=True)
     back = runtime.combine(rows.to(tokens.dtype), got)
-    right = torch.allclose(back, tokens.x, rtol=4 * torch.finfo(tokens.dtype).eps, atol=1e-5)
+    sent = fp8.rounded(tokens.x) if runtime.config.packs_rows(False) else tokens.x
+    right = torch.allclose(back, sent, rtol=4 * torch.finfo(tokens.dtype).eps, atol=1e-5)
     if not all(runtime.group.gather(right, "compare results")):
         raise OverlapError("dispatch and combine did not bring the tokens back")
 
@@ -57,18 +59,26 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         "dispatch": transfers.plan_and_dispatch,
         "combine": transfers.combine,
     }
-    if runtime.device.type == "cuda" and runtime.transport.name == "host":
-        variants["copy engines"] = _both_ways(transfers.remote_bytes, runtime.device)
+    if (
+        runtime.device.type == "cuda"
+        and runtime.transport.name == "host"
+        and not runtime.config.link_gb_s
+    ):
+        variants["copy engines"] = _both_ways(transfers.bytes["combine"], runtime.device)
     times = interleave(variants, config.bench, runtime)
 
     rows, summary, sms = [], {}, runtime.engine.lanes.comm_sms
+    sizes = {**transfers.bytes, "copy engines": transfers.bytes["combine"]}
+    rates = {name: timing.per_second(sizes[name] / 1e9) for name, timing in times.items()}
     for name, timing in times.items():
-        figures = {"GB/s": timing.per_second(transfers.remote_bytes / 1e9)}
+        figures = {"GB/s": rates[name]}
         if name != "copy engines":
             if sms:
                 figures["GB/s per SM"] = figures["GB/s"] / sms
             if "copy engines" in times:
-                summary[f"{name} / copy engines"] = times["copy engines"].median / timing.median
+                summary[f"{name} / copy engines"] = rates[name] / rates["copy engines"]
         rows.append(Row(name, timing, figures))
-    notes = ["Dispatch includes its planning. Rates count the rows for other ranks, one way."]
+    notes = [
+        "Dispatch includes planning and packing. Rates count the rows for other ranks, one way."
+    ]
     yield Table("transfers", "Transfers alone", rows, summary, notes)

@@ -1,6 +1,8 @@
 """A layer with random inputs, and the check of its results."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ Layer = Callable[[Tensor, Tensor, Tensor, Weights], Tensor]
 _RESULTS = ("output", "input gradient", "routing gradient", "gate_up gradient", "down gradient")
 #: For the worst row. A misrouted token is off by about 0.3 or more.
 _TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.002}
+#: The least difference before a rounding to FP8 can make one of an eighth after it.
+_FP8_TOLERANCE = 0.15
 
 
 class Tokens:
@@ -28,7 +32,7 @@ class Tokens:
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         model, count, device = config.model, config.bench.tokens, runtime.device
-        self.dtype = model.torch_dtype(device)
+        self.dtype, self.fp8_experts = model.torch_dtype(device), model.expert_dtype == "fp8"
         random = torch.Generator(device).manual_seed(config.train.seed + 1 + runtime.rank)
         self.x, self.grad = (
             torch.randn(count, model.hidden_size, generator=random, device=device, dtype=self.dtype)
@@ -38,16 +42,25 @@ class Tokens:
         self.weights = torch.randn(count, model.top_k, generator=random, device=device).softmax(1)
 
 
+@dataclass(frozen=True)
+class _Ours:
+    experts: nn.Module
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, _: Weights) -> Tensor:
+        return self.experts(x, ids, weights)
+
+
 class Workload(Tokens):
     """The tokens with a layer."""
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         super().__init__(config, runtime)
         model, self.runtime = config.model, runtime
-        self._sizes = (model.hidden_size, model.intermediate_size, model.num_experts, model.top_k)
+        sizes = (model.hidden_size, model.intermediate_size, model.num_experts, model.top_k)
+        self._layer = partial(MoE, *sizes, dtype=self.dtype, expert_dtype=model.expert_dtype)
         torch.manual_seed(config.train.seed)
-        self.experts = MoE(*self._sizes, runtime, dtype=self.dtype).experts
-        self._expected: list[Tensor] = []
+        self.experts = self._layer(runtime).experts
+        self._expected: dict[bool, list[Tensor]] = {}
         self.flops = 18 * self.ids.numel() * model.hidden_size * model.intermediate_size
 
     def local_weights(self) -> Weights:
@@ -58,14 +71,13 @@ class Workload(Tokens):
         """Our experts on `runtime`, with the same parameters."""
         if runtime is self.runtime:
             return self.experts
-        experts = MoE(*self._sizes, runtime, dtype=self.dtype).experts
+        experts = self._layer(runtime).experts
         experts.gate_up_proj, experts.down_proj = self.experts.parameters()
         return experts
 
     def ours(self, runtime: Runtime) -> Layer:
         """The same as a `Layer`."""
-        experts = self.experts_on(runtime)
-        return lambda x, ids, weights, _: experts(x, ids, weights)
+        return _Ours(self.experts_on(runtime))
 
     def step(self, layer: Layer, dtype: torch.dtype | None = None) -> list[Tensor]:
         """Forward and backward. Gives this rank's part of the `_RESULTS`."""
@@ -74,23 +86,34 @@ class Workload(Tokens):
         y = layer(x, self.ids, weights, self.local_weights())
         return [y.detach(), *map(local, torch.autograd.grad(y, leaves, self.grad.to(y.dtype)))]
 
-    def _reference(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Weights) -> Tensor:
+    def _reference(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Weights, *, fp8: bool
+    ) -> Tensor:
         """Each rank runs a plain loop over its experts on all ranks' tokens, and they add up."""
         count, rank = len(experts.down), self.runtime.rank
+        loop = partial(reference.experts, fp8_rows=fp8, fp8_experts=fp8 and self.fp8_experts)
         if self.runtime.world_size == 1:
-            return reference.experts(x, ids % count, weights, experts)
+            return loop(x, ids % count, weights, experts)
         x, ids, weights = (Linear.apply(part, _gather, _add_up) for part in (x, ids, weights))
-        mine = reference.experts(x, ids - rank * count, weights, experts)
-        return Linear.apply(mine, _add_up, _gather)
+        return Linear.apply(loop(x, ids - rank * count, weights, experts), _add_up, _gather)
 
     def check(self, variants: dict[str, Layer]) -> None:
-        """Raise, on every rank, if a variant differs from the fp32 reference in any row."""
-        expected = self._expected = self._expected or self.step(self._reference, torch.float32)
+        """Raise, on every rank, if a variant differs from the fp32 reference in any row.
+
+        For our variants the reference rounds to FP8 where they do. The baselines never use FP8.
+        """
+        rounds = self.fp8_experts or self.runtime.config.dispatch_dtype == "fp8"
         for name, layer in variants.items():
-            for what, got, want in zip(_RESULTS, self.step(layer), expected, strict=True):
+            fp8 = rounds and isinstance(layer, _Ours)
+            if fp8 not in self._expected:
+                self._expected[fp8] = self.step(partial(self._reference, fp8=fp8), torch.float32)
+            limit = _FP8_TOLERANCE if fp8 and self.fp8_experts else _TOLERANCE[self.dtype]
+            for what, got, want in zip(
+                _RESULTS, self.step(layer), self._expected[fp8], strict=True
+            ):
                 error = max(map(reference.worst_row, parts(got), parts(want)))
                 error = max(self.runtime.group.gather(error, "compare results"))
-                if error > _TOLERANCE[self.dtype]:
+                if error > limit:
                     raise OverlapError(
                         f"{name} is wrong: a row of its {what} is off by {error:.3g}"
                     )

@@ -35,7 +35,8 @@ def examine(config: Config) -> Iterator[Finding]:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            runtime = Runtime(**config.runtime.model_dump())
+            # The trials need rows to arrive exactly.
+            runtime = Runtime(**{**config.runtime.model_dump(), "dispatch_dtype": "auto"})
     except (OverlapError, RuntimeError) as error:
         yield from own
         yield _failure(error)

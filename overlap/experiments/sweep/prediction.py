@@ -1,11 +1,12 @@
 """A layer's traffic on a cluster that is only described. It counts rows, and times nothing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from overlap import fp8
 from overlap.a2a import Format
 from overlap.a2a.shared import box_bytes
 from overlap.config import Config
@@ -17,7 +18,10 @@ _SAMPLE, _LEAST_EACH = 2**16, 256
 
 @dataclass(frozen=True)
 class Prediction:
-    """For one pass of one layer. Bytes are those that the busiest rank sends or receives."""
+    """For one pass of one layer. Bytes are those that the busiest rank sends or receives.
+
+    With FP8 they are the mean of a dispatch and a combine, and the buffers an upper bound.
+    """
 
     ep_size: int
     node_bytes: float
@@ -59,7 +63,11 @@ def _predict(config: Config, size: int) -> Prediction:
     row = Format(
         model.torch_dtype(torch.device("cuda")), model.hidden_size, model.top_k, True, True
     )
-    node, network = _busiest(inner) * row.bytes, _busiest(outer) * row.bytes
+    moved = float(row.bytes)
+    if config.runtime.packs_rows(model.expert_dtype == "fp8"):
+        packed = replace(row, dtype=fp8.PACKED, hidden=fp8.packed_width(row.hidden))
+        moved = (moved + packed.bytes) / 2
+    node, network = _busiest(inner) * moved, _busiest(outer) * moved
 
     loads = owners.flatten().bincount(minlength=size).double()
     relayed = int(outer.sum(1).max()) * (nodes > 1)

@@ -46,7 +46,7 @@ class _Bench:
                 "setting": setting.of(runtime),
                 "times": times,
                 "pytorch_ms": self._pytorch_ms,
-                "link_gb_s": link and link.per_second(2 * transfers.remote_bytes / 1e9),
+                "link_gb_s": link and link.per_second(sum(transfers.bytes.values()) / 1e9),
                 "gemm_tflop_s": times["experts"].per_second(workload.flops / 1e12),
                 "timeline": timeline.of(step, runtime),
             }

@@ -1,0 +1,71 @@
+"""The FP8 recipe in plain PyTorch. It gives FP8's numbers, and none of its speed.
+
+Every operand of the six products is rounded to FP8 and then multiplied in the layer's dtype, with
+sums in fp32. The scales are powers of two, so that dtype holds the rounded numbers exactly.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from overlap import fp8
+from overlap.cuda import Stream
+from overlap.experts.base import Batch, Weights
+from overlap.experts.twin import Operands, TorchBackward, TorchForward
+
+
+def quantize_weights(gate_up: Tensor, down: Tensor) -> tuple[Tensor, ...]:
+    """The values and the exponents of each, in blocks of 128 x 128."""
+    stacks: list[Tensor] = []
+    for matrices in (gate_up, down):
+        values, exponents = zip(*(fp8.quantize(m, fp8.TILE) for m in matrices), strict=True)
+        stacks += torch.stack(values), torch.stack(exponents)
+    return tuple(stacks)
+
+
+def _expanded(weights: Weights, quantized: Sequence[Tensor]) -> Weights:
+    gate_up, down = torch.empty_like(weights.gate_up), torch.empty_like(weights.down)
+    for matrices, stacks in ((gate_up, quantized[:2]), (down, quantized[2:])):
+        for matrix, *parts in zip(matrices, *stacks, strict=True):
+            matrix.copy_(fp8.expand(fp8.Quantized(*parts), matrix.dtype, fp8.TILE))
+    return replace(weights, gate_up=gate_up, down=down)
+
+
+class _Rounded(Operands):
+    def gather(self, arrived: Tensor, rows: Tensor, weights: Weights) -> Tensor:
+        return fp8.unpack(arrived[rows], weights.down.shape[1], weights.down.dtype)
+
+    def by_channels(self, picks: Tensor) -> Tensor:
+        return fp8.rounded(picks)
+
+    def by_picks(self, picks: Tensor, counts: Sequence[int]) -> Tensor:
+        return torch.cat([fp8.rounded(group.T).T for group in picks.split(list(counts))])
+
+
+class Fp8Forward(TorchForward):
+    """Also keeps the quantised weights, so that the backward pass uses the same."""
+
+    operands = _Rounded()
+
+    def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
+        super().__init__(_expanded(weights, weights.quantized), batch, stream)
+        self.saved = (*self._kept, *weights.quantized)
+
+
+class Fp8Backward(TorchBackward):
+    """The gradients pass straight through the rounding, to the parameters."""
+
+    operands = _Rounded()
+
+    def __init__(
+        self,
+        weights: Weights,
+        batch: Batch,
+        stream: Stream,
+        saved: Sequence[Tensor],
+        grad: Tensor,
+        wanted: Sequence[bool],
+    ) -> None:
+        super().__init__(_expanded(weights, saved[-4:]), batch, stream, saved[:-4], grad, wanted)

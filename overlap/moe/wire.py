@@ -1,0 +1,43 @@
+"""The form in which a call's rows travel, and in which its experts take them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from overlap import experts, fp8
+from overlap.cuda import Stream
+
+
+@dataclass(frozen=True)
+class Wire:
+    """A row has scales of its own, so it makes no difference on which rank it is packed."""
+
+    travel_packed: bool
+    taken_packed: bool
+    kernels: str
+
+    def depart(self, x: Tensor) -> Tensor:
+        """What is sent for `x`. It is made on the caller's stream, and not by the comm lane."""
+        if not self.travel_packed:
+            return x
+        packed = _packed_like(x)
+        experts.convert(Stream.current(x.device), x.detach(), packed, self.kernels)
+        return packed
+
+    def room(self, arrived: Tensor, like: Tensor) -> Tensor:
+        """Where the experts will find the rows that were like `like` before they left."""
+        if self.travel_packed == self.taken_packed:
+            return arrived
+        if self.taken_packed:
+            return _packed_like(arrived)
+        return like.new_empty((len(arrived), like.shape[1]))
+
+    def arrive(self, stream: Stream, arrived: Tensor, room: Tensor) -> None:
+        """Bring some rows into their part of the `room`."""
+        if self.travel_packed != self.taken_packed:
+            experts.convert(stream, arrived, room, self.kernels)
+
+
+def _packed_like(x: Tensor) -> Tensor:
+    return torch.empty((len(x), fp8.packed_width(x.shape[1])), dtype=fp8.PACKED, device=x.device)

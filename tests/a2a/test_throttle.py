@@ -1,0 +1,59 @@
+"""A mirror's link, slowed to a rate."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+
+import overlap
+from overlap.a2a import Throttle, throttle
+from overlap.cuda import Stream, driver
+from overlap.errors import ConfigError
+from tests import cases
+
+
+@pytest.mark.parametrize("transport", ["peer", "host"])
+def test_every_byte_is_charged_and_results_stay_right(device, transport):
+    charged, finish = Counter(), Throttle.finish
+
+    def charge(link, stream, size):
+        charged[link] += size
+        finish(link, stream, size)
+
+    settings = {"device": device, "mirror": 4, "transport": transport, "link_gb_s": 1}
+    with overlap.Runtime(**settings) as runtime, mock.patch.object(Throttle, "finish", charge):
+        case = cases.Case(tokens=(50,), experts=8).on(runtime)
+        cases.assert_matches(cases.forward(case, cases.build(case, runtime))(), case, runtime)
+        sent, link = runtime.counters.bytes_sent["node"], runtime.transport
+    # Over peer a row crosses once: a dispatch's on its way out, a combine's on its way in.
+    assert charged[link.outward] + charged[link.inward] == sent * (2 if transport == "host" else 1)
+    assert min(charged[link.outward], charged[link.inward]) > 0.4 * sent
+
+
+def test_the_time_that_a_transfer_took_counts():
+    with mock.patch.object(throttle, "time") as clock:
+        clock.monotonic.side_effect = [10.0, 10.5]
+        with Throttle(2, torch.device("cpu")).carrying(Stream(torch.device("cpu")), 4 * 10**9):
+            pass
+    clock.sleep.assert_called_once_with(1.5)
+
+
+@pytest.mark.gpu
+def test_the_kernel_holds_its_stream():
+    device = torch.device("cuda", 0)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with driver.context(device):
+        link, stream = Throttle(1, device), Stream.current(device)
+        link.start(stream)  # loads the kernel
+        start.record()
+        with link.carrying(stream, 50 * 10**6):
+            pass
+        end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 49.9
+
+
+def test_it_needs_a_mirror():
+    with pytest.raises(ConfigError, match="link_gb_s: only a mirror's link can be slowed"):
+        overlap.Runtime(link_gb_s=25)
