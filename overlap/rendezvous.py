@@ -58,24 +58,27 @@ def _mpi() -> Any:
             f"the launcher has started {_by_mpi()} ranks, but mpi4py sees {MPI.COMM_WORLD.size}: "
             f"it uses {MPI.get_vendor()[0]}, so start the job with that library's mpiexec"
         )
-    atexit.register(_end_job_after_a_traceback)
+    atexit.register(_end_job_if_failed)
     return MPI
 
 
-def _end_job_after_a_traceback() -> None:
-    if hasattr(sys, "last_value"):
-        end_job_at_exit(1)
+_exit_status = 0
+
+
+def _end_job_if_failed() -> None:
+    from mpi4py.run import set_abort_status
+
+    set_abort_status(_exit_status or int(hasattr(sys, "last_value")))  # set by a traceback
 
 
 def end_job_at_exit(status: int) -> None:
     """Under MPI, take the other ranks down when this one exits, as torchrun does by itself.
 
-    Otherwise it would wait for them in `MPI_Finalize`, for ever if one of them is stuck.
+    Otherwise it would wait for them in `MPI_Finalize`, for ever if one of them is stuck. A
+    status of 0 takes that back.
     """
-    if _mpi.cache_info().currsize:
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(status)
+    global _exit_status
+    _exit_status = status
 
 
 @functools.cache

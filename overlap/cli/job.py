@@ -114,12 +114,18 @@ def begin_experiment(
     """The config of `bench`, `sweep` or `tune`, in each of the job's ranks."""
     on_cpu = not torch.cuda.is_available() or "runtime.device=cpu" in (arguments or [])
     config = read_config(arguments, "bench_cpu.yaml" if on_cpu else "bench_gpu.yaml")
-    if (nproc not in (None, "1") or rendezvous.size() > 1) and not names_file(arguments):
+    real = config.updated({"runtime.mirror": None, "runtime.link_gb_s": None})
+    if max(count_ranks(nproc, real), rendezvous.size()) > 1 and not names_file(arguments):
         config = config.updated({"runtime.mirror": None})
     if (ranks := count_ranks(nproc, config)) > 1:
         check_division(config, ranks)
         become_torchrun(command, ranks, arguments, out, trace)
     return config
+
+
+def make_room_for_streams() -> None:
+    """Each budget has streams of its own, and two lanes in one hardware queue would take turns."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 def folder_for(command: str, out: Path | None) -> Path:

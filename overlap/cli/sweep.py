@@ -23,30 +23,37 @@ def sweep(
     arguments: job.Arguments = None, nproc: job.Processes = None, out: job.Out = None
 ) -> None:
     """Time every combination of the sweep: section, and recommend one. The same --out resumes."""
+    job.make_room_for_streams()
     config = job.begin_experiment("sweep", arguments, nproc, out)
-    if not config.sweep:
-        on_gpu = torch.cuda.is_available() and config.runtime.device != "cpu"
-        config = config.model_copy(update={"sweep": _BUDGETS if on_gpu else _CHUNKS})
-    results: list[Result] = []
+    config = config.model_copy(update={"sweep": config.sweep or _default(config, arguments or [])})
     with job.coordinating(config) as runtime:
         console = Console(markup=False, highlight=False, soft_wrap=True, quiet=runtime.rank > 0)
-        folder, todo = job.folder_for("sweep", out), runner.points(config, runtime)
+        folder = job.folder_for("sweep", out)
+        work = runner.Sweep(config, runtime, folder)
         if runtime.rank == 0:
             job.prepare(folder, config, "results.csv", resume=True)
-        console.print(f"{len(todo)} point(s). If this is interrupted, add --out {folder} to resume")
+        planned, left = len(work.points), len(work.left())
+        console.print(f"{planned} point(s). If this is interrupted, add --out {folder} to resume")
         try:
-            for result in runner.run(todo, runtime, folder):
-                results.append(result)
+            for number, result in enumerate(work.run(), planned - left + 1):
                 outcome = result.error or f"{result.step.median:.2f} ms, {result.speed_up:.2f}x"
                 name = verdict.label(result.sweep)
-                console.print(f"[{len(results)}/{len(todo)}] {name}: {outcome.splitlines()[0]}")
+                console.print(f"[{number}/{planned}] {name}: {outcome.splitlines()[0]}")
                 if runtime.rank == 0:
-                    write_csv(folder / "results.csv", results)
+                    write_csv(folder / "results.csv", work.results)
         finally:
-            if runtime.rank == 0 and results:
-                _conclude(console, config, results, len(todo), folder)
-    if not any(result.times for result in results):
+            if runtime.rank == 0 and work.results:
+                _conclude(console, config, work.results, planned, folder)
+        runtime.group.gather(None, "wait for the report")  # a rank that fails ends the others
+    if not any(result.times for result in work.results):
         raise typer.Exit(1)
+
+
+def _default(config: Config, arguments: list[str]) -> dict[str, list[int]]:
+    """The first that the command line has not set by hand."""
+    on_gpu = torch.cuda.is_available() and config.runtime.device != "cpu"
+    given = {argument.partition("=")[0].strip() for argument in arguments}
+    return next((one for one in [*[_BUDGETS] * on_gpu, _CHUNKS] if given.isdisjoint(one)), {})
 
 
 def _conclude(
@@ -63,6 +70,7 @@ def _conclude(
         needed = console.measure(table, options=console.options.update(width=_WIDEST)).maximum
         console.width = max(console.width, needed)  # a cut figure is worse than a long line
         console.print(f"\n{title}", table, f"{found.advice}. {found.reason}", sep="\n")
+    write_csv(folder / "results.csv", results)
     replace_file(folder / "report.html", report.page(config, results, planned))
     console.print("", *report.caveats(results), sep="\n")
     console.print(f"Wrote {folder / 'results.csv'} and {folder / 'report.html'}")

@@ -8,13 +8,17 @@ from overlap.experiments.bench import setting
 from overlap.experiments.sweep.results import replace_file
 from overlap.experiments.sweep.rig import KNOBS, Rig
 from overlap.experiments.sweep.tuner import Search
+from overlap.experiments.sweep.verdict import NOTHING_SENT
 
 
 def tune(arguments: job.Arguments = None, nproc: job.Processes = None, out: job.Out = None) -> None:
     """Search the SM budget, the chunks, the partition and the pacing, and write tuned.yaml."""
+    job.make_room_for_streams()
     config = job.begin_experiment("tune", arguments, nproc, out)
     with job.coordinating(config) as runtime, Rig(config) as rig:
         console = Console(markup=False, highlight=False, soft_wrap=True, quiet=runtime.rank > 0)
+        if rig.base.transport.ranks == 1:
+            console.print(NOTHING_SENT)
         search, card = Search(config, rig), setting.card(runtime.device)
         path = (
             job.prepare(job.folder_for("tune", out), config, "tuned.yaml")
@@ -25,19 +29,21 @@ def tune(arguments: job.Arguments = None, nproc: job.Processes = None, out: job.
             console.print("These are CPU ranks: SM budgets have no effect, and are not searched")
 
         def save() -> None:
-            if path is not None:
+            if path is not None and search.checked:
                 header = f"# Tuned on {runtime.world_size} x {card}.\n"
                 replace_file(path, header + config_file.dump(search.best))
 
-        for trial in search.trials():
-            outcome = trial.error
-            if trial.ms and trial.best_ms:
-                kept = getattr(trial.best.runtime, trial.key) == trial.value
-                outcome = f"{trial.ms.median:.2f} ms against {trial.best_ms.median:.2f}"
-                outcome += ", kept" * kept
-            console.print(f"{trial.key}={trial.value}: {outcome}")
+        try:
+            for trial in search.trials():
+                outcome = trial.error
+                if trial.ms and trial.best_ms:
+                    kept = getattr(trial.best.runtime, trial.key) == trial.value
+                    outcome = f"{trial.ms.median:.2f} ms against {trial.best_ms.median:.2f}"
+                    outcome += ", kept" * kept
+                console.print(f"{trial.key}={trial.value}: {outcome}")
+                save()
+        finally:
             save()
-        save()
     if search.out_of_time:
         console.print(f"Stopped after tune.seconds, {config.tune.seconds:g}")
     chosen = (f"{key}={getattr(search.best.runtime, key)}" for key in KNOBS)

@@ -26,7 +26,7 @@ class Text:
             self._bytes = np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
             self._require(len(self._bytes))
             return
-        self.name, path = config.text, Path(config.text).expanduser()
+        self.name, path = config.text, Path(os.path.expanduser(config.text))
         try:
             with path.open("rb") as file:
                 self._require(os.fstat(file.fileno()).st_size)

@@ -1,6 +1,8 @@
 """The picks of a benchmark's tokens: even, skewed, or replayed from a real model."""
 
+import os
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -52,12 +54,12 @@ def read_trace(config: Config) -> Tensor:
     name, layer, model = str(config.bench.routing), config.bench.routing_layer, config.model
     shipped = {path.stem: path for path in _SHIPPED.glob("*.npz")}
     try:
-        with np.load(shipped.get(name) or Path(name).expanduser()) as file:
+        with np.load(shipped.get(name) or os.path.expanduser(name)) as file:
             version, experts, ids = int(file["version"]), int(file["experts"]), file["ids"]
     except OSError as error:
         also = f"; the package has {', '.join(shipped)}"
         raise ConfigError(f"bench.routing: cannot read {name}: {error.strerror}{also}") from None
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
         raise ConfigError(f"bench.routing: {name} is no .npz of version, experts and ids") from None
     if version != TRACE_VERSION:
         raise ConfigError(f"bench.routing: {name} has version {version}, not {TRACE_VERSION}")

@@ -1,7 +1,7 @@
 """When each step really ran, on which stream."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from overlap.sm_partition import Lane, Lanes
 Mark = torch.cuda.Event | float
 #: The track of all that the program itself queues between our layers.
 OTHER = "other layers"
-_COMM_TRACKS = ("comm", "comm: receive", "comm: network")
+_RECEIVE = "comm: receive"
+_COMM_TRACKS = ("comm", _RECEIVE, "comm: network")
 #: A stream that had nothing to do in a step still takes about this long to pass its two marks.
 _IDLE_MS = 0.01
 
@@ -37,8 +38,8 @@ def _mark(stream: Stream) -> Mark:
 class Trace:
     """Is told of every step that runs in its `recording` context."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, idle: Collection[str]) -> None:
+        self._device, self._idle = device, idle
         self._marks: list[tuple[str, str, Mark, Mark]] = []
         self._origin = _mark(Stream.current(device))
         self._left: Mark | None = self._origin
@@ -61,7 +62,8 @@ class Trace:
         starts = list(map(_mark, streams))
         yield
         for track, start, stream in zip(tracks, starts, streams, strict=False):
-            self._marks.append((track, step.name(backward), start, _mark(stream)))
+            if track not in self._idle:
+                self._marks.append((track, step.name(backward), start, _mark(stream)))
 
     def spans(self) -> list[Span]:
         """Waits for the device."""
@@ -82,10 +84,13 @@ current: Trace | None = None
 
 
 @contextmanager
-def recording(device: torch.device) -> Iterator[Trace]:
-    """Trace all that runs in this context."""
+def recording(device: torch.device, transport: str) -> Iterator[Trace]:
+    """Trace all that runs in this context, over the transport of this name.
+
+    Only `host` uses the receiving stream. An idle stream's marks would time the host instead.
+    """
     global current
-    current = trace = Trace(device)
+    current = trace = Trace(device, () if transport.endswith("host") else (_RECEIVE,))
     try:
         yield trace
         trace.enter_layer()

@@ -17,6 +17,8 @@ import overlap
 from overlap import config_file
 from overlap.a2a.ops import Twins
 from overlap.config import Config
+from overlap.experiments import reference
+from overlap.experiments.bench import baseline
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.sweep import runner, tuner
 from overlap.experiments.sweep.results import Log
@@ -28,6 +30,11 @@ from tests.ranks import shared_runtime
 TINY = {"model.hidden_size": 18, "model.intermediate_size": 6, "bench.tokens": 16}
 TINY |= {"bench.seconds": 0, "bench.rounds": 2, "runtime.device": "cpu"}
 QUICK = [f"{key}={value}" for key, value in TINY.items()]
+PLACES = {
+    "timing": (runner, "interleave"),
+    "reference": (reference, "experts"),
+    "baseline": (baseline, "_mlp"),
+}
 
 
 def rows(folder="o"):
@@ -70,23 +77,41 @@ def test_a_killed_sweep_resumes_with_every_point_once(overlap_command):
     assert len(Log(Path("o")).ended) == 8 and not Path("o/results.1.csv").exists()
 
 
-def test_a_point_that_ends_the_process_twice_is_skipped(overlap_command):
+def failing(error, *chunks):
+    measure = runner._Bench.measure
+
+    def instead(self, config, point):
+        if config.runtime.chunks in chunks:
+            raise error
+        return measure(self, config, point)
+
+    return mock.patch.object(runner._Bench, "measure", instead)
+
+
+def test_points_that_end_the_process_cost_two_runs_each(overlap_command):
     class Killed(BaseException):
         pass
 
-    measure = runner._Bench.measure
-
-    def deadly(self, config, point):
-        if config.runtime.chunks == 2:
-            raise Killed
-        return measure(self, config, point)
-
-    with mock.patch.object(runner._Bench, "measure", deadly):
-        for _ in range(2):
+    with failing(Killed, 1, 2):
+        for _ in range(4):
             with pytest.raises(Killed):
                 overlap_command("sweep", *QUICK, "--out=o")
         assert overlap_command("sweep", *QUICK, "--out=o")[0] == 0
-    assert [row["error"] for row in rows()] == ["", "the process ended here, twice", ""]
+    assert [row["error"] for row in rows()] == ["the process ended here, twice"] * 2 + [""]
+    with failing(KeyboardInterrupt, 2):
+        assert overlap_command("sweep", *QUICK, "--out=o")[0] != 0
+    assert [row["error"] for row in rows()] == ["", "interrupted", ""]
+
+
+def test_a_single_rank_with_a_key_set_by_hand(overlap_command):
+    alone = [*QUICK, "runtime.mirror=null", "runtime.chunks=8", "--out=o"]
+    for command in ("tune", "sweep"):
+        status, output, _ = overlap_command(command, *alone)
+        assert status == 0 and "A single rank sends nothing" in output
+    (point,) = Log(Path("o")).ended.values()
+    assert point.config["runtime"]["chunks"] == 8
+    status, _, errors = overlap_command("sweep", *QUICK, "sweep.cluster.nodes=[1, 2]")
+    assert status == 2 and "sweep.cluster.nodes: changes no measurement" in errors
 
 
 def test_names_from_a_config_stay_text(overlap_command):
@@ -101,24 +126,28 @@ def test_names_from_a_config_stay_text(overlap_command):
     assert "<script" not in page and "&lt;script&gt;alert(1)&lt;" in page
 
 
-def one_rank_runs_out(folder):
-    config = Config().updated(TINY | {"runtime.timeout": 60, "runtime.transport": "peer"})
-    config = config.model_copy(update={"sweep": {"runtime.chunks": [1, 2, 3]}})
-    job, interleave = shared_runtime(device="cpu", ep_size=1), runner.interleave
+def one_rank_runs_out(folder, where):
+    sizes = {"model.hidden_size": 16, "model.intermediate_size": 8, "runtime.transport": "peer"}
+    config = Config().updated(TINY | sizes | {"runtime.timeout": 60})
+    config = config.model_copy(update={"sweep": {"runtime.chunks": [1, 2]}})
+    job, (owner, name) = shared_runtime(device="cpu", ep_size=1), PLACES[where]
+    real, calls = getattr(owner, name), []
 
-    def tight(variants, bench, runtime):
-        if job.rank == 1 and runtime.config.chunks == 2:
+    def tight(*arguments, **options):
+        calls.append(1)
+        if job.rank == 1 and len(calls) == 1:
             raise torch.OutOfMemoryError("no room")
-        return interleave(variants, bench, runtime)
+        return real(*arguments, **options)
 
-    with mock.patch.object(runner, "interleave", tight):
-        results = list(runner.run(runner.points(config, job), job, folder))
-    return [result.error or result.step for result in results]
+    with mock.patch.object(owner, name, tight):
+        results = list(runner.Sweep(config, job, folder).run())
+    return [("no room" in (result.error or ""), bool(result.pytorch_ms)) for result in results]
 
 
-def test_one_rank_that_runs_out_of_memory_fails_one_point(pools, tmp_path):
-    first, second = pools(2, "cpu").run(one_rank_runs_out, tmp_path)
-    assert first == second and "no room" in first[1] and first[0].low > 0 and first[2].low > 0
+@pytest.mark.parametrize("where", PLACES)
+def test_one_rank_that_runs_out_of_memory_fails_one_point_at_most(pools, tmp_path, where):
+    want = [(False, False)] * 2 if where == "baseline" else [(True, False), (False, True)]
+    assert pools(2, "cpu").run(one_rank_runs_out, tmp_path, where) == [want] * 2
 
 
 def test_sweep_and_tune_can_take_whole_blocks(overlap_command):
@@ -126,9 +155,18 @@ def test_sweep_and_tune_can_take_whole_blocks(overlap_command):
     assert overlap_command("sweep", *blocks, "sweep.runtime.schedule=[paired, chunked]")[0] == 0
     assert [row["error"] for row in rows()] == ["", ""]
     status, output, _ = overlap_command("tune", *blocks, "tune.seconds=1e-9")
-    assert status == 0 and "Stopped after tune.seconds" in output
+    assert status == 0 and "Stopped after tune.seconds" in output and "schedule=serial: " in output
+    schedule = "serial" if ", kept" in output else "paired"
     with overlap.Runtime.from_yaml("o/tuned.yaml") as runtime:
-        assert runtime.config == config_file.load("o/config.yaml").runtime
+        started = config_file.load("o/config.yaml")
+        assert runtime.config == started.updated({"runtime.schedule": schedule}).runtime
+
+
+def test_tune_goes_on_when_a_candidate_runs_out_of_memory(overlap_command):
+    with mock.patch.object(tuner, "interleave", side_effect=torch.OutOfMemoryError("no room")):
+        status, output, _ = overlap_command("tune", *QUICK, "--out=o")
+    assert status == 0 and output.count("no room") == 5
+    assert config_file.load("o/tuned.yaml") == config_file.load("o/config.yaml")
 
 
 def search(wrong_chunks=None):
@@ -138,7 +176,7 @@ def search(wrong_chunks=None):
 
     def timed(variants, *_):
         cost = {name: abs(chunks_of[step] - 2) + 1 for name, step in variants.items()}
-        return {name: Timing(ms, ms, ms) for name, ms in cost.items()}
+        return {name: Timing.of([ms]) for name, ms in cost.items()}
 
     def checked(self, runtime, check=Rig.checked_step):
         current["chunks"] = runtime.engine.chunks

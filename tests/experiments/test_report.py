@@ -11,6 +11,9 @@ from overlap.experiments.bench.table import Timing
 from overlap.experiments.sweep import prediction, verdict
 from overlap.experiments.sweep.results import Result
 
+#: With one round that something has disturbed.
+NOISE = (-0.5, -0.5, 0, 0, 0, 0.5, 15)
+
 
 def point(sms, ms, serial=70):
     times = {"overlapped": ms, "serial": serial, "compute": 30}
@@ -18,7 +21,7 @@ def point(sms, ms, serial=70):
         key=str(sms),
         sweep={"runtime.comm_sms": sms},
         config={"runtime": {"comm_sms": sms}},
-        times={name: Timing(time, time - 0.5, time + 0.5) for name, time in times.items()},
+        times={name: Timing.of([time + d for d in NOISE]) for name, time in times.items()},
         link_gb_s=1,
     )
 
@@ -35,6 +38,15 @@ def point(sms, ms, serial=70):
 def test_the_recommendation(times, advice, reason):
     found = verdict.judge([point(*pair) for pair in times.items()])
     assert found.advice == f"Use runtime.{advice}" and reason in found.reason
+
+
+def test_a_difference_that_the_clocks_drift_explains_is_a_tie():
+    assert verdict.judge([point(8, 46, serial=70), point(4, 48, serial=70)]).choice.key == "8"
+    assert verdict.judge([point(8, 46, serial=70), point(4, 48, serial=73)]).choice.key == "4"
+
+
+def test_serial_is_advised_only_if_no_point_beats_it():
+    assert verdict.judge([point(8, 66, serial=66.5), point(4, 66.2)]).choice.key == "4"
 
 
 def test_no_share_is_given_of_traffic_that_is_within_the_noise():
@@ -80,9 +92,18 @@ def test_drawn_picks_keep_to_their_groups():
         ({"model.top_k": 2}, "needs model.num_experts=32 model.top_k=8"),
         ({"bench.routing_layer": 24}, "has layers 0 to 23"),
         ({"bench.routing": "granit"}, "cannot read granit: .*the package has granite"),
+        ({"bench.routing": "~nobody-at-all/a.npz"}, "cannot read"),
         ({"bench.routing": __file__}, r"is no \.npz"),
     ],
 )
 def test_a_trace_that_does_not_fit(changes, message):
     with pytest.raises(ConfigError, match=message):
         routing.read_trace(Config().updated(GRANITE | changes))
+
+
+def test_a_damaged_trace(tmp_path):
+    path = tmp_path / "t.npz"
+    np.savez_compressed(path, ids=np.arange(9999), version=1, experts=32)
+    path.write_bytes(path.read_bytes()[:57] + b"\xff" * 40 + path.read_bytes()[97:])
+    with pytest.raises(ConfigError, match=r"is no \.npz"):
+        routing.read_trace(Config().updated(GRANITE | {"bench.routing": str(path)}))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from overlap.a2a import Throttle
 from overlap.cuda import Stream, driver
-from overlap.experiments.bench.workload import Linear
+from overlap.errors import DeviceError
 from overlap.experts import Weights
 from overlap.runtime import Runtime
 
@@ -114,19 +114,56 @@ class CopyEngines:
         caller.wait_stream(self._back)
 
 
+class _Linear(torch.autograd.Function):
+    """A linear map `there`, such as a collective, with its transpose `back`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, there: Any, back: Any) -> Tensor:
+        ctx.back = back
+        return there(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(grad), None, None
+
+
+class CannotRun(DeviceError):
+    """The baseline has failed on some rank, and every rank knows."""
+
+
 class ExpertParallel:
-    """The layer on several ranks, real or mirrored."""
+    """The layer on any number of ranks, real or mirrored."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._ranks, self._mirrored = runtime.transport.ranks, runtime.world_size == 1
         over_pcie = runtime.device.type == "cuda" and runtime.transport.name == "host"
         self._engines = CopyEngines(runtime.device) if self._mirrored and over_pcie else None
         self._link = Throttle(runtime.config.link_gb_s, runtime.device)
+        self._group, self._rehearsing = runtime.group, False
+
+    def rehearse(self, step: Callable[[], object]) -> None:
+        """Run a step in which the ranks agree, before each collective, that none has failed."""
+        self._rehearsing, failure = True, None
+        try:
+            step()
+        except CannotRun:
+            raise
+        except (RuntimeError, MemoryError) as error:
+            failure = (str(error) or repr(error)).splitlines()[0]
+        finally:
+            self._rehearsing = False
+        self._agree(failure)
+
+    def _agree(self, failure: str | None) -> None:
+        if failures := list(filter(None, self._group.gather(failure, "try plain PyTorch"))):
+            raise CannotRun(failures[0])
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        out = rows.new_empty((sum(received), *rows.shape[1:]))
+        rows, out = rows.contiguous(), rows.new_empty((sum(received), *rows.shape[1:]))
+        if self._rehearsing:
+            self._agree(None)
         if not self._mirrored:
-            dist.all_to_all_single(out, rows.contiguous(), received, sent)
+            dist.all_to_all_single(out, rows, received, sent)
         elif rows.is_floating_point():
             stream, own = Stream.current(rows.device), sent[0]
             with driver.context(rows.device), self._link.carrying(stream, rows[own:].nbytes):
@@ -140,10 +177,12 @@ class ExpertParallel:
             out.copy_(rows)
         else:
             out[:own] = rows[:own]
-            self._engines.round_trip(rows.contiguous()[own:], out[own:])
+            self._engines.round_trip(rows[own:], out[own:])
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Weights) -> Tensor:
         ranks, local = self._ranks, len(experts.down)
+        if ranks == 1:
+            return local_experts(x, ids, weights, experts)
         order, inverse, ends = _sort(ids, ranks * local)
         counts = ends.diff(prepend=ends.new_zeros(1)).long()
         arriving = self._all_to_all(counts, [local] * ranks, [local] * ranks)
@@ -151,8 +190,8 @@ class ExpertParallel:
         there = functools.partial(self._all_to_all, sent=sent, received=received)
         back = functools.partial(self._all_to_all, sent=received, received=sent)
 
-        rows = Linear.apply(_fast(_spread, x)(x, order, inverse, ids.shape[1]), there, back)
+        rows = _Linear.apply(_fast(_spread, x)(x, order, inverse, ids.shape[1]), there, back)
         every = torch.arange(local, device=x.device).repeat(ranks)
         local_ids = every.repeat_interleave(arriving, output_size=len(rows))[:, None]
         rows = _fast(_experts, x)(rows, local_ids, None, experts.gate_up, experts.down)
-        return _fast(_weigh, x)(Linear.apply(rows, back, there), order, inverse, weights)
+        return _fast(_weigh, x)(_Linear.apply(rows, back, there), order, inverse, weights)

@@ -25,8 +25,8 @@ def _paces(runtime: Runtime) -> list[int | None]:
 
 
 def serial_runtimes(runtime: Runtime, stack: ExitStack) -> dict[str, Runtime]:
-    """One for each pace. Their names start with `serial`."""
-    settings = {**runtime.config.model_dump(), "schedule": "serial"}
+    """One for each pace, with no budget to hold NCCL back. Their names start with `serial`."""
+    settings = {**runtime.config.model_dump(), "schedule": "serial", "partition": "off"}
     paced: list[dict[str, Any]] = [settings | {"bytes_in_flight": p} for p in _paces(runtime)]
     return {f"serial {n}": stack.enter_context(Runtime(**one)) for n, one in enumerate(paced)}
 
@@ -48,8 +48,6 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         layers["overlapped"] = workload.ours(runtime)
         if not baseline.can_run(workload.local_weights()):
             notes.append("pytorch is left out: grouped_mm cannot take these sizes.")
-        elif runtime.transport.ranks == 1:
-            layers["pytorch"] = baseline.local_experts
         else:
             layers["pytorch"] = baseline.ExpertParallel(runtime)
         workload.check(layers)

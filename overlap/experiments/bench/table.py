@@ -1,6 +1,9 @@
 """What a benchmark reports."""
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from overlap.schedulers import Span
 
@@ -12,6 +15,15 @@ class Timing:
     median: float
     low: float
     high: float
+    #: The same without the fastest and the slowest fifth of the rounds.
+    usual_low: float
+    usual_high: float
+
+    @classmethod
+    def of(cls, rounds: Sequence[float]) -> Self:
+        """From each round's time."""
+        times, odd = sorted(rounds), len(rounds) // 5
+        return cls(statistics.median(times), times[0], times[-1], times[odd], times[-1 - odd])
 
     def per_second(self, amount: float) -> float:
         """The rate at which a run gets through `amount`."""

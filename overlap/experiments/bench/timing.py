@@ -1,6 +1,5 @@
 """Times of variants that take turns, warm and under sustained load."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -31,10 +30,7 @@ def rounds(
         for name in list(samplers)[:: -1 if number % 2 else 1]:
             times[name].append(_slowest(samplers[name], runtime))
     runtime.check()
-    return {
-        name: Timing(statistics.median(kept), min(kept), max(kept))
-        for name, (_, *kept) in times.items()
-    }
+    return {name: Timing.of(kept) for name, (_, *kept) in times.items()}
 
 
 def interleave(

@@ -79,23 +79,43 @@ class Workload(Tokens):
         """The same as a `Layer`."""
         return _Ours(self.experts_on(runtime))
 
-    def step(self, layer: Layer, dtype: torch.dtype | None = None) -> list[Tensor]:
+    def step(self, layer: Layer) -> list[Tensor]:
         """Forward and backward. Gives this rank's part of the `_RESULTS`."""
-        x, weights = self.x.to(dtype or self.dtype).detach(), self.weights.detach()
+        x, weights = self.x.detach(), self.weights.detach()
         leaves = (x.requires_grad_(), weights.requires_grad_(), *self.experts.parameters())
         y = layer(x, self.ids, weights, self.local_weights())
-        return [y.detach(), *map(local, torch.autograd.grad(y, leaves, self.grad.to(y.dtype)))]
+        return [y.detach(), *map(local, torch.autograd.grad(y, leaves, self.grad))]
 
-    def _reference(
-        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Weights, *, fp8: bool
-    ) -> Tensor:
-        """Each rank runs a plain loop over its experts on all ranks' tokens, and they add up."""
-        count, rank = len(experts.down), self.runtime.rank
-        loop = partial(reference.experts, fp8_rows=fp8, fp8_experts=fp8 and self.fp8_experts)
-        if self.runtime.world_size == 1:
-            return loop(x, ids % count, weights, experts)
-        x, ids, weights = (Linear.apply(part, _gather, _add_up) for part in (x, ids, weights))
-        return Linear.apply(loop(x, ids - rank * count, weights, experts), _add_up, _gather)
+    def _reference(self, fp8: bool) -> list[Tensor]:
+        """Every rank runs a plain loop over its experts on one rank's tokens after another's.
+
+        Between two collectives the ranks agree that none has run out of memory, and so none waits.
+        """
+        rank, ranks = self.runtime.rank, self.runtime.world_size
+        attempt = partial(self.runtime.group.attempt, purpose="work out the reference")
+        experts = self.local_weights().map(lambda weight: weight.detach().requires_grad_())
+        count, fp8_experts = len(experts.down), fp8 and self.fp8_experts
+
+        def loop(x: Tensor, ids: Tensor, weights: Tensor, grad: Tensor) -> list[Any]:
+            x, weights = x.detach().float().requires_grad_(), weights.detach().requires_grad_()
+            ids = ids % count if ranks == 1 else ids - rank * count
+            y = reference.experts(x, ids, weights, experts, fp8_rows=fp8, fp8_experts=fp8_experts)
+            y.backward(grad.float())
+            return [y.detach(), x.grad, weights.grad]
+
+        inputs = (self.x, self.ids, self.weights, self.grad)
+        for source in range(ranks):
+            theirs = attempt(
+                lambda: [t.clone(memory_format=torch.contiguous_format) for t in inputs]
+            )
+            for part in theirs if ranks > 1 else ():
+                dist.broadcast(part, source)
+            results = attempt(partial(loop, *theirs))
+            for part in results if ranks > 1 else ():
+                dist.all_reduce(part)
+            if source == rank:
+                mine = results
+        return [*mine, *(w.grad for w in (experts.gate_up, experts.down) if w.grad is not None)]
 
     def check(self, variants: dict[str, Layer]) -> None:
         """Raise, on every rank, if a variant differs from the fp32 reference in any row.
@@ -106,7 +126,7 @@ class Workload(Tokens):
         for name, layer in variants.items():
             fp8 = rounds and isinstance(layer, _Ours)
             if fp8 not in self._expected:
-                self._expected[fp8] = self.step(partial(self._reference, fp8=fp8), torch.float32)
+                self._expected[fp8] = self._reference(fp8)
             limit = _FP8_TOLERANCE if fp8 and self.fp8_experts else _TOLERANCE[self.dtype]
             for what, got, want in zip(
                 _RESULTS, self.step(layer), self._expected[fp8], strict=True
@@ -122,28 +142,3 @@ class Workload(Tokens):
 def parts(tensor: Tensor) -> Sequence[Tensor]:
     """Expert by expert, so that the comparison needs little memory."""
     return tensor.unbind() if tensor.dim() == 3 else [tensor]
-
-
-def _gather(mine: Tensor) -> Tensor:
-    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, mine.contiguous())
-    return torch.cat(parts)
-
-
-def _add_up(everyones: Tensor) -> Tensor:
-    total = everyones.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
-    return total.chunk(dist.get_world_size())[dist.get_rank()].clone()
-
-
-class Linear(torch.autograd.Function):
-    """A linear map `there`, such as a collective, with its transpose `back`."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, there: Any, back: Any) -> Tensor:
-        ctx.back = back
-        return there(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.back(grad), None, None

@@ -55,7 +55,7 @@ class Result(BaseModel):
     def hidden(self) -> float | None:
         """None if the traffic takes no time that could be told from the noise."""
         serial, compute = self.times["serial"], self.times["compute"]
-        if self.link_gb_s is None or serial.low <= compute.high:
+        if self.link_gb_s is None or serial.usual_low <= compute.usual_high:
             return None
         return (serial.median - self.step.median) / (serial.median - compute.median)
 
@@ -85,11 +85,12 @@ class Log:
                 version = json.loads(line).get("version")
                 if version != FORMAT_VERSION:
                     raise ConfigError(f"{self._path} has version {version}, not {FORMAT_VERSION}")
-                self._note(Result.model_validate_json(line))
+                self.note(Result.model_validate_json(line))
             except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, AttributeError):
                 continue  # cut short by a kill
 
-    def _note(self, result: Result) -> None:
+    def note(self, result: Result) -> None:
+        """Take a line into account without writing it."""
         self.unfinished[result.key] += 1
         if result.times or result.error:
             self.ended[result.key], self.unfinished[result.key] = result, 0
@@ -100,7 +101,7 @@ class Log:
             file.seek(max(0, file.tell() - 1))
             cut_short = file.read() not in (b"", b"\n")
             file.write(b"\n" * cut_short + result.model_dump_json().encode() + b"\n")
-        self._note(result)
+        self.note(result)
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -1,5 +1,6 @@
 """What stays the same while the overlap's settings change: the workload and its baselines."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -32,7 +33,8 @@ class Rig:
     def __init__(self, config: Config) -> None:
         self.config = without_knobs(config)
         with ExitStack() as stack:
-            self.base = base = stack.enter_context(self._runtime(self.config, schedule="serial"))
+            base = self._runtime(self.config, schedule="serial", partition="off")
+            self.base = stack.enter_context(base)
             if base.ep_size < base.world_size:
                 raise ConfigError("runtime.ep_size: a benchmark is one expert group")
             self.workload = Workload(config, base)
@@ -70,11 +72,16 @@ class Rig:
         """The serial step at its best pace, and the milliseconds of plain PyTorch's."""
         runtimes = serial_runtimes(self.base, self._stack)
         variants = {name: self.checked_step(runtime) for name, runtime in runtimes.items()}
-        several = self.base.transport.ranks > 1
         if self._blocks is None and baseline.can_run(self.workload.local_weights()):
-            layer = baseline.ExpertParallel(self.base) if several else baseline.local_experts
-            self.workload.check({"pytorch": layer})
-            variants["pytorch"] = partial(self.workload.step, layer)
+            layer = baseline.ExpertParallel(self.base)
+            step = partial(self.workload.step, layer)
+            try:  # it holds a row for each pick, and so runs out of memory before we do
+                layer.rehearse(step)
+            except baseline.CannotRun as error:
+                warnings.warn(f"plain PyTorch is left out: {error}", stacklevel=2)
+            else:
+                self.workload.check({"pytorch": layer})
+                variants["pytorch"] = step
         times = interleave(variants, self.config.bench, self.base)
         best = min(runtimes, key=lambda name: times[name].median)
         for name in runtimes.keys() - {best}:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from overlap import config_file
+from overlap import config_file, rendezvous
 from overlap.config import Config
-from overlap.errors import OverlapError
+from overlap.errors import ConfigError, OverlapError
 from overlap.experiments import timeline
 from overlap.experiments.bench import setting
 from overlap.experiments.bench.parts import Transfers
@@ -22,6 +22,7 @@ from overlap.runtime import Runtime
 
 #: A point during which the process has ended this often is taken to be the cause.
 _MOST_STARTS = 2
+_DEADLY = "the process ended here, twice"
 
 
 class _Bench:
@@ -62,6 +63,8 @@ def _on_compute_lane(rig: Rig, runtime: Runtime) -> None:
 
 def points(config: Config, job: Runtime) -> list[tuple[Config, Result]]:
     """Each distinct point, with a result that has no figures yet. Those of one rig are together."""
+    if unused := [key for key in config.sweep if key.startswith(("cluster.", "tune."))]:
+        raise ConfigError(f"sweep.{unused[0]}: changes no measurement, so it cannot be swept")
     found = {}
     card = job.group.gather(setting.card(job.device), "name the card")[0]
     for swept, settings in config_file.sweep_points(config):
@@ -77,39 +80,66 @@ def points(config: Config, job: Runtime) -> list[tuple[Config, Result]]:
     return [point for group in by_rig.values() for point in group]
 
 
-def run(todo: list[tuple[Config, Result]], job: Runtime, folder: Path) -> Iterator[Result]:
-    """Yields every point, measured now or before. Those that failed before are tried again."""
-    log = job.group.gather(Log(folder) if job.rank == 0 else None, "read the results")[0]
-    assert log is not None
-    add = log.add if job.rank == 0 else lambda _: None
-    bench = None
-    with ExitStack() as held:
-        for config, point in todo:
-            before = log.ended.get(point.key)
-            if before is not None and before.times:
-                yield before.model_copy(update={"sweep": point.sweep})
-                continue
-            if log.unfinished[point.key] >= _MOST_STARTS:
-                result = point.model_copy(update={"error": "the process ended here, twice"})
-            else:
-                add(point)
-                try:
-                    if bench is None or bench.rig.config != without_knobs(config):
-                        bench = None
+class Sweep:
+    """Every rank makes it and runs it. Rank 0 keeps the log."""
+
+    def __init__(self, config: Config, job: Runtime, folder: Path) -> None:
+        self.points, self._job = points(config, job), job
+        log = job.group.gather(Log(folder) if job.rank == 0 else None, "read the results")[0]
+        assert log is not None
+        self._log, self._add = log, log.add if job.rank == 0 else log.note
+
+    @property
+    def results(self) -> list[Result]:
+        """Of the points that have ended, now or before."""
+        ended = self._log.ended
+        return [
+            ended[point.key].model_copy(update={"sweep": point.sweep})
+            for _, point in self.points
+            if point.key in ended
+        ]
+
+    def left(self) -> list[tuple[Config, Result]]:
+        """New points, and then failed ones. Deadly ones wait for a run that has no others."""
+        ended, unfinished = self._log.ended, self._log.unfinished
+        new = [pair for pair in self.points if pair[1].key not in ended]
+        busy = new or any(unfinished[point.key] for _, point in self.points)
+        return new + [
+            (config, point)
+            for config, point in self.points
+            if point.key in ended
+            and (error := ended[point.key].error)
+            and (error != _DEADLY or unfinished[point.key] or not busy)
+        ]
+
+    def run(self) -> Iterator[Result]:
+        """Measure the points that are `left`."""
+        bench, add = None, self._add
+        with ExitStack() as held:
+            for config, point in self.left():
+                if self._log.unfinished[point.key] >= _MOST_STARTS:
+                    result = point.model_copy(update={"error": _DEADLY})
+                else:
+                    add(point)
+                    try:
+                        if bench is None or bench.rig.config != without_knobs(config):
+                            bench = None
+                            _release(held)
+                            bench = _Bench(held.enter_context(Rig(config)))
+                        result = bench.measure(config, point)
+                    except (OverlapError, RuntimeError, MemoryError) as error:
+                        held.__exit__(type(error), error, None)  # which tells the other ranks
+                        result = point.model_copy(update={"error": str(error) or repr(error)})
+                    except KeyboardInterrupt:
+                        add(point.model_copy(update={"error": "interrupted"}))
+                        raise
+                    errors = self._job.group.gather(result.error, "end a point")
+                    if first := next(filter(None, errors), None):
+                        result, bench = point.model_copy(update={"error": first}), None
                         _release(held)
-                        bench = _Bench(held.enter_context(Rig(config)))
-                    result = bench.measure(config, point)
-                except (OverlapError, RuntimeError, MemoryError) as error:
-                    held.__exit__(type(error), error, None)  # which tells the other ranks
-                    result = point.model_copy(update={"error": str(error) or repr(error)})
-                except KeyboardInterrupt:
-                    add(point.model_copy(update={"error": "interrupted"}))
-                    raise
-                if errors := list(filter(None, job.group.gather(result.error, "end a point"))):
-                    result, bench = point.model_copy(update={"error": errors[0]}), None
-                    _release(held)
-            add(result)
-            yield result
+                        rendezvous.end_job_at_exit(0)  # every rank has got over it
+                add(result)
+                yield result
 
 
 def _release(held: ExitStack) -> None:

@@ -63,11 +63,14 @@ class Search:
         self._timing = config.bench.model_copy(update={"rounds": min(config.bench.rounds, _ROUNDS)})
         self._tried = [self.best]
         self.out_of_time = False
+        #: Whether `best` is known to give right results.
+        self.checked = False
 
     def trials(self) -> Iterator[Trial]:
         """Climb each ladder downwards from the best so far, and then upwards."""
         with ExitStack() as self._held:
             _, self._step = self._held.enter_context(self._rig.running(self.best))
+            self.checked = True
             for key, values in _ladders(self._rig):
                 start = getattr(self.best.runtime, key)
                 at = values.index(start) if start in values else len(values) // 2
@@ -81,7 +84,9 @@ class Search:
                 candidate = self.best.updated({f"runtime.{key}": value})
             except OverlapError:
                 continue
-            if candidate in self._tried or misses == _PATIENCE or self._is_late():
+            if candidate in self._tried or misses == _PATIENCE:
+                continue
+            if value != "serial" and self._is_late():  # never recommend an overlap that loses
                 continue
             self._tried.append(candidate)
             trial = self._try(key, value, candidate)
@@ -94,16 +99,18 @@ class Search:
         return self.out_of_time
 
     def _try(self, key: str, value: Any, candidate: Config) -> Trial:
-        with ExitStack() as stack:
-            try:
+        try:
+            with ExitStack() as stack:
                 runtime, step = stack.enter_context(self._rig.running(candidate))
-            except OverlapError as error:  # refused, or wrong, on every rank
-                if isinstance(error, ExchangeError):
-                    raise
-                return Trial(key, value, None, None, self.best, str(error))
-            times = interleave({"new": step, "old": self._step}, self._timing, runtime)
-            if times["new"].median < times["old"].median * (1 - _MARGIN):
-                self._held.close()
-                self._held.push(stack.pop_all())
-                self.best, self._step = candidate, step
+                times = interleave({"new": step, "old": self._step}, self._timing, runtime)
+                if times["new"].median < times["old"].median * (1 - _MARGIN):
+                    self._held.close()
+                    self._held.push(stack.pop_all())
+                    self.best, self._step = candidate, step
+        except (OverlapError, RuntimeError, MemoryError) as error:
+            # Our errors come on every rank. After any other, several ranks are out of step.
+            agreed = isinstance(error, OverlapError) or self._rig.base.world_size == 1
+            if isinstance(error, ExchangeError) or not agreed:
+                raise
+            return Trial(key, value, None, None, self.best, str(error) or repr(error))
         return Trial(key, value, times["new"], times["old"], self.best)

@@ -9,6 +9,7 @@ from overlap.experiments.sweep.results import Result
 from overlap.experiments.sweep.rig import KNOBS
 
 BUDGET = "runtime.comm_sms"
+NOTHING_SENT = "A single rank sends nothing: set runtime.mirror, or start several ranks."
 
 
 def label(settings: Mapping[str, Any]) -> str:
@@ -30,16 +31,21 @@ def by_workload(results: Sequence[Result]) -> dict[str, list[Result]]:
     return groups
 
 
-def ties(one: Timing, other: Timing) -> bool:
-    """Whether the ranges of their rounds overlap."""
-    return one.low <= other.high and other.low <= one.high
+def _faster(one: Timing, other: Timing, factor: float = 1) -> bool:
+    """Beyond the noise, even if `one` is multiplied by `factor`."""
+    return one.usual_high * factor < other.usual_low
+
+
+def beats(one: Result, other: Result) -> bool:
+    """Points are timed at different moments. Serial, timed beside each, shows the clock's drift."""
+    drift = other.times["serial"].median / one.times["serial"].median
+    return _faster(one.step, other.step, max(1, drift))
 
 
 def against_serial(result: Result) -> str:
     """`wins`, `tie` or `loses`."""
-    if ties(result.step, result.times["serial"]):
-        return "tie"
-    return "wins" if result.speed_up > 1 else "loses"
+    step, serial = result.step, result.times["serial"]
+    return "wins" if _faster(step, serial) else "loses" if _faster(serial, step) else "tie"
 
 
 @dataclass(frozen=True)
@@ -52,15 +58,15 @@ class Verdict:
 
 
 def judge(results: Sequence[Result]) -> Verdict:
-    """Of the points that tie with the fastest, the one that takes the fewest SMs."""
+    """Of the points that beat serial and tie with the fastest, the one with the fewest SMs."""
     measured = [result for result in results if result.times]
     if not measured:
         return Verdict(None, "No point could be measured", "The table has the errors.")
-    fastest = min(measured, key=lambda result: result.step.median)
-    tied = [result for result in measured if ties(result.step, fastest.step)]
-    best = min(tied, key=lambda r: (r.config["runtime"]["comm_sms"], r.step.median))
-    name, serial = label(knobs(best)) or "these settings", best.times["serial"].median
-    if against_serial(fastest) != "wins":
+    winners = [result for result in measured if against_serial(result) == "wins"]
+    fastest = min(winners or measured, key=lambda result: result.step.median)
+    if all(result.link_gb_s is None for result in measured):
+        return Verdict(fastest, "There is no budget to choose", NOTHING_SENT)
+    if not winners:
         name = label(knobs(fastest)) or "these settings"
         how = "ties with" if against_serial(fastest) == "tie" else "loses to"
         reason = (
@@ -68,13 +74,16 @@ def judge(results: Sequence[Result]) -> Verdict:
             f"{fastest.step.median:.2f} ms and {how} serial's {fastest.times['serial'].median:.2f}."
         )
         return Verdict(fastest, "Use runtime.schedule=serial", reason)
+    tied = [result for result in winners if not beats(fastest, result)]
+    best = min(tied, key=lambda r: (r.config["runtime"]["comm_sms"], r.step.median))
+    name, serial = label(knobs(best)) or "these settings", best.times["serial"].median
     reason = f"A step takes {best.step.median:.2f} ms against serial's {serial:.2f}"
     reason += f" ({best.speed_up:.2f}x)"
     reason += "." if best.hidden is None else f", which hides {best.hidden:.0%} of the traffic."
     if len(tied) > 1:
         others = "; ".join(label(knobs(result)) for result in tied[:4] if result is not best)
         reason += f" It ties with {others}{' and more' * (len(tied) > 4)}, and takes no more SMs."
-    elif len(measured) > 1:
+    elif len(measured) > 1 and all(beats(best, r) for r in measured if r is not best):
         reason += " Every other point is slower by more than the noise."
     return Verdict(best, f"Use {name}", reason)
 
