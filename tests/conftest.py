@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import pytest
 import torch
 
@@ -8,6 +11,14 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take long")
+
+
+def pytest_configure():
+    # With more ranks than cores, gloo's thread wakes up, displaces the thread whose lock it needs,
+    # and spins. Under this policy, which children inherit, a waking thread displaces none.
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_runtest_setup(item):

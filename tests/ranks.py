@@ -56,7 +56,10 @@ class Pool:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        # A fork saves seconds of imports, but may have looked at the GPUs already.
+        context = multiprocessing.get_context("forkserver" if self.device == "cpu" else "spawn")
+        multiprocessing.set_forkserver_preload(["overlap", "peft"])
+        port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             arguments = (rank, self.size, port, self.device, theirs)

@@ -1,10 +1,12 @@
 """Some ranks, as seen from the host."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from overlap.a2a.health import Health
@@ -55,14 +57,33 @@ class Group:
 
     def gather(self, value: T, purpose: str) -> list[T]:
         """Every rank's value, on every rank. Also a barrier."""
-        values = [value] * self.size
-        if self.size > 1:
-            self.health.raise_if_failed()
-            if set(self.health.peers) <= set(self.members):
-                self.health.begin(purpose)
-            with self.waiting(purpose):
-                dist.all_gather_object(values, value, group=self.gloo)
-        return values
+        if self.size == 1:
+            return [value]
+        self.health.raise_if_failed()
+        if set(self.health.peers) <= set(self.members):
+            self.health.begin(purpose)
+        mine = pickle.dumps(value)
+        with self.waiting(purpose):
+            longest = max(map(int.from_bytes, self._gather_bytes(len(mine).to_bytes(8))))
+            return list(map(pickle.loads, self._gather_bytes(mine.ljust(longest))))
+
+    @torch.inference_mode(False)  # gloo's own thread fills the tensors
+    def _gather_bytes(self, mine: bytes) -> list[bytes]:
+        sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8)
+        everyone = sent.new_empty((self.size, len(sent)))
+        self.call(dist.all_gather, list(everyone), sent)
+        return [row.tobytes() for row in everyone.numpy()]
+
+    def call(self, collective: Callable[..., Any], *arguments: Any) -> None:
+        """Run it over gloo. A failure ends the wait: ranks that have heard of it stay away."""
+        # No reference to gloo's group is kept: its connections close with the last one.
+        work = collective(*arguments, group=self.gloo, async_op=True)
+        while not work.is_completed():
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=self.health.period))
+            if not work.is_completed():
+                self.health.raise_if_failed()
+        work.wait()
 
     def require_same(self, settings: Mapping[str, Any]) -> None:
         """Raise, on every rank, if two differ in any of the settings."""

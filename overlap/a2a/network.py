@@ -11,9 +11,8 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -154,16 +153,10 @@ class Network:
 
     def _call(self, collective: Callable[..., Any], *arguments: Any) -> None:
         """NCCL's blocking form is the one that runs on our stream, and so on the lane's SMs."""
-        if self._nccl is not None:
+        if self._nccl is None:
+            self._group.call(collective, *arguments)
+        else:
             collective(*arguments, group=self._nccl)
-            return
-        # No reference to gloo's group is kept: its connections close with the last one.
-        work = collective(*arguments, group=self._group.gloo, async_op=True)
-        while not work.is_completed():
-            self._health.raise_if_failed()
-            with suppress(RuntimeError):
-                work.wait(timedelta(seconds=self._health.period))
-        work.wait()
 
     def look(self) -> None:
         """Finish with what is done."""

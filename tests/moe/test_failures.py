@@ -147,6 +147,20 @@ def test_a_rank_that_has_left_is_named(every_way):
     every_way(leaves_early)
 
 
+def fails_during_set_up():
+    with overlap.Runtime(device="cpu", timeout=10**4) as runtime:
+        if runtime.rank == 1:
+            time.sleep(0.3)  # so that the other has begun to wait
+            runtime.group.health.fail("the reason")
+        with pytest.raises(ExchangeError, match="the reason"):
+            runtime.group.gather(None, "grow its buffers")
+        meet()
+
+
+def test_a_failure_ends_a_wait_between_the_hosts(pools):
+    pools(2, "cpu").run(fails_during_set_up)
+
+
 def leaver_is_found():
     with overlap.Runtime(device="cpu") as runtime:
         health = runtime.group.health
