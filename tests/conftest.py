@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.ranks import Pool
+from tests.ranks import Pool, close_runtimes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -14,6 +14,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    if not torch.cuda.is_available():
+        torch.set_num_threads(1)  # its helpers would spin on the cores that the ranks need
     # With more ranks than cores, gloo's thread wakes up, displaces the thread whose lock it needs,
     # and spins. Under this policy, which children inherit, a waking thread displaces none.
     if hasattr(os, "SCHED_BATCH"):
@@ -21,8 +23,15 @@ def pytest_configure():
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def is_slow(item):
+    quick = item.get_closest_marker("quick")
+    if quick and not item.get_closest_marker("gpu"):
+        return any(item.callspec.params[name] != value for name, value in quick.kwargs.items())
+    return item.get_closest_marker("slow")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+    if is_slow(item) and not item.config.getoption("--slow"):
         pytest.skip("takes long: pass --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
@@ -31,11 +40,24 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def pools():
+def every_pool():
     made = {}
-    yield lambda size, device: made.setdefault((size, device), Pool(size, device))
+    yield made
     for pool in made.values():
         pool.stop()
+
+
+@pytest.fixture(scope="module")
+def pools(every_pool):
+    yield lambda size, device: every_pool.setdefault((size, device), Pool(size, device))
+    for pool in every_pool.values():
+        pool.tidy()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _close_this_process_runtimes():
+    yield
+    close_runtimes()
 
 
 @pytest.fixture(params=DEVICES)

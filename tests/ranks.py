@@ -24,6 +24,11 @@ def shared_runtime(**settings):
     return _runtimes[key]
 
 
+def close_runtimes():
+    while _runtimes:
+        _runtimes.popitem()[1].close()
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -85,6 +90,11 @@ class Pool:
             self.stop(patience=0)
             raise
         return [results[pipe] for pipe in self._pipes]
+
+    def tidy(self):
+        """Every open runtime has threads that wake several times a second."""
+        if self._processes:
+            self.run(close_runtimes)
 
     def stop(self, patience=20):
         for pipe in self._pipes:

@@ -135,7 +135,8 @@ GPU, HOPPER = pytest.mark.gpu, pytest.mark.hopper
 @pytest.mark.parametrize(
     ("kind", "ops", "ranks", "rounds"),
     [
-        pytest.param("cpu", Twins(), 2, 2000, id="cpu"),
+        pytest.param("cpu", Twins(), 2, 500, id="cpu"),
+        pytest.param("cpu", Twins(), 2, 2000, id="long", marks=pytest.mark.slow),
         pytest.param("cuda", Kernels(hopper=True), 4, 2000, id="hopper", marks=[GPU, HOPPER]),
         pytest.param("cuda", Kernels(hopper=False), 2, 2000, id="portable", marks=GPU),
         pytest.param("cuda", Kernels(hopper=False), 8, 50, id="eight", marks=GPU),

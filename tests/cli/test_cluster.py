@@ -30,6 +30,7 @@ def steps_done(folder):
     return log.read_text().count("\n") if log.exists() else 0
 
 
+@pytest.mark.slow
 def test_two_nodes_in_their_own_networks_train_like_one(tmp_path):
     with Nodes(tmp_path, apart=True) as nodes:
         nodes.start(*TRAIN, "--out=o")
@@ -50,6 +51,7 @@ def test_two_agents_on_loopback_resume_after_a_rank_is_killed(tmp_path):
     assert losses(folder) == one_node_curve(16)
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_both_nodes_with_the_other_named(tmp_path):
     with Nodes(tmp_path, apart=True) as nodes:
         nodes.start(*TRAIN, "train.steps=9999", "runtime.timeout=5", "--out=o")
@@ -60,7 +62,11 @@ def test_a_cut_link_ends_both_nodes_with_the_other_named(tmp_path):
         assert re.search(rf"error: {others} did not come to .* timeout of 5 s", nodes.log(node))
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGSTOP],
+    ids=["killed", "frozen"],
+)
 def test_a_rank_that_is_gone_is_named(tmp_path, how):
     with Nodes(tmp_path, apart=False) as nodes:
         nodes.start(*TRAIN, "train.steps=9999", "runtime.timeout=5", "--out=o", ranks_per_node=1)

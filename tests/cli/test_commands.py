@@ -34,6 +34,7 @@ def curve(settings, changes=SHORT):
 
 
 @pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.quick(settings="collective")
 def test_any_number_of_ranks_gives_the_same_curve(on_ranks, device, size):
     """Six sequences do not divide among four ranks. The norms would show a wrong factor."""
     alone = curve({"device": device})
@@ -67,15 +68,18 @@ def test_narrow_dtypes_follow_the_fp32_curve(device, dtype):
     "launcher",
     [
         ["-m", "overlap", "train", "--nproc", "2"],
-        [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--nproc-per-node=2",
-            "-m",
-            "overlap",
-            "train",
-        ],
+        pytest.param(
+            [
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--nproc-per-node=2",
+                "-m",
+                "overlap",
+                "train",
+            ],
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["nproc", "torchrun"],
 )

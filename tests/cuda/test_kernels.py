@@ -1,7 +1,9 @@
 """Every kernel compiles for every GPU, with no GPU here, and its PTX keeps the ordering rules."""
 
 import functools
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -33,7 +35,16 @@ VARIANTS = [
     *((source, arch) for source in CONVERTERS for arch in filter(has_fp8, ARCHITECTURES)),
 ]
 
-built = functools.cache(build)
+
+@functools.cache
+def builds():
+    """All at once, since the compiler lets other threads run."""
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return {variant: threads.submit(build, *variant) for variant in VARIANTS}
+
+
+def built(source, architecture):
+    return builds()[source, architecture].result()
 
 
 def name(value):

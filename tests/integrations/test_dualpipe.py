@@ -42,7 +42,7 @@ def loads(stage):
 
 
 def pipelined(settings, wrapper):
-    runtime = shared_runtime(**settings, pp_size=2)
+    runtime = shared_runtime(**settings, pp_size=2, chunks=2)
     stages, numbers = four_stages(runtime), (runtime.pp_rank, 3 - runtime.pp_rank)
     mine = [WRAPPERS[wrapper](stages[number], runtime) for number in numbers]
     schedule = overlap.dualpipev(mine, runtime, MICROBATCHES, nn.functional.mse_loss)
@@ -72,6 +72,7 @@ def pipelined(settings, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.quick(settings="host")
 def test_two_by_two_equal_one_process(on_ranks, device, wrapper):
     runtime = shared_runtime(device=device)
     model, (x, target) = nn.Sequential(*four_stages(runtime)), data(runtime)
@@ -106,6 +107,7 @@ def train(folder, changes):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.quick(wrapper="fsdp")
 def test_the_trainer_moves_between_a_pipeline_and_one_process(pools, tmp_path, wrapper):
     folder, pipeline = tmp_path / "saved", {"runtime.pp_size": 2, "train.wrapper": wrapper}
     curve = pools(4, "cpu").run(train, folder, pipeline | {"train.steps": 2})[0]

@@ -106,6 +106,7 @@ def test_unequal_microbatches_with_dropout(on_ranks, count):
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("transport", ["peer", "host"])
+@pytest.mark.quick(reentrant=False)
 def test_a_mirror_with_buffers_that_grow_in_a_pair(device, transport, reentrant):
     runtime = overlap.Runtime(device=device, mirror=2, transport=transport)
     model = make(runtime, reentrant)
@@ -131,24 +132,26 @@ def growing_on_one_node(settings):
     assert all(grad.isfinite().all() for grad in gradients(model).values())
 
 
+@pytest.mark.quick(settings="peer")
 def test_two_hops(on_ranks, settings):
     on_ranks(4, growing_on_one_node)
     on_ranks(4, two_hops)
 
 
 def two_hops(settings):
-    like_the_loop({**settings, "ranks_per_node": 2}, SIZES[:3], reentrant=False)
+    like_the_loop({**settings, "ranks_per_node": 2, "chunks": 2}, SIZES[:3], reentrant=False)
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.quick(reentrant=False)
 def test_wrappers_and_activation_checkpointing(pools, device, wrapper, reentrant):
-    settings = {"device": device, "ep_size": 2}
+    settings = {"device": device, "ep_size": 2, "chunks": 2}
     pools(4, device).run(like_the_loop, settings, SIZES[:3], wrapper, reentrant)
 
 
 def test_fsdp_can_reduce_in_each_backward(pools, device):
-    settings = {"device": device, "ep_size": 2}
+    settings = {"device": device, "ep_size": 2, "chunks": 2}
     pools(4, device).run(like_the_loop, settings, SIZES[:3], "fsdp", reduce_each=True)
 
 
@@ -233,6 +236,7 @@ def own_experts(settings):
     both_ways(lambda: make(runtime), echo, batches(runtime, SIZES[:3]))
 
 
+@pytest.mark.quick(settings="peer")
 def test_dispatch_and_combine_of_the_users_own(on_ranks):
     on_ranks(2, own_experts)
 
@@ -370,6 +374,7 @@ class PeakBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("layers", [1, 4])
+@pytest.mark.quick(layers=1)
 def test_no_more_than_two_microbatches_are_alive(layers):
     runtime = shared_runtime(device="cpu", mirror=2, transport="peer")
     model, data, peaks = make(runtime, layers=layers), batches(runtime, (2000,) * 4), []

@@ -199,6 +199,7 @@ def fifty_runtimes(settings):
 
     def in_use():
         gc.collect()
+        meet()  # rank 0 holds the other end of every rank's connections to the store
         mappings = Path("/proc/self/maps").read_text().count("memfd:overlap")
         places = ("/proc/self/fd", "/proc/self/task", "/dev/shm")
         return mappings, *(len(os.listdir(place)) for place in places)
@@ -207,13 +208,15 @@ def fifty_runtimes(settings):
     before = in_use()
     for _ in range(50):
         run()
-    # A leak adds 50. Rank 0 also holds the other ranks' connections to the store, which lag.
-    growth = [now - then for now, then in zip(in_use(), before, strict=True)]
-    assert max(growth) < 10, growth
+    for _ in range(5):  # the store takes a moment to see them close
+        growth = [now - then for now, then in zip(in_use(), before, strict=True)]
+    assert max(growth) < 10, f"a leak adds 50: {growth}"
 
 
 @pytest.mark.parametrize(
-    ("size", "settings"), [(2, {"transport": "host"}), (4, WAYS["two hops"][1])], ids=["1", "2"]
+    ("size", "settings"),
+    [WAYS["host"], pytest.param(*WAYS["two hops"], marks=pytest.mark.slow)],
+    ids=["1", "2"],
 )
 def test_closed_runtimes_leave_nothing_behind(pools, device, size, settings):
     pools(size, device).run(fifty_runtimes, {"device": device, **settings})

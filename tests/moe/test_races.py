@@ -44,6 +44,7 @@ def test_a_collective(pools):
 
 
 @pytest.mark.parametrize("transport", ["peer", "host", "collective"])
+@pytest.mark.quick(transport="peer")
 def test_two_hops(pools, transport):
     assert pools(4, "cpu").run(races, {"transport": transport, "ranks_per_node": 2}) == [[]] * 4
 

@@ -2,6 +2,9 @@
 
 import multiprocessing
 import os
+import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -12,6 +15,7 @@ import overlap
 from overlap.a2a import memory
 from overlap.errors import DeviceError
 from tests.cases import Case, assert_matches, build, forward, matches
+from tests.cli.nodes import ENVIRONMENT
 from tests.ranks import Pool, shared_runtime
 
 
@@ -58,6 +62,27 @@ def forked_workers(settings):
 
 def test_forked_data_loaders(on_ranks):
     on_ranks(2, forked_workers)
+
+
+LARGE_BOXES = """
+import os, torch, overlap
+room = os.statvfs("/dev/shm")
+assert room.f_blocks * room.f_frsize == 2**26
+runtime = overlap.Runtime(device="cpu", mirror=2, transport="host")
+x, ids = torch.rand(5000, 4096), torch.ones(5000, 1, dtype=torch.int64)
+got = runtime.dispatch(x, ids, ids.float(), num_experts=2)
+assert x.nbytes > 2**26 and torch.equal(runtime.combine(got.x, got), x)
+"""
+
+
+def test_buffers_larger_than_a_small_dev_shm():
+    script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*inside, "true"]).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    command = [*inside, sys.executable, "-c", LARGE_BOXES]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def short_of_memory(settings):

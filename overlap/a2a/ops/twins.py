@@ -59,6 +59,9 @@ class Twins:
         experts = reports.shape[1] - HEADER - ranks
         with stream.use():
             for report, (start, stop) in zip(reports, pairwise(bounds), strict=True):
+                if start == stop:  # as most pieces of a small call are
+                    report.zero_()
+                    continue
                 picks = ids[start:stop]
                 real = (picks >= 0) & (picks < experts)
                 goes = picks.new_zeros((stop - start, ranks + 1))
