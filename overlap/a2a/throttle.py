@@ -7,7 +7,7 @@ have carried them. So the time is that of the slower link, but the traffic comes
 import ctypes
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -19,6 +19,7 @@ class _Args(ctypes.Structure):
 
 
 THROTTLE = Source("a2a/throttle.cu", "throttle", _Args)
+_AS_IT_IS = nullcontext()
 
 
 class Throttle:
@@ -48,9 +49,12 @@ class Throttle:
         else:
             time.sleep(max(0, self._started + nanoseconds / 1e9 - time.monotonic()))
 
-    @contextmanager
-    def carrying(self, stream: Stream, size: int) -> Iterator[None]:
+    def carrying(self, stream: Stream, size: int) -> AbstractContextManager[None]:
         """Surrounds the queueing of a transfer, after that of its waits."""
+        return self._slowed(stream, size) if self._gb_s else _AS_IT_IS
+
+    @contextmanager
+    def _slowed(self, stream: Stream, size: int) -> Iterator[None]:
         self.start(stream)
         yield
         self.finish(stream, size)

@@ -9,7 +9,7 @@ from overlap.experts import Weights
 
 
 def _four_bits(tensor: Tensor) -> Tensor:
-    """What FP8 does to all numbers but those below 2^-14 of their tile's largest."""
+    """What FP8 does to all numbers but those below 2^-13 of their tile's largest."""
     mantissa, exponent = torch.frexp(tensor)
     return torch.ldexp((16 * mantissa).round() / 16, exponent)
 

@@ -51,6 +51,9 @@ def convert(stream: Stream, source: Tensor, target: Tensor, kernels: str = "auto
     elif rows:
         most = torch.finfo(plain.dtype).max
         arguments = _Args(address(plain), address(packed), rows, hidden, packed.shape[1], most)
-        blocks = min(stream.sms, -(-plain.numel() // (fp8.TILE * _BLOCK_TILES)))
+        blocks = -(-plain.numel() // (fp8.TILE * _BLOCK_TILES))
+        # A lane may be only a cap on its grids. Otherwise any SM that is free takes the next block.
+        if stream.sms < driver.sm_count(plain.device):
+            blocks = min(blocks, stream.sms)
         kernel = convert_source(pack, plain.dtype)
         launch(kernel, arguments, stream, blocks=blocks, threads=_THREADS)

@@ -162,14 +162,15 @@ class Engine:
         packs = self.config.packs_rows(fp8_experts)
         if (packs or fp8_experts) and tokens.x.dtype == torch.float64:
             raise InputError("FP8 takes rows of bf16, fp16 or fp32, not torch.float64")
-        wire, top_k = Wire(packs, fp8_experts, self.config.kernels), tokens.ids.shape[1]
+        wire = Wire(packs, fp8_experts, self.config.kernels)
+        row = Format.of(tokens, tokens.ids.shape[1])  # unpacked: several widths pack alike
         with self.running():
             tokens = replace(tokens, x=wire.depart(tokens.x))
             if stream is not None:
                 stream.wait(Stream.current(self.device).record())
             self.turns.take("plan")
             self._calls += 1
-            tag = Tag.first(layer, self._calls, grad, experts, Format.of(tokens, top_k))
+            tag = Tag.first(layer, self._calls, grad, experts, row)
             self.transport.health.begin(tag)
             stream = stream or Stream.current(self.device)
             meanwhile = self.turns.give_way if self.turns.paired else None

@@ -47,7 +47,7 @@ def _dispatch(call: Call, stage: Stage, tokens: Rows) -> Rows:
         if rows.x is dispatch.tokens.x:  # a single rank's
             rows = Rows(*(part.clone() for part in rows.tensors()))
         x = call.wire.room(rows.x, tokens.x)
-        call.wire.arrive(Stream.current(x.device), rows.x, x)
+        call.wire.arrive(Stream.current(x.device), rows.x, x, slice(None))
     return replace(rows, x=x)
 
 

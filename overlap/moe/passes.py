@@ -53,9 +53,7 @@ class Pass:
                 self.lanes.follow_caller()  # whose stream its tensors were allocated on
             self._dispatch.collect(chunk)
             span = self._call.plan.chunks[chunk].rows
-            self._call.wire.arrive(
-                self.lanes.compute, self._dispatch.rows.x[span], self.rows.x[span]
-            )
+            self._call.wire.arrive(self.lanes.compute, self._dispatch.rows.x, self.rows.x, span)
             experts(chunk, self._combine.reserve(chunk))
             self._combine.offer(chunk)
             if chunk == self._last:

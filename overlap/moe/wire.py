@@ -19,7 +19,7 @@ class Wire:
 
     def depart(self, x: Tensor) -> Tensor:
         """What is sent for `x`. It is made on the caller's stream, and not by the comm lane."""
-        if not self.travel_packed:
+        if not self.travel_packed or x.dtype == fp8.PACKED:
             return x
         packed = _packed_like(x)
         experts.convert(Stream.current(x.device), x.detach(), packed, self.kernels)
@@ -33,10 +33,10 @@ class Wire:
             return _packed_like(arrived)
         return like.new_empty((len(arrived), like.shape[1]))
 
-    def arrive(self, stream: Stream, arrived: Tensor, room: Tensor) -> None:
-        """Bring some rows into their part of the `room`."""
-        if self.travel_packed != self.taken_packed:
-            experts.convert(stream, arrived, room, self.kernels)
+    def arrive(self, stream: Stream, arrived: Tensor, room: Tensor, rows: slice) -> None:
+        """Bring some of the rows into the `room`."""
+        if room is not arrived:
+            experts.convert(stream, arrived[rows], room[rows], self.kernels)
 
 
 def _packed_like(x: Tensor) -> Tensor:

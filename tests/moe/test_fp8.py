@@ -9,8 +9,9 @@ import torch
 
 import overlap
 from overlap import experts, fp8
-from overlap.errors import ConfigError, InputError
+from overlap.errors import ConfigError, ExchangeError, InputError
 from overlap.experiments import reference
+from overlap.moe.sharding import local
 from tests import cases
 from tests.cases import Case, matches
 from tests.integrations.models import WRAPPERS
@@ -89,6 +90,18 @@ def test_own_experts_get_rounded_rows_and_gradients(on_ranks, device):
     own_experts({"device": device})
 
 
+def different_widths():
+    with overlap.Runtime(device="cpu", dispatch_dtype="fp8", timeout=20) as runtime:
+        x, ids = torch.ones(1, 128 + 16 * runtime.rank), torch.zeros(1, 1, dtype=torch.int64)
+        with pytest.raises(ExchangeError, match="out of step"):
+            runtime.dispatch(x, ids, ids.float(), num_experts=2)
+
+
+def test_widths_that_pack_alike_are_told_apart(pools):
+    assert fp8.packed_width(128) == fp8.packed_width(144)
+    pools(2, "cpu").run(different_widths)
+
+
 def small_layer(runtime, seed=0):
     torch.manual_seed(seed)
     return overlap.MoE(16, 8, 4, 2, runtime, expert_dtype=torch.float8_e4m3fn)
@@ -109,6 +122,10 @@ def weights_are_quantised_once_a_step(wrapper):
             overlap.forward_backward(model, lambda x: model(x).square().sum(), x.chunk(3))
         assert quantize.call_count == 1
         optimizer.step()
+    with torch.no_grad():
+        model(x)
+        getattr(model, "reshard", lambda: None)()
+        local(layer.experts.down_proj)[:, 5] += 1  # which PyTorch's count of writes misses
     twin = WRAPPERS[wrapper](twin, runtime)
     twin.load_state_dict(model.state_dict())
     assert torch.equal(model(x), twin(x)) and not torch.equal(model(x), before)
@@ -120,9 +137,9 @@ def test_weights_are_quantised_once_a_step(pools, wrapper):
 
 
 def one_row(layer):
-    """Not the one that is sampled."""
+    """A change that leaves the row's sum as it is."""
     change = torch.zeros_like(layer.experts.down_proj)
-    change[:, 5] = 1
+    change[:, 5, 0], change[:, 5, 1] = 1, -1
     return change
 
 
@@ -134,7 +151,7 @@ def step_a_copy(layer):
 
 CHANGES = {
     "in place": lambda layer: layer.experts.down_proj.detach().add_(one_row(layer)),
-    "through data": lambda layer: layer.experts.down_proj.data.mul_(2),
+    "through data": lambda layer: layer.experts.down_proj.data[:, 5].mul_(2),
     "an optimizer with its own parameters": step_a_copy,
     "load": lambda layer: layer.load_state_dict(small_layer(layer.experts.runtime, 1).state_dict()),
 }

@@ -57,13 +57,15 @@ class Transfers:
         self._lanes = replace(runtime.engine.lanes, compute=runtime.engine.lanes.comm)
         self._tokens = runtime.engine.tokens(tokens.x, tokens.ids, tokens.weights)
         self._experts, self._fp8_experts = experts, tokens.fp8_experts
+        self._sent = self._tokens
         self.plan_and_dispatch()
+        self._sent = replace(self._tokens, x=self._call.wire.depart(self._tokens.x))
         hidden = tokens.x.shape[1]
         before = sum(runtime.counters.bytes_received.values())
         self.combine()
         back = sum(runtime.counters.bytes_received.values()) - before
         size = hidden * tokens.x.itemsize
-        sent = fp8.packed_width(hidden) if self._call.wire.travel_packed else size
+        sent = self._sent.x.shape[1] * self._sent.x.itemsize
         #: What each pass moves to or from other ranks, not counting the picks.
         self.bytes = {"dispatch": back // size * sent, "combine": back}
 
@@ -81,10 +83,10 @@ class Transfers:
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Send the tokens, until they are in the GPU memory of their ranks."""
+        """Send the tokens, packed beforehand, until they are in the GPU memory of their ranks."""
         with self._runtime.engine.running():
             lanes = self._lanes
-            dispatch = self._call.dispatch(Stage.FORWARD_DISPATCH, lanes, self._tokens)
+            dispatch = self._call.dispatch(Stage.FORWARD_DISPATCH, lanes, self._sent)
             work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.discard}
             execute(transfer(Phase.DISPATCH), lanes, work)
 
