@@ -44,7 +44,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.norms[0](x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(*qkv, is_causal=True)
+        # Before torch 2.12, cuDNN's attention gives no result for an empty batch.
+        mixed = F.scaled_dot_product_attention(*qkv, is_causal=True) if len(x) else qkv[2]
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.moe(self.norms[1](x))
 

@@ -7,6 +7,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -47,6 +48,11 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
     """Stop DDP from broadcasting and averaging these parameters. It has no public way."""
     hidden = [*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names]
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    """A new group warns unless its backend's options have the timeout that it was given."""
+    options._timeout = timeout
 
 
 def writes_to(tensor: torch.Tensor) -> int:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from overlap._torch_private import set_timeout
 from overlap.a2a.health import Health
 from overlap.errors import ConfigError, DeviceError, ExchangeError
 
@@ -49,6 +50,8 @@ class Group:
     ) -> dist.ProcessGroup:
         """Another process group of the same ranks. All ranks of all teams call it."""
         seconds = timedelta(seconds=timeout)
+        if options is not None:
+            set_timeout(options, seconds)
         with self.waiting("connect"):
             if self._teams is None:
                 return dist.new_group(backend=backend, timeout=seconds, pg_options=options)

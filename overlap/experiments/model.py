@@ -31,7 +31,10 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        # Before torch 2.12, cuDNN's attention gives no result for an empty batch.
+        mixed = (
+            F.scaled_dot_product_attention(query, key, value, is_causal=True) if len(x) else value
+        )
         return x + self.projection(mixed.transpose(1, 2).flatten(2))
 
 
