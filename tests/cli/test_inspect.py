@@ -19,7 +19,8 @@ def test_the_list_has_each_kernels_resources(overlap_command):
     status, output, _ = overlap_command("inspect", "--arch", "sm_80")
     rows = re.findall(r"^ (\w+) +(\d+) +\d+ .* (\d+) $", output, re.M)
     assert status == 0 and [row[0] for row in rows] == PORTABLE
-    assert all(0 < int(registers) < 256 and spilled == "0" for _, registers, spilled in rows)
+    for name, registers, spilled in rows:
+        assert (0 if name == "throttle" else 16) < int(registers) < 256 and spilled == "0"
 
 
 def test_the_docs_follow_the_real_code(overlap_command):

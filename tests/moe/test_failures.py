@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -30,6 +31,10 @@ WAYS = {
 def every_way(request, pools, device):
     size, settings = WAYS[request.param]
     return lambda function: pools(size, device).run(function, {"device": device, **settings})
+
+
+def uses_network(settings):
+    return settings["transport"] == "collective" or "ranks_per_node" in settings
 
 
 def meet():
@@ -90,7 +95,8 @@ def absent_from_backward(settings):
         x = case.inputs(runtime.rank)[0].to(runtime.device).requires_grad_()
         y = layer(x)
         if runtime.rank != 1:
-            with contextlib.suppress(ExchangeError):  # gloo raises at once, a GPU only later
+            # A collective may raise at once. Shared memory only poisons the result.
+            with contextlib.suppress(*[ExchangeError] * uses_network(settings)):
                 y.sum().backward()
                 assert x.grad.isnan().all()
             message = "rank 1 did not come to the backward dispatch of layer 0"
@@ -133,7 +139,8 @@ def test_backward_passes_in_different_orders_are_an_error(every_way):
 
 
 def leaves_early(settings):
-    with overlap.Runtime(**settings, timeout=20) as runtime:
+    """Over shared memory that is noticed at once, however long the timeout."""
+    with overlap.Runtime(**settings, timeout=20 if uses_network(settings) else 10**4) as runtime:
         case, layer = warm_layer(runtime)
         if runtime.rank != 1:
             with pytest.raises(ExchangeError, match="rank 1 closed its runtime"):
@@ -190,6 +197,23 @@ def disagree():
 
 def test_different_settings_are_an_error_at_start_up(pools):
     pools(2, "cpu").run(disagree)
+
+
+def test_a_closed_mirror_leaves_no_file_and_no_thread(device):
+    def run():
+        with overlap.Runtime(device=device, mirror=2) as runtime:
+            case = Case().on(runtime)
+            forward(case, build(case, runtime))()
+
+    def in_use():
+        gc.collect()
+        return len(os.listdir("/proc/self/fd")), threading.active_count()
+
+    run()
+    before = in_use()
+    for _ in range(10):
+        run()
+    assert all(now <= then for now, then in zip(in_use(), before, strict=True))
 
 
 def fifty_runtimes(settings):
