@@ -1,7 +1,7 @@
 """Every setting, with its default and its range. `config_file` reads them from YAML."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 import torch
@@ -302,6 +302,12 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 
 
+def not_one_of(given: object, choices: Collection[str]) -> str:
+    """What to say of a value that is none of the choices."""
+    meant = nearest(str(given), choices)
+    return f"{given!r} is not one of {', '.join(choices)}; did you mean {meant}?"
+
+
 def _sections(root: type[Section]) -> dict[str, type[Section]]:
     kinds = {name: field.annotation for name, field in root.model_fields.items()}
     return {
@@ -327,10 +333,7 @@ def _explain(root: type[Section], error: Any) -> SettingError:
         return SettingError(path, "has no value; give one, or leave the key out for its default")
     if error["type"] == "literal_error":
         choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        meant = nearest(str(value), choices)
-        return SettingError(
-            path, f"{value!r} is not one of {', '.join(choices)}; did you mean {meant}?"
-        )
+        return SettingError(path, not_one_of(value, choices))
     if error["type"] in ("model_type", "dict_type"):
         return SettingError(path, f"must be a section of keys and values, not {value!r:.60}")
     problem = str(cause) if cause else error["msg"].replace("Input should", "must")

@@ -10,6 +10,7 @@ from overlap.a2a.ops import Early, Gate, Places
 from overlap.a2a.plan import Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Stage, Tag
+from overlap.a2a.throttle import UNSLOWED
 from overlap.a2a.transport import Combine, Dispatch, Request
 from overlap.cuda import Stream
 from overlap.sm_partition import Lanes
@@ -104,6 +105,10 @@ class SharedDispatch(Dispatch):
         self._inbox = inboxes[transport.rank]
         self._others = _with_own(inboxes, transport.rank, None)
         self._sent_early = early is not None
+        # Emptying the inbox crosses the link only if the rows have stopped half way.
+        self._emptying = lanes.receive if transport.staged else lanes.compute
+        self._link = transport.inward if transport.staged else UNSLOWED
+        self._in_flight = transport.reads_in_flight if transport.staged else 0
         self._handshake = (
             early.handshake
             if early
@@ -131,28 +136,26 @@ class SharedDispatch(Dispatch):
             transport.outward.finish(stream, _remote(piece.sent, transport.rank) * self._row_bytes)
 
     def receive(self, chunk: int) -> None:
-        transport, stream = self.transport, self.lanes.receive
-        for piece in self.plan.chunks[chunk].pieces if transport.staged else ():
-            gate, size = self._handshake.empty(stream), _remote(piece.received, transport.rank)
-            with transport.inward.carrying(stream, size * self._row_bytes):
-                self._empty_inbox(piece.remote, stream, gate, transport.reads_in_flight)
+        if self.transport.staged:
+            for piece in self.plan.chunks[chunk].pieces:
+                self._empty_inbox(piece.remote)
 
     def collect(self, chunk: int) -> None:
         super().collect(chunk)
         if not self.transport.staged:
-            stream = self.lanes.compute
             for piece in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(piece.remote, stream, self._handshake.empty(stream))
+                self._empty_inbox(piece.remote)
 
     def discard(self, chunk: int) -> None:
         if not self.transport.staged:
-            stream = self.lanes.compute
             for _ in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(slice(0, 0), stream, self._handshake.empty(stream))
+                self._empty_inbox(slice(0, 0))
 
-    def _empty_inbox(self, rows: slice, stream: Stream, gate: Gate, in_flight: int = 0) -> None:
-        source, target = self._inbox[rows], self.rows[rows]
-        self.transport.ops.copy(stream, gate, source, target, reads_in_flight=in_flight)
+    def _empty_inbox(self, rows: slice) -> None:
+        stream, source, target = self._emptying, self._inbox[rows], self.rows[rows]
+        gate = self._handshake.empty(stream)
+        with self._link.carrying(stream, len(source) * self._row_bytes):
+            self.transport.ops.copy(stream, gate, source, target, reads_in_flight=self._in_flight)
 
 
 class SharedCombine(Combine):
@@ -175,6 +178,8 @@ class SharedCombine(Combine):
         self._sources = _with_own(outboxes, transport.rank, self.rows)
         self._handshake = _Handshake(transport.control, tag, Flag.OFFERED, Flag.PULLED)
         self.summing = lanes.receive if transport.staged else lanes.comm
+        self._filling = lanes.send if transport.staged else lanes.compute
+        self._link = transport.outward if transport.staged else UNSLOWED
 
     def reserve(self, chunk: int) -> Rows:
         if not self._transport.staged:
@@ -184,21 +189,19 @@ class SharedCombine(Combine):
     def offer(self, chunk: int) -> None:
         if not self._transport.staged:
             # The rows are in place, so there is only the flag to release.
-            stream = self.lanes.compute
             for _ in self.plan.chunks[chunk].pieces:
-                self._fill_outbox(slice(0, 0), stream, self._handshake.fill(stream))
+                self._fill_outbox(slice(0, 0))
 
     def send(self, chunk: int) -> None:
-        transport, stream = self._transport, self.lanes.send
-        for piece in self.plan.chunks[chunk].pieces if transport.staged else ():
-            gate, size = self._handshake.fill(stream), _remote(piece.received, transport.rank)
-            with transport.outward.carrying(stream, size * self._row_bytes):
-                self._fill_outbox(piece.remote, stream, gate)
+        if self._transport.staged:
+            for piece in self.plan.chunks[chunk].pieces:
+                self._fill_outbox(piece.remote)
 
-    def _fill_outbox(self, rows: slice, stream: Stream, gate: Gate) -> None:
-        source, target = self.rows[rows], self._outbox[rows]
-        in_flight = self._transport.writes_in_flight
-        self._transport.ops.copy(stream, gate, source, target, writes_in_flight=in_flight)
+    def _fill_outbox(self, rows: slice) -> None:
+        stream, source, target = self._filling, self.rows[rows], self._outbox[rows]
+        gate, in_flight = self._handshake.fill(stream), self._transport.writes_in_flight
+        with self._link.carrying(stream, len(source) * self._row_bytes):
+            self._transport.ops.copy(stream, gate, source, target, writes_in_flight=in_flight)
 
     def receive(self, chunk: int) -> None:
         transport, stream = self._transport, self.summing

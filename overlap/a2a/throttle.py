@@ -58,3 +58,7 @@ class Throttle:
         self.start(stream)
         yield
         self.finish(stream, size)
+
+
+#: For a copy that does not cross the link.
+UNSLOWED = Throttle(None, torch.device("cpu"))

@@ -8,19 +8,12 @@ import rich.table
 import typer
 from rich.console import Console
 
-from overlap.config import nearest
+from overlap.config import not_one_of
 from overlap.cuda.compiler import build
 from overlap.errors import ConfigError
 from overlap.experiments import kernels
 
 _LEVELS = ("cuda", "ptx", "sass")
-
-
-def _refuse(what: str, given: str, choices: tuple[str, ...]) -> ConfigError:
-    meant = nearest(given, choices)
-    return ConfigError(
-        f"{what}: {given!r} is not one of {', '.join(choices)}; did you mean {meant}?"
-    )
 
 
 def inspect(
@@ -31,9 +24,9 @@ def inspect(
     """List the kernels with their registers, or print their code. Needs no GPU."""
     arch, level = {"sm_90": "sm_90a"}.get(arch.lower(), arch.lower()), level and level.lower()
     if arch not in kernels.ARCHITECTURES:
-        raise _refuse("--arch", arch, kernels.ARCHITECTURES)
+        raise ConfigError(f"--arch: {not_one_of(arch, kernels.ARCHITECTURES)}")
     if level is not None and level not in _LEVELS:
-        raise _refuse("--level", level, _LEVELS)
+        raise ConfigError(f"--level: {not_one_of(level, _LEVELS)}")
     every = kernels.catalogue(arch)
     chosen = {
         name: one
@@ -41,7 +34,7 @@ def inspect(
         if kernel is None or kernel.lower() in (name.lower(), one.source.entry)
     }
     if not chosen:
-        raise _refuse(f"the kernel for {arch}", str(kernel), tuple(every))
+        raise ConfigError(f"the kernel for {arch}: {not_one_of(kernel, every)}")
 
     if level == "cuda":
         for name, one in chosen.items():

@@ -180,11 +180,14 @@ def from_pretrained(
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
         raise ConfigError(f"transformers has no class for {name}: load it, then call parallelize")
+
+    def read_all() -> nn.Module:
+        model = kind.from_pretrained(name, **options)
+        return parallelize(model, runtime, expert_dtype=expert_dtype)
+
     # With that option, experts that cannot be read in parts would be drawn anew, in silence.
     if runtime.ep_size == 1 or options.get("ignore_mismatched_sizes"):
-        return parallelize(
-            kind.from_pretrained(name, **options), runtime, expert_dtype=expert_dtype
-        )
+        return read_all()
 
     def convert_before_loading(_: type, model: nn.Module, *__: Any) -> nn.Module:
         _convert(model, runtime, expert_dtype)
@@ -205,9 +208,7 @@ def from_pretrained(
             f"transformers cannot read {kind.__name__}'s experts in parts, so each rank reads all",
             stacklevel=2,
         )
-        return parallelize(
-            kind.from_pretrained(name, **options), runtime, expert_dtype=expert_dtype
-        )
+        return read_all()
     model.__class__ = kind
     if not Sharded.of(_registry_experts(model)[0]):
         _convert(model, runtime, expert_dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from overlap import experts
-from overlap.config import ExpertsConfig, RouterConfig, nearest
+from overlap.config import ExpertsConfig, RouterConfig, not_one_of
 from overlap.errors import ConfigError, InputError
 from overlap.moe import guard
 from overlap.moe.init import draw_like_linear
@@ -191,10 +191,7 @@ class MoE(nn.Module):
         if top_k > num_experts:
             raise ConfigError(f"top_k is {top_k}, but there are only {num_experts} experts")
         if activation not in experts.ACTIVATIONS:
-            raise ConfigError(
-                f"activation {activation!r} is not one of {', '.join(experts.ACTIVATIONS)}; "
-                f"did you mean {nearest(str(activation), experts.ACTIVATIONS)}?"
-            )
+            raise ConfigError(f"activation {not_one_of(activation, experts.ACTIVATIONS)}")
         config = RouterConfig.parse(router)
         precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
         kind = {"activation": activation, "bias": bias, "expert_dtype": precision}

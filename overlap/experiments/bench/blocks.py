@@ -14,7 +14,7 @@ from overlap.errors import ConfigError, OverlapError
 from overlap.experiments import reference, timeline
 from overlap.experiments.bench.parts import Compute
 from overlap.experiments.bench.step import fastest_of_each_kind, serial_runtimes
-from overlap.experiments.bench.table import Row, Table
+from overlap.experiments.bench.table import Row, Table, hidden_share
 from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload, parts
 from overlap.experiments.model import Attention
@@ -47,7 +47,7 @@ class _Model(nn.Module):
 class Blocks:
     """`train.microbatches` of `bench.tokens` each, through `model.layers` blocks."""
 
-    def __init__(self, config: Config, workload: Workload) -> None:
+    def __init__(self, config: Config, workload: Workload, compute: Compute) -> None:
         length, count = config.train.seq_len, config.train.microbatches
         if config.bench.tokens % length:
             raise ConfigError(f"bench.tokens: must be a multiple of train.seq_len, {length}")
@@ -57,7 +57,7 @@ class Blocks:
         self._dense.to(workload.dtype)
         self._grad = workload.grad.view(-1, length, config.model.hidden_size)
         self._batches = [workload.x.roll(n, 1).view_as(self._grad) for n in range(count)]
-        self._compute = Compute(workload)
+        self._compute = compute
 
     def _step(self, model: _Model) -> list[Tensor]:
         def loss(x: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def _activation_bytes(step: Variant, device: torch.device) -> int:
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Each schedule, and how much of the traffic the paired one hides."""
     workload, on_gpu = Workload(config, runtime), runtime.device.type == "cuda"
-    blocks, count = Blocks(config, workload), config.train.microbatches
+    blocks, count = Blocks(config, workload, Compute(workload)), config.train.microbatches
     changes: dict[str, dict[str, Any]] = {
         "chunked": {"schedule": "chunked"},
         "paired": {"schedule": "paired", "confine_dense": False},
@@ -134,7 +134,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     )
     summary = {"speed-up over serial": serial / ours, "speed-up over chunked": chunked / ours}
     if runtime.transport.ranks > 1 and serial > compute:
-        summary["hidden"] = (serial - ours) / (serial - compute)
+        summary["hidden"] = hidden_share(times, asked)
     notes = ["chunked holds one micro-batch at a time. confined is paired with confine_dense."]
     title = f"{config.model.layers} blocks, {count} micro-batches"
     yield Table("blocks", title, rows, summary, notes, traced)

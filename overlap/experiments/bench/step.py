@@ -11,7 +11,7 @@ from overlap.cuda import Stream
 from overlap.experiments import timeline
 from overlap.experiments.bench import baseline
 from overlap.experiments.bench.parts import Compute
-from overlap.experiments.bench.table import Row, Table, Timing
+from overlap.experiments.bench.table import Row, Table, Timing, hidden_share
 from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload
 from overlap.runtime import Runtime
@@ -63,7 +63,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     if "pytorch" in times:
         summary["speed-up over pytorch"] = times["pytorch"].median / overlapped
     if runtime.transport.ranks > 1 and serial > times["compute"].median:
-        summary["hidden"] = (serial - overlapped) / (serial - times["compute"].median)
+        summary["hidden"] = hidden_share(times, "overlapped")
     yield Table(
         "step",
         "Forward and backward",

@@ -1,7 +1,7 @@
 """What a benchmark reports."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -25,9 +25,19 @@ class Timing:
         times, odd = sorted(rounds), len(rounds) // 5
         return cls(statistics.median(times), times[0], times[-1], times[odd], times[-1 - odd])
 
+    def beats(self, other: "Timing", factor: float = 1) -> bool:
+        """Whether it is faster beyond the noise, even when it is multiplied by `factor`."""
+        return self.usual_high * factor < other.usual_low
+
     def per_second(self, amount: float) -> float:
         """The rate at which a run gets through `amount`."""
         return amount / self.median * 1e3
+
+
+def hidden_share(times: Mapping[str, Timing], variant: str) -> float:
+    """How much of the traffic, which is serial's time beyond compute's, the variant hides."""
+    serial = times["serial"].median
+    return (serial - times[variant].median) / (serial - times["compute"].median)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from overlap.errors import ConfigError
-from overlap.experiments.bench.table import Timing
+from overlap.experiments.bench.table import Timing, hidden_share
 from overlap.schedulers import Span
 
 FORMAT_VERSION = 1
@@ -54,10 +54,9 @@ class Result(BaseModel):
     @property
     def hidden(self) -> float | None:
         """None if the traffic takes no time that could be told from the noise."""
-        serial, compute = self.times["serial"], self.times["compute"]
-        if self.link_gb_s is None or serial.usual_low <= compute.usual_high:
+        if self.link_gb_s is None or not self.times["compute"].beats(self.times["serial"]):
             return None
-        return (serial.median - self.step.median) / (serial.median - compute.median)
+        return hidden_share(self.times, "overlapped")
 
     def row(self) -> dict[str, Any]:
         """Its line in the table."""

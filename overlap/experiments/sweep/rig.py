@@ -19,6 +19,8 @@ from overlap.runtime import Runtime
 
 #: The keys of `runtime:` that change how a step runs, but neither its work nor its link.
 KNOBS = ("comm_sms", "partition", "schedule", "chunks", "bytes_in_flight", "confine_dense")
+#: The `comm_sms` that the default sweep and the search try.
+BUDGETS = [2, 4, 8, 12, 16, 20, 24, 32]
 
 
 def without_knobs(config: Config) -> Config:
@@ -40,7 +42,9 @@ class Rig:
             self.workload = Workload(config, base)
             self.experts, self.caller = Compute(self.workload), Stream.current(base.device)
             self._blocks = (
-                Blocks(config, self.workload) if "blocks" in config.bench.tables else None
+                Blocks(config, self.workload, self.experts)
+                if "blocks" in config.bench.tables
+                else None
             )
             #: The step with the transfers left out.
             self.compute: Variant = partial(self.experts, self.caller)

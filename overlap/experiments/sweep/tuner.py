@@ -11,7 +11,7 @@ from overlap.config import Config
 from overlap.errors import ExchangeError, OverlapError
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.bench.timing import interleave
-from overlap.experiments.sweep.rig import Rig
+from overlap.experiments.sweep.rig import BUDGETS, Rig
 
 #: A candidate has to be this much faster, so that noise does not decide.
 _MARGIN = 0.005
@@ -36,7 +36,7 @@ class Trial:
 def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
     """Each key with its values in order, in the order in which they are searched."""
     on_gpu, transport = rig.base.device.type == "cuda", rig.base.transport
-    budgets = [("comm_sms", [2, 4, 8, 12, 16, 20, 24, 32])] * on_gpu
+    budgets = [("comm_sms", BUDGETS)] * on_gpu
     if transport.ranks == 1:
         return
     yield from budgets

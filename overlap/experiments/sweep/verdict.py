@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from overlap.experiments.bench.table import Timing
 from overlap.experiments.sweep.results import Result
 from overlap.experiments.sweep.rig import KNOBS
 
@@ -31,21 +30,16 @@ def by_workload(results: Sequence[Result]) -> dict[str, list[Result]]:
     return groups
 
 
-def _faster(one: Timing, other: Timing, factor: float = 1) -> bool:
-    """Beyond the noise, even if `one` is multiplied by `factor`."""
-    return one.usual_high * factor < other.usual_low
-
-
 def beats(one: Result, other: Result) -> bool:
     """Points are timed at different moments. Serial, timed beside each, shows the clock's drift."""
     drift = other.times["serial"].median / one.times["serial"].median
-    return _faster(one.step, other.step, max(1, drift))
+    return one.step.beats(other.step, max(1, drift))
 
 
 def against_serial(result: Result) -> str:
     """`wins`, `tie` or `loses`."""
     step, serial = result.step, result.times["serial"]
-    return "wins" if _faster(step, serial) else "loses" if _faster(serial, step) else "tie"
+    return "wins" if step.beats(serial) else "loses" if serial.beats(step) else "tie"
 
 
 @dataclass(frozen=True)
