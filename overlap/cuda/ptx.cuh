@@ -101,6 +101,18 @@ DEVICE void st_global(char* to, const Unit<Bytes>& unit) {
   }
 }
 
+// One instruction each: subnormal numbers count as zero.
+
+DEVICE float exp2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float reciprocal_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Element types. Each converts a 32-bit word to kPerWord floats and back, rounding to nearest.
 
 struct BF16 {

@@ -27,7 +27,7 @@ class Stream:
         """The caller's stream, with the whole GPU."""
         if device.type != "cuda":
             return cls(device)
-        return cls(device, torch.cuda.current_stream(device), driver.sm_count(device))
+        return cls(device, torch.cuda.current_stream(device.index), driver.sm_count(device))
 
     @property
     def handle(self) -> int:
@@ -37,7 +37,9 @@ class Stream:
 
     def use(self) -> AbstractContextManager[Any]:
         """Send PyTorch's own operations to this stream."""
-        return nullcontext() if self.queue is None else torch.cuda.stream(self.queue)
+        if self.queue is None or self.queue == torch.cuda.current_stream(self.device.index):
+            return nullcontext()
+        return torch.cuda.stream(self.queue)
 
     def record(self) -> torch.cuda.Event | None:
         """Mark all that is queued so far."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -98,8 +98,13 @@ class Engine:
         if self.closed:
             raise OverlapError("this runtime is closed")
         self.raise_if_failed()
+        kind = self.device.type
+        casts = torch.is_autocast_enabled(kind)
         try:
-            with driver.context(self.device), torch.autocast(self.device.type, enabled=False):
+            with (
+                driver.context(self.device),
+                torch.autocast(kind, enabled=False) if casts else nullcontext(),
+            ):
                 yield
         except InputError:
             raise
@@ -174,10 +179,13 @@ class Engine:
             self.transport.health.begin(tag)
             stream = stream or Stream.current(self.device)
             meanwhile = self.turns.give_way if self.turns.paired else None
+            trace, lanes = schedulers.tracing.current, self.lanes
+            sends_early = meanwhile is None and self.transport.ranks > 1
             try:
-                plan = self.transport.plan(
-                    Request(tokens, tag, chunks, stream, self.lanes, counts, meanwhile)
-                )
+                with trace.plan(lanes) if trace and sends_early else nullcontext():
+                    plan = self.transport.plan(
+                        Request(tokens, tag, chunks, stream, lanes, counts, meanwhile)
+                    )
             finally:
                 self.turns.release("plan")
         return Call(self, plan, tag, wire, tokens.x)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from overlap.cuda import Stream
-from overlap.schedulers.schedule import Step
+from overlap.schedulers.schedule import Phase, Step
 from overlap.sm_partition import Lane, Lanes
 
 Mark = torch.cuda.Event | float
@@ -64,6 +64,16 @@ class Trace:
         for track, start, stream in zip(tracks, starts, streams, strict=False):
             if track not in self._idle:
                 self._marks.append((track, step.name(backward), start, _mark(stream)))
+
+    @contextmanager
+    def plan(self, lanes: Lanes) -> Iterator[None]:
+        """Surrounds a call's planning, during which its first rows may leave."""
+        self.enter_layer()
+        lanes.follow_caller()
+        start = _mark(lanes.send)
+        yield
+        first = Step(Lane.COMM, Phase.DISPATCH, 0).name(False)
+        self._marks.append((_COMM_TRACKS[0], first, start, _mark(lanes.send)))
 
     def spans(self) -> list[Span]:
         """Waits for the device."""

@@ -13,7 +13,7 @@ from overlap.cuda import Stream
 from overlap.errors import ConfigError, OverlapError
 from overlap.experiments import reference, timeline
 from overlap.experiments.bench.parts import Compute
-from overlap.experiments.bench.step import fastest_of_each_kind, serial_runtimes
+from overlap.experiments.bench.step import fastest_serial
 from overlap.experiments.bench.table import Row, Table, hidden_share
 from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload, parts
@@ -113,14 +113,14 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         changes["confined"] = {"schedule": "paired", "confine_dense": True}
     asked = "confined" if on_gpu and runtime.config.confine_dense else "paired"
     with ExitStack() as stack:
-        runtimes = serial_runtimes(runtime, stack)
+        runtimes = {"serial": fastest_serial(workload, config.bench, stack)}
         for name, change in changes.items():
             runtimes[name] = stack.enter_context(Runtime(**runtime.config.model_dump() | change))
         workload.check({"paired": workload.ours(runtimes["paired"])})
         blocks.check(runtimes)
         steps: dict[str, Variant] = {"compute": blocks.without_transfers}
         steps |= {name: blocks.step_on(one) for name, one in runtimes.items()}
-        times = fastest_of_each_kind(interleave(steps, config.bench, runtime))
+        times = interleave(steps, config.bench, runtime)
         tokens = count * config.bench.tokens
         rows = [Row(name, ms, {"tokens/s": ms.per_second(tokens)}) for name, ms in times.items()]
         for row in rows:

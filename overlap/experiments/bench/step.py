@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from overlap.a2a.shared import HOST_BYTES_IN_FLIGHT
-from overlap.config import Config
+from overlap.config import BenchConfig, Config
 from overlap.cuda import Stream
 from overlap.experiments import timeline
 from overlap.experiments.bench import baseline
@@ -24,14 +24,27 @@ def _paces(runtime: Runtime) -> list[int | None]:
     return [HOST_BYTES_IN_FLIGHT * 2 // 3, HOST_BYTES_IN_FLIGHT, 2 * HOST_BYTES_IN_FLIGHT, 0]
 
 
-def serial_runtimes(runtime: Runtime, stack: ExitStack) -> dict[str, Runtime]:
+def _serial_runtimes(runtime: Runtime, stack: ExitStack) -> dict[str, Runtime]:
     """One for each pace, with no budget to hold NCCL back. Their names start with `serial`."""
     settings = {**runtime.config.model_dump(), "schedule": "serial", "partition": "off"}
     paced: list[dict[str, Any]] = [settings | {"bytes_in_flight": p} for p in _paces(runtime)]
     return {f"serial {n}": stack.enter_context(Runtime(**one)) for n, one in enumerate(paced)}
 
 
-def fastest_of_each_kind(measured: dict[str, Timing]) -> dict[str, Timing]:
+def fastest_serial(workload: Workload, config: BenchConfig, stack: ExitStack) -> Runtime:
+    """The serial runtime at the pace that gives the layer its fastest step."""
+    runtimes = _serial_runtimes(workload.runtime, stack)
+    best = next(iter(runtimes))
+    if len(runtimes) > 1:
+        steps = {name: partial(workload.step, workload.ours(one)) for name, one in runtimes.items()}
+        times = interleave(steps, config, workload.runtime)
+        best = min(times, key=lambda name: times[name].median)
+    for name in sorted(runtimes.keys() - {best}):
+        runtimes[name].close()
+    return runtimes[best]
+
+
+def _fastest_of_each_kind(measured: dict[str, Timing]) -> dict[str, Timing]:
     """A variant's kind is the first word of its name."""
     times: dict[str, Timing] = {}
     for name, timing in measured.items():
@@ -44,7 +57,8 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """The four variants, and how much of the traffic is hidden."""
     workload, notes = Workload(config, runtime), []
     with ExitStack() as stack:
-        layers = {name: workload.ours(one) for name, one in serial_runtimes(runtime, stack).items()}
+        serials = _serial_runtimes(runtime, stack)
+        layers = {name: workload.ours(one) for name, one in serials.items()}
         layers["overlapped"] = workload.ours(runtime)
         if not baseline.can_run(workload.local_weights()):
             notes.append("pytorch is left out: grouped_mm cannot take these sizes.")
@@ -55,7 +69,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         compute = Compute(workload)
         variants: dict[str, Variant] = {"compute": partial(compute, Stream.current(runtime.device))}
         variants.update({name: partial(workload.step, layer) for name, layer in layers.items()})
-        times = fastest_of_each_kind(interleave(variants, config.bench, runtime))
+        times = _fastest_of_each_kind(interleave(variants, config.bench, runtime))
         traced = timeline.of(variants["overlapped"], runtime)
 
     serial, overlapped = times["serial"].median, times["overlapped"].median

@@ -12,7 +12,7 @@ from overlap.errors import ConfigError
 from overlap.experiments.bench import baseline
 from overlap.experiments.bench.blocks import Blocks
 from overlap.experiments.bench.parts import Compute
-from overlap.experiments.bench.step import serial_runtimes
+from overlap.experiments.bench.step import fastest_serial
 from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload
 from overlap.runtime import Runtime
@@ -74,23 +74,18 @@ class Rig:
 
     def baselines(self) -> tuple[Variant, float | None]:
         """The serial step at its best pace, and the milliseconds of plain PyTorch's."""
-        runtimes = serial_runtimes(self.base, self._stack)
-        variants = {name: self.checked_step(runtime) for name, runtime in runtimes.items()}
-        if self._blocks is None and baseline.can_run(self.workload.local_weights()):
-            layer = baseline.ExpertParallel(self.base)
-            step = partial(self.workload.step, layer)
-            try:  # it holds a row for each pick, and so runs out of memory before we do
-                layer.rehearse(step)
-            except baseline.CannotRun as error:
-                warnings.warn(f"plain PyTorch is left out: {error}", stacklevel=2)
-            else:
-                self.workload.check({"pytorch": layer})
-                variants["pytorch"] = step
-        times = interleave(variants, self.config.bench, self.base)
-        best = min(runtimes, key=lambda name: times[name].median)
-        for name in runtimes.keys() - {best}:
-            runtimes[name].close()
-        return variants[best], times["pytorch"].median if "pytorch" in times else None
+        serial = self.checked_step(fastest_serial(self.workload, self.config.bench, self._stack))
+        if self._blocks is not None or not baseline.can_run(self.workload.local_weights()):
+            return serial, None
+        layer = baseline.ExpertParallel(self.base)
+        step = partial(self.workload.step, layer)
+        try:  # it holds a row for each pick, and so runs out of memory before we do
+            layer.rehearse(step)
+        except baseline.CannotRun as error:
+            warnings.warn(f"plain PyTorch is left out: {error}", stacklevel=2)
+            return serial, None
+        self.workload.check({"pytorch": layer})
+        return serial, interleave({"pytorch": step}, self.config.bench, self.base)["pytorch"].median
 
     def __enter__(self) -> Self:
         return self

@@ -26,7 +26,7 @@ struct Eight {
   }
 };
 
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+DEVICE float sigmoid(float x) { return reciprocal_approx(1 + exp2_approx(x * -1.44269504f)); }
 
 // A warp's part of the panel: 16 rows of 128 columns.
 struct Strip {
@@ -45,7 +45,9 @@ struct Strip {
   }
 };
 
-// Each writer below takes the slices of a half of a tile, in order.
+// Each writer below takes the slices of a half of a tile, in order. `fetch` starts the loads of the
+// `write` that follows it. They cannot start a step earlier: the assembler would wait for them in
+// front of the next step's barrier, with the tensor cores idle.
 
 // Down, InputGrad and DownGrad.
 struct PlainWriter : Strip {
@@ -53,6 +55,7 @@ struct PlainWriter : Strip {
   using Strip::Strip;
 
   DEVICE void begin(const Args&, const Tile&) {}
+  DEVICE void fetch(const Args&, const Tile&, u32, u32) {}
 
   DEVICE void write(const Args& args, const Tile& tile, int half, int slice) {
     const int unit = lane_index() % 16, column = tile.n + half * 128 + unit * 8;
@@ -81,6 +84,7 @@ struct TransposingWriter {
   DEVICE void sync() const { named_barrier_sync(1 + warp / 4, 128); }
   DEVICE u32 at(int line, int unit) const { return base + line * 128 + swizzled(unit, line); }
   DEVICE void begin(const Args&, const Tile&) {}
+  DEVICE void fetch(const Args&, const Tile&, u32, u32) {}
 
   DEVICE void fill(const u32* words) const {
     const int line = lane_index() / 16 * 8 + lane_index() % 8;
@@ -103,111 +107,116 @@ struct TransposingWriter {
   }
 };
 
-// A strip whose lanes 0 to 15 hold the routing weights of its rows.
-struct WeightedStrip : Strip {
-  float weights;
+// A strip of the products that end in SwiGLU, where `Lanes` lanes share a row.
+template <int Lanes>
+struct GatedStrip : Strip {
+  static constexpr int kSlices = 16 * Lanes / 32;
+  float weight = 0;
   using Strip::Strip;
 
-  DEVICE void begin(const Args& args, const Tile& tile) {
-    const int row = first_row + lane_index() % 16;
-    weights = row < tile.rows ? args.weight_of[tile.m + row] : 0;
+  // What a lane works on in a slice.
+  struct Spot {
+    int row, column;  // in the strip, and among the I
+    u32 pick;
+    bool real;
+
+    // In a tensor of [picks, width], as a number of bytes.
+    DEVICE u64 offset(u32 width) const { return (u64(pick) * width + column) * 2; }
+  };
+
+  DEVICE Spot spot(const Args& args, const Tile& tile, u32 half, u32 slice) const {
+    const int row = slice * (32 / Lanes) + lane_index() / Lanes;
+    const int column = tile.n + (half * Lanes + lane_index() % Lanes) * 8;
+    const bool real = first_row + row < tile.rows && column < args.n;
+    return {row, column, u32(tile.m + first_row + row), real};
   }
 
-  DEVICE float weight(int row) const { return __shfl_sync(kAllLanes, weights, row); }
+  DEVICE void begin(const Args& args, const Tile& tile) const {
+    const int row = first_row + lane_index() % 16;
+    if (row < tile.rows) prefetch_l1(args.weight_of + tile.m + row);
+  }
+
+  DEVICE void fetch(const Args& args, const Tile& tile, u32 half, u32 slice) {
+    const Spot s = spot(args, tile, half, slice);
+    if (s.real) weight = args.weight_of[s.pick];
+  }
 };
 
 // Up. A half is 64 gate columns and their up columns. Writes both, and the weighted SwiGLU.
-struct SwiGluWriter : WeightedStrip {
-  static constexpr int kSlices = 4;
-  using WeightedStrip::WeightedStrip;
+struct SwiGluWriter : GatedStrip<8> {
+  using GatedStrip::GatedStrip;
 
-  DEVICE void write(const Args& args, const Tile& tile, int half, int slice) {
-    const int unit = lane_index() % 8, row = slice * 4 + lane_index() / 8;
-    const int column = tile.n + half * kBox + unit * 8;
-    const Unit<16> gate_unit = ld_shared(at(row, unit)), up_unit = ld_shared(at(row, 8 + unit));
+  DEVICE void write(const Args& args, const Tile& tile, u32 half, u32 slice) {
+    const Spot s = spot(args, tile, half, slice);
+    if (!s.real) return;
+    const int unit = lane_index() % 8;
+    const Unit<16> gate_unit = ld_shared(at(s.row, unit)), up_unit = ld_shared(at(s.row, 8 + unit));
+    char* to = args.out + s.offset(2 * args.n);
+    st_global(to, gate_unit);
+    st_global(to + 2 * args.n, up_unit);
     const Eight gate = gate_unit, up = up_unit;
-    const float w = weight(row);
     Eight activation;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      activation.value[i] = gate.value[i] * sigmoid(gate.value[i]) * up.value[i] * w;
+      activation.value[i] = gate.value[i] * sigmoid(gate.value[i]) * up.value[i] * weight;
     }
-    if (first_row + row < tile.rows && column < args.n) {
-      const i64 pick = tile.m + first_row + row;
-      st_global(args.out + (2 * pick * args.n + column) * 2, gate_unit);
-      st_global(args.out + ((2 * pick + 1) * args.n + column) * 2, up_unit);
-      activation.store(args.activation + (pick * args.n + column) * 2);
-    }
+    activation.store(args.activation + s.offset(args.n));
   }
 };
 
-// GateGrad. The tile is the gradient of the weighted activation. With the pre-activation, which
-// is fetched a slice ahead, that gives the gradients of gate, up and the routing weight, and the
-// weighted activation again for DownGrad.
-struct SwiGluGradWriter : WeightedStrip {
-  static constexpr int kSlices = 8;
-  Unit<16> next_gate, next_up;
-  using WeightedStrip::WeightedStrip;
+// GateGrad. The tile is the gradient of the weighted activation. With the pre-activation, that
+// gives the gradients of gate, up and the routing weight, and the weighted activation again for
+// DownGrad.
+struct SwiGluGradWriter : GatedStrip<16> {
+  static constexpr int kAhead = 3;  // slices by which L2 is asked for the pre-activation early
+  Unit<16> gate_unit = {}, up_unit = {};
+  using GatedStrip::GatedStrip;
 
-  // What a lane works on in slice `slice` of the whole tile.
-  struct Spot {
-    int row, column;
-    i64 pick;
-    bool real_row, real;
-  };
-
-  DEVICE Spot spot(const Args& args, const Tile& tile, int slice) const {
-    const int row = slice % kSlices * 2 + lane_index() / 16;
-    const int column = tile.n + slice / kSlices * 128 + lane_index() % 16 * 8;
-    const bool real_row = first_row + row < tile.rows && slice < 2 * kSlices;
-    return {row, column, tile.m + first_row + row, real_row, real_row && column < args.n};
+  DEVICE void prefetch(const Args& args, const Tile& tile, u32 slice) const {
+    const Spot s = spot(args, tile, slice / kSlices, slice % kSlices);
+    const char* from = args.preactivation + s.offset(2 * args.n) + lane_index() % 2 * 2 * args.n;
+    if (s.real && slice < 2 * kSlices) prefetch_l2(from);
   }
 
-  DEVICE void fetch(const Args& args, const Tile& tile, int slice) {
-    const Spot s = spot(args, tile, slice);
-    next_gate = next_up = {};
-    if (!s.real) return;
-    next_gate = ld_global<16>(args.preactivation + (2 * s.pick * args.n + s.column) * 2);
-    next_up = ld_global<16>(args.preactivation + ((2 * s.pick + 1) * args.n + s.column) * 2);
-  }
-
-  DEVICE void begin(const Args& args, const Tile& tile) {
-    WeightedStrip::begin(args, tile);
-    fetch(args, tile, 0);
-    const int row = first_row + lane_index() / 2;
-    const char* line = args.preactivation + (2 * i64(tile.m + row) + lane_index() % 2) * args.n * 2;
+  DEVICE void begin(const Args& args, const Tile& tile) const {
+    GatedStrip::begin(args, tile);
 #pragma unroll
-    for (int i = 0; i < kTileN / kBox; ++i) {
-      const int column = tile.n + i * kBox;
-      if (row < tile.rows && column < args.n) prefetch_l2(line + column * 2);
-    }
+    for (int slice = 0; slice < kAhead; ++slice) prefetch(args, tile, slice);
   }
 
-  DEVICE void write(const Args& args, const Tile& tile, int half, int slice) {
-    const Spot s = spot(args, tile, half * kSlices + slice);
-    const Eight grad = ld_shared(at(s.row, lane_index() % 16)), gate = next_gate, up = next_up;
-    const float w = weight(s.row);
+  DEVICE void fetch(const Args& args, const Tile& tile, u32 half, u32 slice) {
+    GatedStrip::fetch(args, tile, half, slice);
+    const Spot s = spot(args, tile, half, slice);
+    const char* from = args.preactivation + s.offset(2 * args.n);
+    if (s.real) gate_unit = ld_global<16>(from), up_unit = ld_global<16>(from + 2 * args.n);
+  }
+
+  DEVICE void write(const Args& args, const Tile& tile, u32 half, u32 slice) {
+    prefetch(args, tile, half * kSlices + slice + kAhead);
+    const Spot s = spot(args, tile, half, slice);
+    const Eight grad = ld_shared(at(s.row, lane_index() % 16)), gate = gate_unit, up = up_unit;
     Eight grad_gate, grad_up, activation;
     float dot = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float open = sigmoid(gate.value[i]), silu = gate.value[i] * open;
-      const float plain = silu * up.value[i], weighted_grad = grad.value[i] * w;
+      const float plain = silu * up.value[i], weighted_grad = grad.value[i] * weight;
       dot += grad.value[i] * plain;
-      activation.value[i] = plain * w;
+      activation.value[i] = plain * weight;
       grad_up.value[i] = weighted_grad * silu;
       grad_gate.value[i] = weighted_grad * up.value[i] * (open + silu * (1 - open));
     }
     if (s.real) {
-      grad_gate.store(args.out + (2 * s.pick * args.n + s.column) * 2);
-      grad_up.store(args.out + ((2 * s.pick + 1) * args.n + s.column) * 2);
-      if (args.activation) activation.store(args.activation + (s.pick * args.n + s.column) * 2);
+      char* to = args.out + s.offset(2 * args.n);
+      grad_gate.store(to);
+      grad_up.store(to + 2 * args.n);
+      if (args.activation) activation.store(args.activation + s.offset(args.n));
     }
-    fetch(args, tile, half * kSlices + slice + 1);
+    dot = s.real ? dot : 0;
 #pragma unroll
     for (int step = 8; step > 0; step /= 2) dot += __shfl_xor_sync(kAllLanes, dot, step);
     if (s.real && lane_index() % 16 == 0) {
-      args.dots[s.pick * ceil_div(args.n, 128) + s.column / 128] = dot;
+      args.dots[u64(s.pick) * (u32(args.n + 127) / 128) + u32(s.column) / 128] = dot;
     }
   }
 };
@@ -249,10 +258,18 @@ class Epilogue {
     round(args, sums + 64);
   }
 
+  DEVICE void fetch_slice(const Args& args) {
+    writer_.fetch(args, tile_, slice_ / kSlices, slice_ % kSlices);
+  }
+
   DEVICE void write_slice(const Args& args) {
     if (slice_ == kSlices) show();
     writer_.write(args, tile_, slice_ / kSlices, slice_ % kSlices);
     ++slice_;
+  }
+
+  DEVICE void finish(const Args& args) {
+    while (busy()) fetch_slice(args), write_slice(args);
   }
 
  private:

@@ -26,6 +26,15 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
   Ring ring;
   TileReader tiles;
   for (Tile tile; tiles.next(tile, shared, status);) {
+    if (tile.rows <= warp / 4 * kBox) {
+      // An expert's last tile may have no row for this warpgroup. The other then runs faster.
+      for (int step = 0; step < tile.steps; ++step, ring.advance()) {
+        mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
+        __syncwarp();
+        release(ring.stage);
+      }
+      continue;
+    }
     // A slice can outlast a step. So the slices are spread over the tile, and the warpgroups take
     // theirs in turn: while one writes, the other has the tensor cores.
     const int spacing = max(1, tile.steps / Epilogue::kAllSlices);
@@ -34,6 +43,8 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
       const u64 a = describe(shared.a(ring.stage) + warp / 4 * kBoxBytes);
       const u64 b = describe(shared.b(ring.stage));
       mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
+      const bool writes = step == next_slice && epilogue.busy();
+      if (writes) epilogue.fetch_slice(args);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kBox / 16; ++i) {
@@ -43,15 +54,15 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
       wgmma_wait<1>();
       if (step > 0) release(last_stage);
       last_stage = ring.stage;
-      if (step == next_slice && epilogue.busy()) epilogue.write_slice(args), next_slice += spacing;
+      if (writes) epilogue.write_slice(args), next_slice += spacing;
     }
     wgmma_wait<0>();
     settle(sums);
     if (tile.steps > 0) release(last_stage);
-    while (epilogue.busy()) epilogue.write_slice(args);
+    epilogue.finish(args);
     epilogue.begin(args, tile, sums);
   }
-  while (epilogue.busy()) epilogue.write_slice(args);
+  epilogue.finish(args);
 }
 
 extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
@@ -64,7 +75,8 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
     mbarrier_init(shared.tile_posted(), 1);
     mbarrier_init(shared.tile_taken(), 2 * kTileReaders);
     for (int stage = 0; stage < kStages; ++stage) {
-      mbarrier_init(shared.stage_loaded(stage), 1 + (kGathers ? kGatherThreads : 0));
+      mbarrier_init(shared.stage_loaded(stage),
+                    kGathers ? kGatherThreads + kGatherThreads / 32 : 1);
       mbarrier_init(shared.stage_used(stage), 2 * kMultiplyingWarps);
     }
     fence_mbarrier_init_cluster();

@@ -24,23 +24,27 @@ DEVICE Corner b_corner(const Args& args, const Tile& tile, const PickCursor& pic
   }
 }
 
-// Run by one thread.
-DEVICE void load_boxes(const Args& args, const Tile& tile, const PickCursor& picks, int step,
+// Run by one thread. The box lands in both blocks if they share B, and each sends half of them.
+DEVICE void load_b(const Args& args, const Tile& tile, Corner corner, int box, u32 b, u32 loaded) {
+  const auto [x, y, z] = corner;
+  if (!tile.shares_b) {
+    tma_load(b + box * kBoxBytes, args.b, x, y, z, loaded);
+  } else if (box / 2 == cluster_rank()) {
+    tma_load_both(b + box * kBoxBytes, args.b, x, y, z, loaded);
+  }
+}
+
+// Run by one thread, where nothing is gathered.
+DEVICE void load_stage(const Args& args, const Tile& tile, const PickCursor& picks, int step,
                        Shared shared, int stage) {
   const u32 loaded = shared.stage_loaded(stage);
-  mbarrier_arrive_expect(loaded, (kGathers ? 4 : 6) * kBoxBytes);
+  mbarrier_arrive_expect(loaded, kStageBytes);
 #pragma unroll
   for (int box = 0; box < 4; ++box) {
-    const auto [x, y, z] = b_corner(args, tile, picks, step, box);
-    const u32 to = shared.b(stage) + box * kBoxBytes;
-    if (!tile.shares_b) {
-      tma_load(to, args.b, x, y, z, loaded);
-    } else if (box / 2 == cluster_rank()) {
-      tma_load_both(to, args.b, x, y, z, loaded);
-    }
+    load_b(args, tile, b_corner(args, tile, picks, step, box), box, shared.b(stage), loaded);
   }
 #pragma unroll
-  for (int box = 0; box < (kGathers ? 0 : 2); ++box) {
+  for (int box = 0; box < 2; ++box) {
     const u32 to = shared.a(stage) + box * kBoxBytes;
     tma_load(to, args.a, step * kBox, tile.m + box * kBox, 0, loaded);
   }
@@ -58,27 +62,30 @@ class Gatherer<false> {
       : first_line_(warp * 32 + lane_index() / 8) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      // Lines past the end are filled with zeros, but still need a valid address.
-      rows_[i] = args.row_of[tile.m + max(0, min(first_line_ + 4 * i, tile.rows - 1))];
+      // Lines past the end are filled with zeros, but `row_of` is read for them too.
+      const u32 row = args.row_of[tile.m + max(0, min(first_line_ + 4 * i, tile.rows - 1))];
+      from_[i] = row_address(args.gathered + lane_index() % 8 * 16 - 128, row, args.k * 2);
     }
   }
 
-  DEVICE void prepare(const Args&, const PickCursor&) {}
+  DEVICE void prepare(const Args&, const PickCursor&) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) asm volatile("add.u64 %0, %0, 128;" : "+l"(from_[i]));
+  }
 
   DEVICE void copy(const Args& args, const Tile& tile, int step, u32 a) const {
-    const int unit = lane_index() % 8, column = step * kBox + unit * 8;
-    const int real_lines = column < args.k ? tile.rows - first_line_ : 0;
-    const char* from = args.gathered + (column < args.k ? column * 2 : 0);
+    const int unit = lane_index() % 8;
+    const int real_lines = step * kBox + unit * 8 < args.k ? tile.rows - first_line_ : 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       cp_async_or_zero(a + first_line_ * 128 + i * 512 + swizzled(unit, first_line_ + i % 2 * 4),
-                       row_address(from, rows_[i], args.k * 2), 4 * i < real_lines);
+                       from_[i], 4 * i < real_lines);
     }
   }
 
  private:
   const int first_line_;
-  u32 rows_[8];
+  const char* from_[8];
 };
 
 // Each step takes 64 new rows. A warp fills 16 lines of both boxes.
@@ -87,11 +94,14 @@ class Gatherer<true> {
  public:
   DEVICE Gatherer(const Args&, const Tile&, int warp) : first_line_(warp * 16 + lane_index() / 8) {}
 
+  // Inside a chunk, the rows' numbers are read a step ahead.
   DEVICE void prepare(const Args& args, const PickCursor& picks) {
-    const int* row_of = args.row_of + picks.first() + first_line_;
-    if (picks.left() > 2 * kBox + first_line_) prefetch_l1(row_of + 2 * kBox);
+    if (!is_ahead_) look_up(args, picks.first(), picks.left());
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rows_[i] = first_line_ + 4 * i < picks.left() ? row_of[4 * i] : -1;
+    for (int i = 0; i < 4; ++i)
+      rows_[i] = __shfl_sync(kAllLanes, next_row_, lane_index() / 8 + 4 * i);
+    is_ahead_ = picks.left() > kBox;
+    look_up(args, picks.first() + kBox, picks.left() - kBox);
   }
 
   DEVICE void copy(const Args& args, const Tile& tile, int, u32 a) const {
@@ -110,12 +120,18 @@ class Gatherer<true> {
   }
 
  private:
+  DEVICE void look_up(const Args& args, int first, int left) {
+    const int line = first_line_ / 16 * 16 + lane_index() % 16;
+    next_row_ = line < left ? args.row_of[first + line] : -1;
+  }
+
   const int first_line_;
-  int rows_[4];
+  int rows_[4], next_row_;
+  bool is_ahead_ = false;
 };
 
 // The loading warpgroup. Warp 0 of block 0 hands out the tiles and warp 1 drives the TMA. If A is
-// gathered, all four warps do that as well: two cannot issue the copies as fast as they are used.
+// gathered, each of the four loads a quarter of the stage: fewer cannot keep up.
 DEVICE void load(const Args& args, Shared shared, const Status& status, int warp) {
   const bool schedules = warp == 0 && cluster_rank() == 0;
   Scheduler scheduler;
@@ -140,12 +156,19 @@ DEVICE void load(const Args& args, Shared shared, const Status& status, int warp
       if constexpr (kOverPicks) picks.advance();
       gatherer.prepare(args, picks);
       mbarrier_wait_acquire_cta(shared.stage_used(ring.stage), ring.parity ^ 1, status);
-      if (warp == 1 && elect_one()) load_boxes(args, tile, picks, step, shared, ring.stage);
-      __syncwarp();
       if constexpr (kGathers) {
+        const u32 loaded = shared.stage_loaded(ring.stage);
         gatherer.copy(args, tile, step, shared.a(ring.stage));
-        cp_async_arrive(shared.stage_loaded(ring.stage));
+        cp_async_arrive(loaded);
+        if (elect_one()) {
+          const Corner corner = b_corner(args, tile, picks, step, warp);
+          mbarrier_arrive_expect(loaded, kBoxBytes);
+          load_b(args, tile, corner, warp, shared.b(ring.stage), loaded);
+        }
+      } else if (elect_one()) {
+        load_stage(args, tile, picks, step, shared, ring.stage);
       }
+      __syncwarp();
     }
   }
 }
