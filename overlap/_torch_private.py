@@ -19,10 +19,19 @@ from torch.utils import _python_dispatch, checkpoint
 Attributes = Sequence[tuple[str, Sequence[Any]]]
 
 
+class _TouchCarveout(torch.autograd.Function):
+    """Inside an autograd function a warning from C++ goes to Python, and not straight to stderr."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        torch._C._set_sm_carveout_experimental(1)
+
+
 @functools.cache
 def _silence_carveout_warning() -> None:
-    """It says that the switch is experimental, which is our concern and not the user's."""
+    """It says once that the switch is experimental, which is our concern and not the user's."""
     warnings.filterwarnings("ignore", message="Setting the SM carveout")
+    _TouchCarveout.apply()
 
 
 @contextmanager
@@ -35,13 +44,24 @@ def sm_carveout(sms: int) -> Iterator[None]:
     if not sms:
         yield
         return
-    _silence_carveout_warning()
     before = torch._C._get_sm_carveout_experimental()
+    _silence_carveout_warning()
     torch._C._set_sm_carveout_experimental(sms)
     try:
         yield
     finally:
         torch._C._set_sm_carveout_experimental(before)
+
+
+@contextmanager
+def backward_on_another_stream() -> Iterator[None]:
+    """Autograd warns if DDP was built on another stream. The switch has no public getter."""
+    before = torch._C._warn_on_accumulate_grad_stream_mismatch()  # type: ignore[attr-defined]
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+    try:
+        yield
+    finally:
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(before)
 
 
 def hide_from_ddp(module: nn.Module, names: list[str]) -> None:

@@ -10,6 +10,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
@@ -54,6 +56,12 @@ def _whole(value: Any) -> Any:
     return value
 
 
+def _auto_or(kind: Any) -> PlainValidator:
+    """Unlike a union, it gives the errors of `kind` alone."""
+    other = TypeAdapter(kind).validate_python
+    return PlainValidator(lambda value: "auto" if _word(value) == "auto" else other(value))
+
+
 def _several(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -89,7 +97,7 @@ class RuntimeConfig(Section):
     chunks: Annotated[Count, Field(le=MAX_CHUNKS)] = 4
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
     dispatch_dtype: Annotated[Literal["auto", "bf16", "fp8"], Word] = "auto"
-    confine_dense: bool = False
+    confine_dense: Annotated[bool | Literal["auto"], _auto_or(bool)] = "auto"
     ep_size: Count | None = None
     pp_size: Count | None = None
     ranks_per_node: Count | None = None

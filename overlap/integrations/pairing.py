@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from overlap._torch_private import Attributes, mode_flags, python_modes, sm_carveout
+from overlap._torch_private import (
+    Attributes,
+    backward_on_another_stream,
+    mode_flags,
+    python_modes,
+    sm_carveout,
+)
 from overlap.cuda import Stream
 from overlap.moe.engine import Engine
 from overlap.moe.sharding import Sharded
@@ -119,15 +125,15 @@ class Pairing:
 
     @contextmanager
     def dense_layers(self) -> Iterator[None]:
-        """With `confine_dense`, make a stream on the compute SMs the current one."""
+        """If they are confined, make a stream on the compute SMs the current one."""
         engine = self.engines[0] if self.enabled else None
-        if engine is None or not engine.config.confine_dense or engine.device.type != "cuda":
+        if engine is None or not engine.confines_dense:
             yield
             return
         caller, lane = Stream.current(engine.device), engine.partition.dense
         lane.wait(caller.record())
         try:
-            with lane.use(), sm_carveout(caller.sms - lane.sms):
+            with lane.use(), sm_carveout(caller.sms - lane.sms), backward_on_another_stream():
                 yield
         finally:
             caller.wait(lane.record())

@@ -55,6 +55,17 @@ class Engine:
         """The chunks of a layer's call."""
         return self.config.chunks if self._overlaps else 1
 
+    @property
+    def confines_dense(self) -> bool:
+        """Whether paired micro-batches keep all other layers on the compute SMs.
+
+        A dense kernel that has the comm SMs holds up each launch there. That costs more than it
+        gains where the link is slow.
+        """
+        asked = self.config.confine_dense
+        wanted = self.transport.name != "peer" if asked == "auto" else asked
+        return wanted and self.device.type == "cuda" and self.config.partition != "off"
+
     def schedule(self, *, backward: bool, shared: bool, weight_grads: bool) -> schedulers.Schedule:
         """The schedule of a layer's pass."""
         extras = {"shared": shared, "weight_grads": weight_grads}

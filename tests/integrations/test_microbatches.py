@@ -325,7 +325,7 @@ def test_the_order_of_exchanges(device):
 
 
 def test_each_side_has_the_callers_settings(device):
-    runtime = shared_runtime(device=device, mirror=2)
+    runtime = shared_runtime(device=device, mirror=2, confine_dense=False)
     model, results = make(runtime, reentrant=False), []
     side = torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext()
 
@@ -349,8 +349,18 @@ def test_each_side_has_the_callers_settings(device):
 
 
 @pytest.mark.gpu
-def test_dense_layers_can_be_confined():
-    like_the_loop({"device": "cuda", "mirror": 2, "confine_dense": True}, SIZES[:3])
+@pytest.mark.parametrize(
+    ("transport", "asked", "confined"),
+    [("host", "auto", True), ("peer", "auto", False), ("host", False, False), ("peer", True, True)],
+)
+def test_dense_layers_are_confined_on_a_slow_link(transport, asked, confined):
+    settings = {"device": "cuda", "mirror": 2, "transport": transport, "confine_dense": asked}
+    like_the_loop(settings, SIZES[:3])
+    runtime, streams = shared_runtime(**settings), []
+    layer = overlap.MoE(64, 32, 4, 2, runtime)
+    layer.register_forward_hook(lambda *_: streams.append(torch.cuda.current_stream()))
+    overlap.forward_backward(layer, lambda x: layer(x).sum(), torch.randn(2, 8, 64, device="cuda"))
+    assert [stream == runtime.partition.dense.queue for stream in streams] == [confined] * 2
 
 
 class PeakBytes(TorchDispatchMode):

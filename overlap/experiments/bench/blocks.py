@@ -111,7 +111,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     }
     if on_gpu:
         changes["confined"] = {"schedule": "paired", "confine_dense": True}
-    asked = "confined" if on_gpu and runtime.config.confine_dense else "paired"
+    asked = "confined" if runtime.engine.confines_dense else "paired"
     with ExitStack() as stack:
         runtimes = {"serial": fastest_serial(workload, config.bench, stack)}
         for name, change in changes.items():
@@ -135,6 +135,9 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     summary = {"speed-up over serial": serial / ours, "speed-up over chunked": chunked / ours}
     if runtime.transport.ranks > 1 and serial > compute:
         summary["hidden"] = hidden_share(times, asked)
-    notes = ["chunked holds one micro-batch at a time. confined is paired with confine_dense."]
+    notes = [
+        "chunked holds one micro-batch at a time. confined is paired with confine_dense.",
+        f"The speed-ups are those of {asked}, which these settings choose.",
+    ]
     title = f"{config.model.layers} blocks, {count} micro-batches"
     yield Table("blocks", title, rows, summary, notes, traced)

@@ -47,7 +47,7 @@ def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
         usual = HOST_BYTES_IN_FLIGHT
         yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
     if on_gpu and "blocks" in rig.config.bench.tables:
-        yield "confine_dense", [False, True]
+        yield "confine_dense", [False, "auto", True]
     yield from budgets  # the best one depends on the rest
     yield "schedule", ["serial", "paired"]
 

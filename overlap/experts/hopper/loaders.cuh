@@ -122,6 +122,7 @@ class Gatherer<true> {
  private:
   DEVICE void look_up(const Args& args, int first, int left) {
     const int line = first_line_ / 16 * 16 + lane_index() % 16;
+    if (line + 2 * kBox < left) prefetch_l1(args.row_of + first + line + 2 * kBox);
     next_row_ = line < left ? args.row_of[first + line] : -1;
   }
 
@@ -145,7 +146,7 @@ DEVICE void load(const Args& args, Shared shared, const Status& status, int warp
   TileReader tiles;
   for (Tile tile; tiles.next(tile, shared, status);) {
     if (kGathers && schedules) scheduler.draw(args);
-    PickCursor picks(args, tile.expert);
+    PickCursor picks(args, tile);
     Gatherer<kOverPicks> gatherer(args, tile, warp);
     for (int step = 0;; ++step, ring.advance()) {
       // Once a stage of this tile has been used, all have taken the tile, so posting cannot block.

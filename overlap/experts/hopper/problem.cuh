@@ -59,6 +59,7 @@ struct alignas(16) Tile {
   int n;
   int steps;     // of 64 along the summed dimension; negative when there are no more tiles
   int shares_b;  // both blocks of the cluster have the same B, and each loads half of it
+  int first_pick, end_pick;  // the expert's, in the first chunk
 };
 
 // Addresses in a block's shared memory.

@@ -12,10 +12,11 @@ constexpr int kBand = 8;
 
 // How one expert's output is cut up.
 struct Tiling {
-  int first_row, rows, steps;
+  int first_row, rows, steps, first_pick, end_pick;
 
   DEVICE Tiling(const Args& args, int expert) {
     const int* offsets = args.offsets + expert;
+    first_pick = offsets[0], end_pick = offsets[1];
     if constexpr (kOverPicks) {
       first_row = 0, rows = args.m, steps = 0;
 #pragma unroll 1
@@ -23,7 +24,7 @@ struct Tiling {
         steps += ceil_div(offsets[1] - offsets[0], kBox);
       }
     } else {
-      first_row = offsets[0] - args.offsets[0], rows = offsets[1] - offsets[0];
+      first_row = first_pick - args.offsets[0], rows = end_pick - first_pick;
       steps = ceil_div(args.k, kBox);
     }
   }
@@ -44,7 +45,7 @@ struct Tiling {
     }
     const int real = column < columns ? min(kTileM, rows - row * kTileM) : 0;
     const int n = min(column, columns - 1) * kTileColumns;
-    return {expert, first_row + row * kTileM, real, n, steps, shares_b};
+    return {expert, first_row + row * kTileM, real, n, steps, shares_b, first_pick, end_pick};
   }
 };
 
@@ -76,7 +77,7 @@ class Scheduler {
                 posted = in_block(shared.tile_posted(), block);
       mbarrier_arrive_expect_remote(posted, 32);
       st_async_cluster(to, tile.expert, tile.m, tile.rows, tile.n, posted);
-      st_async_cluster(to + 16, tile.steps, tile.shares_b, 0, 0, posted);
+      st_async_cluster(to + 16, tile.steps, tile.shares_b, tile.first_pick, tile.end_pick, posted);
     }
     parity_ ^= 1;
     // Every cluster draws once in vain. The last to do so leaves the counter at zero.
@@ -101,8 +102,9 @@ struct TileReader {
     parity ^= 1;
     // The shuffles tell the compiler that these are uniform.
     const auto uniform = [](u32 word) { return int(__shfl_sync(kAllLanes, word, 0)); };
-    tile = {uniform(low.word[0]), uniform(low.word[1]),  uniform(low.word[2]),
-            uniform(low.word[3]), uniform(high.word[0]), uniform(high.word[1])};
+    tile = {uniform(low.word[0]),  uniform(low.word[1]),  uniform(low.word[2]),
+            uniform(low.word[3]),  uniform(high.word[0]), uniform(high.word[1]),
+            uniform(high.word[2]), uniform(high.word[3])};
     __syncwarp();
     if (lane_index() == 0) mbarrier_arrive_remote(in_block(shared.tile_taken(), 0));
     return tile.steps >= 0;
@@ -112,8 +114,11 @@ struct TileReader {
 // Walks an expert's picks, 64 at a time, through all the chunks.
 class PickCursor {
  public:
-  DEVICE PickCursor(const Args& args, int expert)
-      : offsets_(args.offsets + expert), stride_(args.experts + 1) {}
+  DEVICE PickCursor(const Args& args, const Tile& tile)
+      : offsets_(args.offsets + args.experts + 1 + tile.expert),
+        stride_(args.experts + 1),
+        first_(tile.first_pick - kBox),
+        end_(tile.end_pick) {}
 
   // Moves to the next step, which must exist.
   DEVICE void advance() {
@@ -126,6 +131,6 @@ class PickCursor {
   DEVICE int count() const { return min(kBox, left()); }
 
  private:
-  const int* offsets_;
-  int stride_, first_ = 0, end_ = 0;
+  const int* offsets_;  // of the next chunk
+  int stride_, first_, end_;
 };
