@@ -209,7 +209,9 @@ class TrainConfig(Section):
     save_every: Annotated[Whole, Field(ge=0)] = 0
 
 
-Table = Annotated[Literal["step", "blocks", "transfers", "lanes", "experts", "transformers"], Word]
+Table = Annotated[
+    Literal["step", "blocks", "transfers", "lanes", "experts", "fp8", "transformers"], Word
+]
 Shape = Annotated[Literal["model", "dsv3", "qwen3", "mixtral", "fine"], Word]
 
 

@@ -158,6 +158,10 @@ DEVICE void cp_async_or_zero(u32 to, const char* from, bool real) {
                : "memory");
 }
 
+DEVICE void cp_async_word(u32 to, const char* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 // Arrives once this thread's copies have landed.
 DEVICE void cp_async_arrive(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -175,6 +179,18 @@ DEVICE Unit<16> ld_shared(u32 from) {
                : "r"(from)
                : "memory");
   return unit;
+}
+
+DEVICE u32 ld_shared_word(u32 from) {
+  u32 word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+DEVICE u32 ld_shared_byte(u32 from) {
+  u32 byte;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(from) : "memory");
+  return byte;
 }
 
 // Stores four 8 x 8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of the

@@ -17,6 +17,7 @@ from overlap.cuda.compiler import PACKAGE, Build
 from overlap.errors import DeviceError
 from overlap.experts.convert import convert_source, has_fp8
 from overlap.experts.hopper import kernels as experts
+from overlap.experts.hopper import quantizers
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
@@ -54,6 +55,9 @@ def catalogue(architecture: str) -> dict[str, Kernel]:
         for product in experts.PRODUCTS:
             source = experts.gemm_source(product, bf16)
             kernels[f"gemm.{product}"] = Kernel(source, experts.GEMM_SHARED_BYTES)
+        for job in quantizers.JOBS:
+            kernels[f"quantize_picks.{job}"] = Kernel(quantizers.picks_source(job, bf16))
+        kernels["quantize_weights"] = Kernel(quantizers.weights_source(bf16))
         kernels["sum_picks"] = Kernel(experts.sum_source(bf16))
     return kernels
 

@@ -3,7 +3,6 @@
 from overlap.experts.base import ACTIVATIONS, Backward, Batch, Forward, Gate, Gated, Weights
 from overlap.experts.convert import convert
 from overlap.experts.select import Path, choose
-from overlap.experts.twin_fp8 import quantize_weights
 
 __all__ = [
     "ACTIVATIONS",
@@ -16,5 +15,4 @@ __all__ = [
     "Weights",
     "choose",
     "convert",
-    "quantize_weights",
 ]

@@ -53,7 +53,7 @@ class Weights:
     gate_up_bias: Tensor | None = None  # [E, 2I]
     down_bias: Tensor | None = None  # [E, H]
     gate: Gate = SWIGLU
-    #: What `quantize_weights` made of the two matrices, for a forward pass in FP8.
+    #: What `Path.quantize` made of the two matrices, for a forward pass in FP8.
     quantized: tuple[Tensor, ...] = ()
 
     def tensors(self) -> tuple[Tensor | None, ...]:

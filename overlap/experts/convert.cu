@@ -2,10 +2,10 @@
 //
 // Half a warp takes a tile of 128 channels, eight to a lane. Tiles are independent, and nobody
 // waits. A thread loads kDepth tiles before it converts any, to keep enough bytes in flight.
-#include "cuda/ptx.cuh"
+#include "experts/fp8.cuh"
 
 constexpr int kThreads = 1024, kDepth = 4;
-constexpr int kTile = 128, kTileLanes = 16, kPerLane = kTile / kTileLanes;
+constexpr int kTileLanes = 16, kPerLane = kTile / kTileLanes;
 
 using Element = ELEMENT;
 
@@ -36,11 +36,7 @@ struct Share {
   }
 };
 
-DEVICE float power_of_two(u32 exponent) { return __uint_as_float(exponent << 23); }
-
 #if PACK
-
-constexpr u32 kInfinity = 0x7f800000u;
 
 DEVICE Unit<16> load(const Share& share) {
   return share.lane_exists ? ld_global<16>(share.plain) : Unit<16>{};
@@ -50,23 +46,11 @@ DEVICE void store(const Args&, const Share& share, const Unit<16>& loaded) {
   float x[kPerLane];
 #pragma unroll
   for (int w = 0; w < 4; ++w) Element::unpack(loaded.word[w], x + 2 * w);
-  u32 largest = 0;
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) largest = max(largest, __float_as_uint(x[i]) & 0x7fffffffu);
-#pragma unroll
-  for (int other = 1; other < kTileLanes; other *= 2) {
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, other));
-  }
-  const bool broken = largest >= kInfinity;
-  const int exponent = max(int((largest + 0x1fffff) >> 23) - 8, 1);
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) x[i] *= power_of_two(254 - exponent);
-
-  const uint2 values = {E4M3::pack(x), E4M3::pack(x + 4)}, nans = {0x7f7f7f7f, 0x7f7f7f7f};
-  if (share.lane_exists) *reinterpret_cast<uint2*>(share.values) = broken ? nans : values;
+  const u32 exponent = exponent_of_lanes(x);
+  if (share.lane_exists) *reinterpret_cast<uint2*>(share.values) = quantize(x, exponent);
   for (int at = lane_index() % kTileLanes; share.tile_exists && at <= share.padding;
        at += kTileLanes) {
-    share.exponent[at] = at > 0 ? 0 : broken ? 0xff : exponent;
+    share.exponent[at] = at > 0 ? 0 : exponent;
   }
 }
 

@@ -1,12 +1,15 @@
 """Chooses how the experts run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from overlap.cuda import driver
 from overlap.experts import hopper, twin, twin_fp8
 from overlap.experts.base import SWIGLU, Backward, Forward, Weights
+from overlap.fp8 import TILE
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,9 @@ class Path:
     reason: str
     forward: type[Forward]
     backward: type[Backward]
+    #: In FP8, makes `Weights.quantized` from `gate_up` and `down`. Given an earlier result, and a
+    #: bool on the device that says whether they have changed since, it may save the work.
+    quantize: Callable[..., tuple[Tensor, ...]] | None = None
 
     def __str__(self) -> str:
         return f"{self.name} ({self.reason})"
@@ -46,14 +52,20 @@ def _obstacle(weights: Weights, kernels: str) -> str | None:
     return None
 
 
-def choose(weights: Weights, top_k: int, kernels: str = "auto") -> Path:
+def choose(weights: Weights, top_k: int, kernels: str = "auto", *, fp8: bool = False) -> Path:
     """Our fused kernels if they can take these experts, else plain PyTorch."""
-    if weights.quantized:
-        reason = "FP8's rounding without its speed: there are no fused FP8 kernels"
-        return Path("torch", reason, twin_fp8.Fp8Forward, twin_fp8.Fp8Backward)
+    _, hidden, intermediate = weights.down.shape
     obstacle = _obstacle(weights, kernels)
     if obstacle is None and top_k > hopper.MAX_TOP_K:
         obstacle = f"the fused kernels take top-{hopper.MAX_TOP_K} at most, not top-{top_k}"
+    if obstacle is None and fp8 and (hidden % TILE or intermediate % TILE):
+        obstacle = f"the FP8 kernels take multiples of {TILE}, not {hidden} x {intermediate}"
+    if fp8 and obstacle is None:
+        passes = (hopper.Fp8Forward, hopper.Fp8Backward)
+        return Path("hopper", "fused FP8 kernels", *passes, hopper.quantize_weights)
+    if fp8:
+        twins = (twin_fp8.Fp8Forward, twin_fp8.Fp8Backward, twin_fp8.quantize_weights)
+        return Path("torch", f"FP8's rounding without its speed: {obstacle}", *twins)
     if obstacle is None:
         return Path("hopper", "fused kernels", hopper.HopperForward, hopper.HopperBackward)
     return Path("torch", obstacle, twin.TorchForward, twin.TorchBackward)

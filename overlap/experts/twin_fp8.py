@@ -16,8 +16,14 @@ from overlap.experts.base import Batch, Weights
 from overlap.experts.twin import Operands, TorchBackward, TorchForward
 
 
-def quantize_weights(gate_up: Tensor, down: Tensor) -> tuple[Tensor, ...]:
-    """The values and the exponents of each, in blocks of 128 x 128."""
+def quantize_weights(
+    gate_up: Tensor, down: Tensor, last: tuple[Tensor, ...] = (), changed: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """The values and the exponents of each, in blocks of 128 x 128. Waits for `changed`."""
+    return last if last and not changed else _quantize_stacks(gate_up, down)
+
+
+def _quantize_stacks(gate_up: Tensor, down: Tensor) -> tuple[Tensor, ...]:
     stacks: list[Tensor] = []
     for matrices in (gate_up, down):
         values, exponents = zip(*(fp8.quantize(m, fp8.TILE) for m in matrices), strict=True)

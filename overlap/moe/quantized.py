@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from overlap import experts
 from overlap._torch_private import writes_to
+from overlap.experts import Path, Weights
 
 
 class QuantizedWeights:
@@ -12,7 +12,7 @@ class QuantizedWeights:
 
     - `forget` is called after an optimizer step or a load.
     - PyTorch counts the writes to a parameter, but not those through `.data`, `to_local` or FSDP2.
-    - The sum of each row is kept and compared, which shows nearly all of those.
+    - One number of each row, along the diagonals, is kept and compared on the device.
     """
 
     def __init__(self) -> None:
@@ -21,23 +21,31 @@ class QuantizedWeights:
     def forget(self) -> None:
         """Free them. The next call makes new ones."""
         self._quantized: tuple[Tensor, ...] = ()
-        self._writes: list[tuple[int, int]] = []
-        self._sums: list[Tensor] = []
+        self._made_for: object = None
+        self._samples: Tensor | None = None
 
     # What is made while a model is evaluated may be saved for the next backward pass.
     @torch.inference_mode(False)
     @torch.no_grad()
-    def of(self, module: nn.Module, gate_up: Tensor, down: Tensor) -> tuple[Tensor, ...]:
-        """`Weights.quantized` for these matrices, which come from the module's parameters."""
-        writes = [(id(parameter), writes_to(parameter)) for parameter in module.parameters()]
-        sums = [matrices.sum(2, dtype=torch.float32) for matrices in (gate_up, down)]
-        if writes != self._writes or not all(map(_same, sums, self._sums)):
-            self.forget()
-            with torch.autocast(down.device.type, enabled=False):
-                self._quantized = experts.quantize_weights(gate_up, down)
-            self._writes, self._sums = writes, sums
+    def of(self, module: nn.Module, masters: Weights, path: Path) -> tuple[Tensor, ...]:
+        """`Weights.quantized` for these weights, which come from the module's parameters."""
+        assert path.quantize is not None
+        matrices, device = (masters.gate_up, masters.down), masters.down.device
+        with torch.autocast(device.type, enabled=False):
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return path.quantize(*matrices)  # no sign would reach a replay
+            writes = [(id(parameter), writes_to(parameter)) for parameter in module.parameters()]
+            made_for = (writes, path.name, device, masters.down.dtype)
+            if made_for != self._made_for:
+                self.forget()
+            samples = torch.cat([_diagonals(stack) for stack in matrices]).view(torch.uint8)
+            changed = None if self._samples is None else (samples != self._samples).any()
+            self._quantized = path.quantize(*matrices, self._quantized, changed)
+        self._made_for, self._samples = made_for, samples
         return self._quantized
 
 
-def _same(now: Tensor, then: Tensor) -> bool:
-    return now.device == then.device and torch.equal(now, then)
+def _diagonals(matrices: Tensor) -> Tensor:
+    if matrices.mT.is_contiguous():
+        matrices = matrices.mT
+    return matrices.reshape(-1)[:: max(1, matrices.shape[2] - 1)]

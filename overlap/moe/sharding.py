@@ -1,6 +1,6 @@
 """Expert weights that are spread over the ranks, and the modules that hold them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -113,14 +113,14 @@ class Sharded:
             # Transposed weights stay as they are: the PyTorch path takes them without a copy.
             return mine if mine.dim() == 3 and mine.mT.is_contiguous() else dense(mine)
 
-        if self.quantized is not None:
-            with unseen_by_selective_checkpointing():
-                quantized = self.quantized.of(module, local(weights.gate_up), local(weights.down))
-            weights = replace(weights, quantized=quantized)
+        masters, fp8 = weights, self.quantized is not None
         weights, shared = weights.map(prepare), shared and shared.map(prepare)
         inputs = (*tokens.tensors(), *weights.tensors(), *(shared.tensors() if shared else ()))
-        self.path = path = experts.choose(weights, topk_ids.shape[1], kernels)
+        self.path = path = experts.choose(weights, topk_ids.shape[1], kernels, fp8=fp8)
         with unseen_by_selective_checkpointing():
+            quantized = (
+                self.quantized.of(module, masters.map(local), path) if self.quantized else ()
+            )
             call = engine.plan(
                 tokens,
                 layer=self.number,
@@ -129,12 +129,10 @@ class Sharded:
                 grad=torch.is_grad_enabled()
                 and any(t is not None and t.requires_grad for t in inputs),
                 counts=path.forward.needs_counts,
-                fp8_experts=bool(weights.quantized),
+                fp8_experts=fp8,
             )
             shared_path = experts.choose(shared, 1, kernels) if shared else None
-            recipe = Recipe(
-                call, path, shared_path, weights.gate, self.grad_scale, weights.quantized
-            )
+            recipe = Recipe(call, path, shared_path, weights.gate, self.grad_scale, quantized)
             y = ExpertParallel.apply(recipe, *inputs)
             call.plan.confirm()
         return y

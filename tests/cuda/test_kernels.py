@@ -14,6 +14,7 @@ from overlap.cuda import ELEMENTS
 from overlap.cuda.compiler import PACKAGE, Build, build
 from overlap.experts.convert import convert_source, has_fp8
 from overlap.experts.hopper import kernels as experts
+from overlap.experts.hopper import quantizers
 
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 PORTABLE = [
@@ -25,7 +26,11 @@ PORTABLE = [
 BULK = [a2a.copy_source(True, 16), a2a.dispatch_source(True, 16, 8)]
 HALVES = (torch.bfloat16, torch.float16)
 GEMMS = [experts.gemm_source(product, dtype) for product in experts.PRODUCTS for dtype in HALVES]
-HOPPER = [*BULK, experts.SORT, *map(experts.sum_source, HALVES), *GEMMS]
+QUANTIZERS = [
+    *(quantizers.picks_source(job, dtype) for job in quantizers.JOBS for dtype in HALVES),
+    *map(quantizers.weights_source, ELEMENTS),
+]
+HOPPER = [*BULK, experts.SORT, *map(experts.sum_source, HALVES), *GEMMS, *QUANTIZERS]
 CONVERTERS = [convert_source(pack, dtype) for pack in (True, False) for dtype in HALVES]
 VARIANTS = [
     *((source, architecture) for source in PORTABLE for architecture in ARCHITECTURES),

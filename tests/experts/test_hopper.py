@@ -1,6 +1,7 @@
 """The fused kernels against float64, held to the error of PyTorch's own kernels."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import overlap
 from overlap.cuda import Stream, driver
 from overlap.experiments import reference
 from overlap.experts import Batch, Weights, choose
+from overlap.fp8 import pack
 from tests.ranks import shared_runtime
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -19,11 +21,14 @@ NAMES = ("output", "x", "routing", "gate_up", "down")
 class Problem:
     """Random sizes, chunks, and loads, with empty experts and missing picks."""
 
-    def __init__(self, seed, dtype):
+    def __init__(self, seed, dtype, fp8=False):
         dice = random.Random(seed)
         torch.manual_seed(seed)
         hidden = dice.choice([8, 64, 136, 256, 520, 1024, 2880])
         intermediate = dice.choice([8, 64, 72, 128, 264, 768])
+        if fp8:
+            hidden, intermediate = dice.choice([128, 640, 2048]), dice.choice([128, 384, 768])
+        self.fp8 = fp8
         self.experts, self.top_k = dice.choice([1, 3, 8, 33]), dice.choice([1, 2, 5, 8, 11])
         rows = dice.choice([40, 129, 700, 3000])
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -48,21 +53,24 @@ class Problem:
             (self.ids[rows].flatten() + 1).bincount(minlength=self.experts + 1)[1:].tolist()
             for rows in self.chunks
         ]
-        batch = Batch(self.x, self.top_k, self.chunks, counts)
+        x, grad = (pack(rows) if self.fp8 else rows for rows in (self.x, self.grad))
+        batch, weights = Batch(x, self.top_k, self.chunks, counts), self.weights
         stream = Stream(
             self.device, torch.cuda.current_stream(), sms or driver.sm_count(self.device)
         )
-        path = choose(self.weights, self.top_k, kernels)
+        path = choose(self.weights, self.top_k, kernels, fp8=self.fp8)
+        if self.fp8:
+            weights = replace(weights, quantized=path.quantize(weights.gate_up, weights.down))
         assert path.name == ("hopper" if kernels == "auto" else "torch")
         out, grad_x, grad_routing = (
             torch.full_like(like, torch.nan) for like in (self.x, self.x, self.routing)
         )
         with driver.context(self.device):
-            forward = path.forward(self.weights, batch, stream)
+            forward = path.forward(weights, batch, stream)
             for chunk, rows in enumerate(self.chunks):
                 forward.run(chunk, self.ids[rows], self.routing[rows], out[rows])
             wanted = (True, True, False, False)
-            backward = path.backward(self.weights, batch, stream, forward.saved, self.grad, wanted)
+            backward = path.backward(self.weights, batch, stream, forward.saved, grad, wanted)
             for chunk, rows in enumerate(self.chunks):
                 backward.run(chunk, grad_x[rows], grad_routing[rows])
             backward.weight_grads(0.5)
@@ -106,14 +114,14 @@ def test_a_nan_row_stays_out_of_other_experts_gradients():
         ({"dtype": torch.float32}, "torch", "not torch.float32"),
         ({"hidden_size": 68}, "torch", "multiples of 8"),
         ({"activation": "relu"}, "torch", "not relu"),
+        ({"expert_dtype": "fp8"}, "torch", "multiples of 128"),
+        ({"expert_dtype": "fp8", "hidden_size": 128, "intermediate_size": 128}, "hopper", "FP8"),
         ({"bias": True}, "torch", "biases"),
     ],
 )
 def test_the_layer_says_which_path_it_took(change, name, reason):
-    options = {"hidden_size": 64, "dtype": torch.bfloat16, **change}
-    layer = overlap.MoE(
-        intermediate_size=32, num_experts=4, top_k=2, runtime=shared_runtime(), **options
-    )
+    options = {"hidden_size": 64, "intermediate_size": 32, "dtype": torch.bfloat16, **change}
+    layer = overlap.MoE(num_experts=4, top_k=2, runtime=shared_runtime(), **options)
     layer(torch.randn(5, options["hidden_size"], device="cuda", dtype=options["dtype"]))
     assert layer.experts.path.name == name
     assert reason in layer.experts.path.reason

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import overlap
-from overlap import experts, fp8
+from overlap import fp8
 from overlap.errors import ConfigError, ExchangeError, InputError
 from overlap.experiments import reference
+from overlap.experts import twin_fp8
 from overlap.moe.sharding import local
 from tests import cases
 from tests.cases import Case, matches
@@ -104,11 +105,13 @@ def test_widths_that_pack_alike_are_told_apart(pools):
 
 def small_layer(runtime, seed=0):
     torch.manual_seed(seed)
+    if runtime.device.type == "cuda":  # for the fused kernels
+        return overlap.MoE(128, 128, 4, 2, runtime, expert_dtype="fp8", dtype=torch.bfloat16)
     return overlap.MoE(16, 8, 4, 2, runtime, expert_dtype=torch.float8_e4m3fn)
 
 
 def counting():
-    return mock.patch.object(experts, "quantize_weights", wraps=experts.quantize_weights)
+    return mock.patch.object(twin_fp8, "_quantize_stacks", wraps=twin_fp8._quantize_stacks)
 
 
 def weights_are_quantised_once_a_step(wrapper):
@@ -137,9 +140,10 @@ def test_weights_are_quantised_once_a_step(pools, wrapper):
 
 
 def one_row(layer):
-    """A change that leaves the row's sum as it is."""
+    """A change that leaves the diagonals as they are."""
     change = torch.zeros_like(layer.experts.down_proj)
-    change[:, 5, 0], change[:, 5, 1] = 1, -1
+    change[:, 5] = 1
+    change.view(-1)[:: change.shape[2] - 1] = 0
     return change
 
 
@@ -158,9 +162,10 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_weights_never_go_stale(change):
-    runtime = shared_runtime(device="cpu")
-    layer, fresh, x = small_layer(runtime), small_layer(runtime), torch.randn(12, 16)
+def test_weights_never_go_stale(device, change):
+    runtime = shared_runtime(device=device)
+    layer, fresh = small_layer(runtime), small_layer(runtime)
+    x = torch.randn(12, layer.experts.hidden_size).to(layer.experts.down_proj)
     with torch.inference_mode():
         before = layer(x)
     layer(x).sum().backward()

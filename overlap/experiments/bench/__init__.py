@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from overlap.config import Config
 from overlap.errors import ConfigError
-from overlap.experiments.bench import blocks, experts, lanes, model, step, transfers
+from overlap.experiments.bench import blocks, experts, fp8, lanes, model, step, transfers
 from overlap.experiments.bench.table import Table
 from overlap.runtime import Runtime
 
@@ -16,6 +16,7 @@ _TABLES = {
     "transfers": transfers.measure,
     "lanes": lanes.measure,
     "experts": experts.measure,
+    "fp8": fp8.measure,
     "transformers": model.measure,
 }
 

@@ -24,13 +24,13 @@ class Compute:
             got = runtime.dispatch(workload.x, workload.ids, workload.weights, count)
             self._grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
         self._ids, self._pick_weights = got.topk_ids.int(), got.topk_weights
-        x = got.x
-        if workload.fp8_experts:
+        x, top_k, kernels = got.x, got.topk_ids.shape[1], runtime.config.kernels
+        self.path = experts.choose(self._weights, top_k, kernels, fp8=workload.fp8_experts)
+        if self.path.quantize:
             x, self._grad = fp8.pack(x), fp8.pack(self._grad)
-            quantized = experts.quantize_weights(self._weights.gate_up, self._weights.down)
+            quantized = self.path.quantize(self._weights.gate_up, self._weights.down)
             self._weights = replace(self._weights, quantized=quantized)
         self._batch = batch_of(got._call.plan, x)
-        self.path = experts.choose(self._weights, got.topk_ids.shape[1], runtime.config.kernels)
 
     @torch.no_grad()
     def __call__(self, stream: Stream) -> list[Tensor | None]:

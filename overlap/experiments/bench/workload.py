@@ -14,6 +14,7 @@ from overlap.errors import OverlapError
 from overlap.experiments import reference, routing
 from overlap.experts import Weights
 from overlap.moe import MoE
+from overlap.moe.layer import Experts
 from overlap.moe.sharding import local
 from overlap.runtime import Runtime
 
@@ -59,7 +60,7 @@ class Workload(Tokens):
         sizes = (model.hidden_size, model.intermediate_size, model.num_experts, model.top_k)
         self._layer = partial(MoE, *sizes, dtype=self.dtype, expert_dtype=model.expert_dtype)
         torch.manual_seed(config.train.seed)
-        self.experts = self._layer(runtime).experts
+        self.experts: Experts = self._layer(runtime).experts
         self._expected: dict[bool, list[Tensor]] = {}
         self.flops = 18 * self.ids.numel() * model.hidden_size * model.intermediate_size
 

@@ -2,5 +2,15 @@
 
 from overlap.experts.hopper.kernels import MAX_EXPERTS, MAX_TOP_K
 from overlap.experts.hopper.passes import HopperBackward, HopperForward
+from overlap.experts.hopper.passes_fp8 import Fp8Backward, Fp8Forward
+from overlap.experts.hopper.quantizers import quantize_weights
 
-__all__ = ["MAX_EXPERTS", "MAX_TOP_K", "HopperBackward", "HopperForward"]
+__all__ = [
+    "MAX_EXPERTS",
+    "MAX_TOP_K",
+    "Fp8Backward",
+    "Fp8Forward",
+    "HopperBackward",
+    "HopperForward",
+    "quantize_weights",
+]

@@ -3,30 +3,12 @@
 // When a tile ends, its sums are rounded to 16 bits. The left half goes to the warpgroup's panel
 // in shared memory and the right half waits in 32 registers, which frees the accumulators at once.
 // Then the steps of the next tile work the panel off slice by slice, in which a lane has 8 columns
-// of a row, so that global accesses are whole lines.
+// of a row, so that global accesses are whole lines. In FP8 no registers are free, so the left half
+// is written at once and the right half waits in the panel.
 #pragma once
 
+#include "experts/hopper/swiglu.cuh"
 #include "experts/hopper/wgmma.cuh"
-
-// Eight elements as floats.
-struct Eight {
-  float value[8];
-
-  Eight() = default;
-  DEVICE Eight(const Unit<16>& unit) {
-#pragma unroll
-    for (int w = 0; w < 4; ++w) Element::unpack(unit.word[w], value + 2 * w);
-  }
-
-  DEVICE void store(char* to) const {
-    Unit<16> unit;
-#pragma unroll
-    for (int w = 0; w < 4; ++w) unit.word[w] = Element::pack(value + 2 * w);
-    st_global(to, unit);
-  }
-};
-
-DEVICE float sigmoid(float x) { return reciprocal_approx(1 + exp2_approx(x * -1.44269504f)); }
 
 // A warp's part of the panel: 16 rows of 128 columns.
 struct Strip {
@@ -49,7 +31,7 @@ struct Strip {
 // `write` that follows it. They cannot start a step earlier: the assembler would wait for them in
 // front of the next step's barrier, with the tensor cores idle.
 
-// Down, InputGrad and DownGrad.
+// Down, InputGrad, DownGrad and both FP8 products.
 struct PlainWriter : Strip {
   static constexpr int kSlices = 2;
   using Strip::Strip;
@@ -154,19 +136,11 @@ struct SwiGluWriter : GatedStrip<8> {
     char* to = args.out + s.offset(2 * args.n);
     st_global(to, gate_unit);
     st_global(to + 2 * args.n, up_unit);
-    const Eight gate = gate_unit, up = up_unit;
-    Eight activation;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      activation.value[i] = gate.value[i] * sigmoid(gate.value[i]) * up.value[i] * weight;
-    }
-    activation.store(args.activation + s.offset(args.n));
+    st_global(args.activation + s.offset(args.n), swiglu(gate_unit, up_unit, weight));
   }
 };
 
-// GateGrad. The tile is the gradient of the weighted activation. With the pre-activation, that
-// gives the gradients of gate, up and the routing weight, and the weighted activation again for
-// DownGrad.
+// GateGrad. The tile is the gradient of the weighted activation.
 struct SwiGluGradWriter : GatedStrip<16> {
   static constexpr int kAhead = 3;  // slices by which L2 is asked for the pre-activation early
   Unit<16> gate_unit = {}, up_unit = {};
@@ -194,27 +168,14 @@ struct SwiGluGradWriter : GatedStrip<16> {
   DEVICE void write(const Args& args, const Tile& tile, u32 half, u32 slice) {
     prefetch(args, tile, half * kSlices + slice + kAhead);
     const Spot s = spot(args, tile, half, slice);
-    const Eight grad = ld_shared(at(s.row, lane_index() % 16)), gate = gate_unit, up = up_unit;
-    Eight grad_gate, grad_up, activation;
-    float dot = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float open = sigmoid(gate.value[i]), silu = gate.value[i] * open;
-      const float plain = silu * up.value[i], weighted_grad = grad.value[i] * weight;
-      dot += grad.value[i] * plain;
-      activation.value[i] = plain * weight;
-      grad_up.value[i] = weighted_grad * silu;
-      grad_gate.value[i] = weighted_grad * up.value[i] * (open + silu * (1 - open));
-    }
+    const SwiGluGrad grad(ld_shared(at(s.row, lane_index() % 16)), gate_unit, up_unit, weight);
     if (s.real) {
       char* to = args.out + s.offset(2 * args.n);
-      grad_gate.store(to);
-      grad_up.store(to + 2 * args.n);
-      if (args.activation) activation.store(args.activation + s.offset(args.n));
+      st_global(to, grad.gate);
+      st_global(to + 2 * args.n, grad.up);
+      if (args.activation) st_global(args.activation + s.offset(args.n), grad.activation);
     }
-    dot = s.real ? dot : 0;
-#pragma unroll
-    for (int step = 8; step > 0; step /= 2) dot += __shfl_xor_sync(kAllLanes, dot, step);
+    const float dot = sum_of_16_lanes(s.real ? grad.weight : 0);
     if (s.real && lane_index() % 16 == 0) {
       args.dots[u64(s.pick) * (u32(args.n + 127) / 128) + u32(s.column) / 128] = dot;
     }
@@ -255,7 +216,12 @@ class Epilogue {
     writer_.begin(args, tile);
     round(args, sums);
     show();
+    if constexpr (kFp8) {
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) write_slice(args);
+    }
     round(args, sums + 64);
+    if constexpr (kFp8) show();
   }
 
   DEVICE void fetch_slice(const Args& args) {
@@ -263,7 +229,7 @@ class Epilogue {
   }
 
   DEVICE void write_slice(const Args& args) {
-    if (slice_ == kSlices) show();
+    if (!kFp8 && slice_ == kSlices) show();
     writer_.write(args, tile_, slice_ / kSlices, slice_ % kSlices);
     ++slice_;
   }

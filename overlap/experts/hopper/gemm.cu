@@ -1,4 +1,4 @@
-// A grouped GEMM over the experts: one of the six products in problem.cuh.
+// A grouped GEMM over the experts: one of the products in problem.cuh.
 //
 // It is persistent, in clusters of two blocks. In each block, warpgroup 0 finds work and loads it,
 // and warpgroups 1 and 2 each multiply 64 rows of a 128 x 256 tile.
@@ -13,15 +13,13 @@
 // summed by one block in a fixed order, so the result does not depend on who draws it.
 #include "experts/hopper/epilogue.cuh"
 #include "experts/hopper/loaders.cuh"
+#include "experts/hopper/multipliers.cuh"
 
 constexpr int kThreads = 384, kMultiplyingWarps = 8;
 constexpr int kTileReaders = kMultiplyingWarps + (kGathers ? kGatherThreads / 32 : 1);
 
 DEVICE void multiply(const Args& args, Shared shared, const Status& status, int warp) {
-  const auto release = [&](int stage) {
-    if (lane_index() < 2) mbarrier_arrive_remote(in_block(shared.stage_used(stage), lane_index()));
-  };
-  Accumulators sums = {};
+  Multiplier multiplier;
   Epilogue epilogue(shared.panel(warp / 4), warp);
   Ring ring;
   TileReader tiles;
@@ -31,36 +29,25 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
       for (int step = 0; step < tile.steps; ++step, ring.advance()) {
         mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
         __syncwarp();
-        release(ring.stage);
+        release(shared, ring.stage);
       }
       continue;
     }
     // A slice can outlast a step. So the slices are spread over the tile, and the warpgroups take
     // theirs in turn: while one writes, the other has the tensor cores.
     const int spacing = max(1, tile.steps / Epilogue::kAllSlices);
-    int last_stage = 0, next_slice = warp / 4 * (spacing / 2);
+    int next_slice = warp / 4 * (spacing / 2);
+    multiplier.begin();
     for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-      const u64 a = describe(shared.a(ring.stage) + warp / 4 * kBoxBytes);
-      const u64 b = describe(shared.b(ring.stage));
       mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
       const bool writes = step == next_slice && epilogue.busy();
       if (writes) epilogue.fetch_slice(args);
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < kBox / 16; ++i) {
-        wgmma(sums, a + i * kNextSlice<kAAlongK>, b + i * kNextSlice<kBAlongK>, step + i > 0);
-      }
-      wgmma_commit();
-      wgmma_wait<1>();
-      if (step > 0) release(last_stage);
-      last_stage = ring.stage;
+      multiplier.add(shared, ring.stage, step, warp);
       if (writes) epilogue.write_slice(args), next_slice += spacing;
     }
-    wgmma_wait<0>();
-    settle(sums);
-    if (tile.steps > 0) release(last_stage);
+    multiplier.end(shared, tile.steps);
     epilogue.finish(args);
-    epilogue.begin(args, tile, sums);
+    epilogue.begin(args, tile, multiplier.sums);
   }
   epilogue.finish(args);
 }
@@ -84,12 +71,12 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   cluster_sync();
 
   if (warp < 4) {
-    shrink_registers<72>();
+    shrink_registers<kFp8 ? 56 : 72>();
     load(args, shared, status, warp);
     // Neither block may end while the other can still reach into its shared memory.
     cluster_sync();
   } else {
-    grow_registers<216>();
+    grow_registers<kFp8 ? 224 : 216>();
     multiply(args, shared, status, warp - 4);
     cluster_sync();
   }

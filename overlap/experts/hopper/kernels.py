@@ -11,7 +11,7 @@ from torch import Tensor
 from overlap.cuda import ELEMENTS, Source, Stream, address, launch
 from overlap.experts.hopper.tensor_maps import TensorMap
 
-PRODUCTS = ("Up", "Down", "GateGrad", "InputGrad", "DownGrad", "UpGrad")
+PRODUCTS = ("Up", "Down", "GateGrad", "InputGrad", "DownGrad", "UpGrad", "Fp8Rows", "Fp8Picks")
 #: The sort keeps counts for each warp and expert in shared memory.
 MAX_EXPERTS = 2048
 #: The sum gives each of a row's picks a lane.
@@ -20,36 +20,37 @@ SORT_BLOCKS = 64
 
 _SORT_WARPS = _SUM_WARPS = 16
 _GEMM_THREADS = 384
-#: Four stages, two panels, the tiles and the barriers (`Shared` in `problem.cuh`).
-GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256
+#: Four stages, two panels, the tiles and barriers, and FP8's scales (`Shared` in `problem.cuh`).
+GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256 + 4 * 640
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+def fields_of(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class _SortArgs(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "ids weights tallies offsets row_of weight_of place_of"),
-        *_fields(c_int, "entries top_k experts first_row first_pick picks placing"),
+        *fields_of(c_void_p, "ids weights tallies offsets row_of weight_of place_of"),
+        *fields_of(c_int, "entries top_k experts first_row first_pick picks placing"),
     )
 
 
 class _SumArgs(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "results place_of out dots grad_weights"),
-        *_fields(c_int, "rows top_k row_bytes parts"),
+        *fields_of(c_void_p, "results place_of out dots grad_weights"),
+        *fields_of(c_int, "rows top_k row_bytes parts"),
     )
 
 
 class _GemmArgs(ctypes.Structure):
     _fields_ = (
-        *_fields(TensorMap, "a b"),
-        *_fields(c_void_p, "gathered row_of weight_of offsets next_work"),
-        *_fields(c_void_p, "out preactivation activation dots"),
-        *_fields(c_int, "experts chunks m n k"),
+        *fields_of(TensorMap, "a b"),
+        *fields_of(c_void_p, "gathered a_scales b_scales row_of weight_of offsets next_work"),
+        *fields_of(c_void_p, "out preactivation activation dots"),
+        *fields_of(c_int, "experts chunks m n k"),
         ("scale", c_float),
-        ("padding", c_int * 8),
+        ("row_bytes", c_int),
+        ("padding", c_int * 3),
     )
 
 
@@ -66,7 +67,7 @@ def sum_source(dtype: torch.dtype) -> Source:
 @functools.cache
 def gemm_source(product: str, dtype: torch.dtype) -> Source:
     """The variant of `gemm.cu`."""
-    defines = (("PRODUCT", product), ("ELEMENT", ELEMENTS[dtype]))
+    defines = (("PRODUCT", product), ("ELEMENT", ELEMENTS[dtype]), ("FP8", int("Fp8" in product)))
     return Source("experts/hopper/gemm.cu", "gemm", _GemmArgs, defines)
 
 
@@ -121,7 +122,10 @@ def sum_picks(
 def gemm(stream: Stream, product: str, picks: Sorted, *, out: Tensor, **fields: Any) -> None:
     """Run one of the `PRODUCTS` on the stream's SMs. `fields` are those of its `Args`."""
     chunks, bounds = picks.offsets.shape
-    fields.update(out=out, offsets=picks.offsets, row_of=picks.row_of, weight_of=picks.weight_of)
+    fields = {"row_of": picks.row_of, "weight_of": picks.weight_of, **fields}
+    fields.update(out=out, offsets=picks.offsets)
+    if (rows := fields.get("gathered")) is not None:
+        fields["row_bytes"] = rows.shape[1] * rows.itemsize
     arguments = _GemmArgs(
         experts=bounds - 1,
         chunks=chunks,

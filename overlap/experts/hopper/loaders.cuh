@@ -13,7 +13,9 @@ struct Corner {
 DEVICE Corner b_corner(const Args& args, const Tile& tile, const PickCursor& picks, int step,
                        int box) {
   const int n = tile.n + box * kBox, k = step * kBox;
-  if constexpr (kOverPicks) {
+  if constexpr (kProduct == Product::Fp8Picks) {
+    return {0, n, picks.slot(args)};
+  } else if constexpr (kOverPicks) {
     // The map's z picks a window of 64 rows that ends before row z. Starting part of the way into
     // the window makes the TMA fill what follows the expert's last pick with zeros.
     return {n, kBox - picks.count(), picks.first() + picks.count()};
@@ -34,11 +36,24 @@ DEVICE void load_b(const Args& args, const Tile& tile, Corner corner, int box, u
   }
 }
 
+// Run by one thread of Fp8Picks. A tile that hangs over B's edge gets its first half's twice.
+DEVICE void load_slot_scales(const Args& args, const Tile& tile, i64 slot, u32 to, u32 loaded) {
+  const auto of = [&](const char* scales, int channels, int first) {
+    return scales + (slot * channels + min(first, channels - kTile)) / kTile * sizeof(SlotScales);
+  };
+  bulk_load(to, of(args.a_scales, args.m, tile.m), kTile, loaded);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const char* pairs = of(args.b_scales, args.n, tile.n + half * kTile) + kTile;
+    bulk_load(to + kTile + half * 2 * kTile, pairs, 2 * kTile, loaded);
+  }
+}
+
 // Run by one thread, where nothing is gathered.
 DEVICE void load_stage(const Args& args, const Tile& tile, const PickCursor& picks, int step,
                        Shared shared, int stage) {
   const u32 loaded = shared.stage_loaded(stage);
-  mbarrier_arrive_expect(loaded, kStageBytes);
+  mbarrier_arrive_expect(loaded, kStageBytes + (kFp8 ? kScaleBytes : 0));
 #pragma unroll
   for (int box = 0; box < 4; ++box) {
     load_b(args, tile, b_corner(args, tile, picks, step, box), box, shared.b(stage), loaded);
@@ -46,8 +61,10 @@ DEVICE void load_stage(const Args& args, const Tile& tile, const PickCursor& pic
 #pragma unroll
   for (int box = 0; box < 2; ++box) {
     const u32 to = shared.a(stage) + box * kBoxBytes;
-    tma_load(to, args.a, step * kBox, tile.m + box * kBox, 0, loaded);
+    tma_load(to, args.a, kFp8 ? 0 : step * kBox, tile.m + box * kBox, kFp8 ? picks.slot(args) : 0,
+             loaded);
   }
+  if constexpr (kFp8) load_slot_scales(args, tile, picks.slot(args), shared.scales(stage), loaded);
 }
 
 // A warp's quarter of A, in 8 copies of four lines each. `prepare` runs before the stage is free.
@@ -62,10 +79,9 @@ class Gatherer<false> {
       : first_line_(warp * 32 + lane_index() / 8) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      // Lines past the end are filled with zeros, but `row_of` is read for them too.
-      const u32 row = args.row_of[tile.m + max(0, min(first_line_ + 4 * i, tile.rows - 1))];
-      from_[i] = row_address(args.gathered + lane_index() % 8 * 16 - 128, row, args.k * 2);
+      from_[i] = row_at(args, tile, first_line_ + 4 * i) + lane_index() % 8 * 16 - 128;
     }
+    if constexpr (kFp8) exponents_ = row_at(args, tile, threadIdx.x) + args.k;
   }
 
   DEVICE void prepare(const Args&, const PickCursor&) {
@@ -73,19 +89,37 @@ class Gatherer<false> {
     for (int i = 0; i < 8; ++i) asm volatile("add.u64 %0, %0, 128;" : "+l"(from_[i]));
   }
 
-  DEVICE void copy(const Args& args, const Tile& tile, int step, u32 a) const {
+  DEVICE void copy(const Args& args, const Tile& tile, int step, Shared shared, int stage) const {
     const int unit = lane_index() % 8;
+    const u32 a = shared.a(stage);
     const int real_lines = step * kBox + unit * 8 < args.k ? tile.rows - first_line_ : 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       cp_async_or_zero(a + first_line_ * 128 + i * 512 + swizzled(unit, first_line_ + i % 2 * 4),
                        from_[i], 4 * i < real_lines);
     }
+    if (kFp8 && step % 4 == 0) copy_exponents(args, tile, step, shared.scales(stage));
   }
 
  private:
+  // Lines past the end are filled with zeros, and take the last row's exponents.
+  static DEVICE const char* row_at(const Args& args, const Tile& tile, int line) {
+    const u32 pick = tile.m + max(0, min(line, tile.rows - 1));
+    const u32 row = kFp8 && args.row_of == nullptr ? pick : args.row_of[pick];
+    return row_address(args.gathered, row, args.row_bytes);
+  }
+
+  DEVICE void copy_exponents(const Args& args, const Tile& tile, int step, u32 to) const {
+    cp_async_word(to + 4 * threadIdx.x, exponents_ + step);
+    if (threadIdx.x < kGatherThreads - 2) return;
+    const u32 half = threadIdx.x % 2, squares = u32(args.n) / kTile;
+    const u32 row = tile.expert * squares + min(u32(tile.n) / kTile + half, squares - 1);
+    cp_async_word(to + 4 * (kTileM + half),
+                  row_address(args.b_scales + step, row, (tile.steps + 3) & ~3));
+  }
+
   const int first_line_;
-  const char* from_[8];
+  const char *from_[8], *exponents_;
 };
 
 // Each step takes 64 new rows. A warp fills 16 lines of both boxes.
@@ -104,12 +138,13 @@ class Gatherer<true> {
     look_up(args, picks.first() + kBox, picks.left() - kBox);
   }
 
-  DEVICE void copy(const Args& args, const Tile& tile, int, u32 a) const {
+  DEVICE void copy(const Args& args, const Tile& tile, int, Shared shared, int stage) const {
+    const u32 a = shared.a(stage);
     const int unit = lane_index() % 8, real_columns = tile.rows - unit * 8;
     const char* from = args.gathered + (tile.m + unit * 8) * 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const char* row = row_address(from, max(rows_[i], 0), args.m * 2);
+      const char* row = row_address(from, max(rows_[i], 0), args.row_bytes);
       const u32 line = a + first_line_ * 128 + i * 512 + swizzled(unit, first_line_ + i % 2 * 4);
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
@@ -155,11 +190,11 @@ DEVICE void load(const Args& args, Shared shared, const Status& status, int warp
       }
       if (step == tile.steps) break;
       if constexpr (kOverPicks) picks.advance();
-      gatherer.prepare(args, picks);
+      if constexpr (kGathers) gatherer.prepare(args, picks);
       mbarrier_wait_acquire_cta(shared.stage_used(ring.stage), ring.parity ^ 1, status);
       if constexpr (kGathers) {
         const u32 loaded = shared.stage_loaded(ring.stage);
-        gatherer.copy(args, tile, step, shared.a(ring.stage));
+        gatherer.copy(args, tile, step, shared, ring.stage);
         cp_async_arrive(loaded);
         if (elect_one()) {
           const Corner corner = b_corner(args, tile, picks, step, warp);

@@ -14,7 +14,8 @@ from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
 _DOT_COLUMNS = 128
 
 
-def _chunk_of(every: Sorted, batch: Batch, chunk: int) -> Sorted:
+def chunk_of(every: Sorted, batch: Batch, chunk: int) -> Sorted:
+    """One chunk's part of a sort."""
     picks, rows = batch.picks[chunk], batch.chunks[chunk]
     offsets = every.offsets[chunk : chunk + 1]
     return Sorted(offsets, every.row_of[picks], every.weight_of[picks], every.place_of[rows])
@@ -28,41 +29,49 @@ class HopperForward(Forward):
     def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
         super().__init__(weights, batch, stream)
         experts, hidden, intermediate = weights.down.shape
-        x, picks = batch.x, batch.total_picks
-        self._preactivation = x.new_empty((picks, 2 * intermediate))
+        like, picks = weights.down, batch.total_picks
+        self._preactivation = like.new_empty((picks, 2 * intermediate))
         self._sorted = Sorted(
-            x.new_empty((len(batch.chunks), experts + 1), dtype=torch.int32),
-            x.new_empty(picks, dtype=torch.int32),
-            x.new_empty(picks, dtype=torch.float32),
-            x.new_empty((len(x), batch.top_k), dtype=torch.int32),
+            like.new_empty((len(batch.chunks), experts + 1), dtype=torch.int32),
+            like.new_empty(picks, dtype=torch.int32),
+            like.new_empty(picks, dtype=torch.float32),
+            like.new_empty((len(batch.x), batch.top_k), dtype=torch.int32),
         )
-        self.saved = (self._preactivation, *self._sorted)
-        self._tallies = x.new_empty((kernels.SORT_BLOCKS, experts), dtype=torch.int32)
-        self._activation = x.new_empty((batch.most_picks, intermediate))
-        self._results = x.new_empty((batch.most_picks, hidden))
-        self._next_work = x.new_zeros(1, dtype=torch.int32)
+        self.saved = (self._preactivation, *self._sorted, *weights.quantized)
+        self._tallies = like.new_empty((kernels.SORT_BLOCKS, experts), dtype=torch.int32)
+        self._activation = self._room_for_activations(batch.most_picks)
+        self._results = like.new_empty((batch.most_picks, hidden))
+        self._next_work = like.new_zeros(1, dtype=torch.int32)
+
+    def _room_for_activations(self, picks: int) -> Tensor:
+        return self.weights.down.new_empty((picks, self.weights.down.shape[2]))
 
     def run(self, chunk: int, ids: Tensor, pick_weights: Tensor, out: Tensor) -> None:
-        batch, weights, stream = self.batch, self.weights, self.stream
-        _, hidden, intermediate = weights.down.shape
-        picks, span = _chunk_of(self._sorted, batch, chunk), batch.picks[chunk]
+        batch, stream = self.batch, self.stream
+        picks, span = chunk_of(self._sorted, batch, chunk), batch.picks[chunk]
         first_row = batch.chunks[chunk].start
         kernels.sort(
             stream, ids, pick_weights, picks, self._tallies,
             first_row=first_row, first_pick=span.start,
         )  # fmt: skip
-        if count := len(picks.row_of):
-            gemm(
-                stream, "Up", picks, next_work=self._next_work,
-                gathered=batch.x, b=matrices(weights.gate_up), n=intermediate, k=hidden,
-                out=self._preactivation[span], activation=self._activation,
-            )  # fmt: skip
-            gemm(
-                stream, "Down", picks, next_work=self._next_work,
-                a=matrices(self._activation[:count]), b=matrices(weights.down),
-                n=hidden, k=intermediate, out=self._results,
-            )  # fmt: skip
+        if len(picks.row_of):
+            self._multiply(chunk, picks, self._preactivation[span])
         kernels.sum_picks(stream, self._results, picks.place_of, out)
+
+    def _multiply(self, chunk: int, picks: Sorted, preactivation: Tensor) -> None:
+        """Fill `preactivation` and `_results`."""
+        weights, stream = self.weights, self.stream
+        _, hidden, intermediate = weights.down.shape
+        gemm(
+            stream, "Up", picks, next_work=self._next_work,
+            gathered=self.batch.x, b=matrices(weights.gate_up), n=intermediate, k=hidden,
+            out=preactivation, activation=self._activation,
+        )  # fmt: skip
+        gemm(
+            stream, "Down", picks, next_work=self._next_work,
+            a=matrices(self._activation[: len(preactivation)]), b=matrices(weights.down),
+            n=hidden, k=intermediate, out=self._results,
+        )  # fmt: skip
 
 
 class HopperBackward(Backward):
@@ -91,7 +100,7 @@ class HopperBackward(Backward):
     def run(self, chunk: int, grad_x: Tensor, grad_pick_weights: Tensor) -> None:
         weights, stream = self.weights, self.stream
         _, hidden, intermediate = weights.down.shape
-        picks, span = _chunk_of(self._sorted, self.batch, chunk), self.batch.picks[chunk]
+        picks, span = chunk_of(self._sorted, self.batch, chunk), self.batch.picks[chunk]
         shifted = slice(BOX + span.start, BOX + span.stop)
         if len(picks.row_of):
             gate_grad = self._gate_grad[shifted]

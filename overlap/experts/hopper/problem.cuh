@@ -9,27 +9,34 @@
 //   UpGrad        [E, 2I, H]       x, gathered          gate gradient     picks
 //
 // UpGrad is computed transposed, so that the gathered operand is always the narrow one.
+//
+// In FP8 the first four are one kernel, Fp8Rows, whose A is packed rows, and the last two another,
+// Fp8Picks, whose operands lie in slots. Both have the plain epilogue.
 #pragma once
 
 #include "cuda/ptx_hopper.cuh"
+#include "experts/hopper/slots.cuh"
 
-enum class Product { Up, Down, GateGrad, InputGrad, DownGrad, UpGrad };
+enum class Product { Up, Down, GateGrad, InputGrad, DownGrad, UpGrad, Fp8Rows, Fp8Picks };
 
 constexpr Product kProduct = Product::PRODUCT;
-constexpr bool kOverPicks = kProduct == Product::DownGrad || kProduct == Product::UpGrad;
-constexpr bool kGathers = kProduct != Product::Down && kProduct != Product::InputGrad;
+constexpr bool kFp8 = FP8;
+constexpr bool kOverPicks =
+    kProduct == Product::DownGrad || kProduct == Product::UpGrad || kProduct == Product::Fp8Picks;
+constexpr bool kGathers =
+    kProduct != Product::Down && kProduct != Product::InputGrad && kProduct != Product::Fp8Picks;
 // Whether an operand's rows in memory run along the summed dimension.
-constexpr bool kAAlongK = !kOverPicks;
-constexpr bool kBAlongK = kProduct == Product::Up || kProduct == Product::Down;
+constexpr bool kAAlongK = !kOverPicks || kFp8;
+constexpr bool kBAlongK = kProduct == Product::Up || kProduct == Product::Down || kFp8;
 
-using Element = ELEMENT;
-
-// Operands are loaded in boxes of 64 x 64 elements. A line of a box is 128 bytes, whose 16-byte
-// units are swizzled by the line's number. A stage is two boxes of A and four of B.
+// Operands are loaded in boxes of 64 lines. A line is 128 bytes, whose 16-byte units are swizzled
+// by the line's number. A stage is two boxes of A and four of B. To the TMA, two FP8 values are
+// one.
 constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
+constexpr int kStep = kFp8 ? 2 * kBox : kBox;  // along the summed dimension
 constexpr int kTileM = 128, kTileN = 256;
 constexpr int kStages = 4, kStageBytes = 6 * kBoxBytes;
-constexpr int kPanelBytes = 2 * kBoxBytes;
+constexpr int kPanelBytes = 2 * kBoxBytes, kScaleBytes = 5 * kTile;
 // A tile of Up holds 128 gate columns and the same 128 up columns.
 constexpr int kTileColumns = kProduct == Product::Up ? kTileN / 2 : kTileN;
 
@@ -39,7 +46,8 @@ DEVICE u32 swizzled(int unit, int line) { return (unit ^ (line & 7)) * 16; }
 struct Args {
   TensorMap a, b;
   const char* gathered;  // the rows that A is gathered from
-  const int* row_of;
+  const char *a_scales, *b_scales;
+  const int* row_of;  // for Fp8Rows, null if A has a row for each pick
   const float* weight_of;
   const int* offsets;  // [chunks, experts + 1]
   u32* next_work;      // zero between kernels
@@ -50,14 +58,15 @@ struct Args {
   int experts, chunks;
   int m, n, k;  // m or k is unused where picks take its place. For Up, n is I.
   float scale;
-  int padding[8];
+  int row_bytes;  // of `gathered`
+  int padding[3];
 };
 
 struct alignas(16) Tile {
   int expert;
   int m, rows;  // the first row, and how many of the 128 are real
   int n;
-  int steps;     // of 64 along the summed dimension; negative when there are no more tiles
+  int steps;     // negative when there are no more tiles
   int shares_b;  // both blocks of the cluster have the same B, and each loads half of it
   int first_pick, end_pick;  // the expert's, in the first chunk
 };
@@ -75,6 +84,9 @@ struct Shared {
   DEVICE u32 tile_taken() const { return tile_posted() + 8; }  // used in block 0 only
   DEVICE u32 stage_loaded(int stage) const { return tile_taken() + 8 + 8 * stage; }
   DEVICE u32 stage_used(int stage) const { return stage_loaded(kStages) + 8 * stage; }
+  // Fp8Rows, in every fourth step: four steps' exponents for each row, then for each half of B.
+  // Fp8Picks: the `exponents` of A's SlotScales, then the `pairs` of B's two.
+  DEVICE u32 scales(int stage) const { return panel(2) + 256 + stage * kScaleBytes; }
 };
 
 // A position in the ring of stages.

@@ -35,6 +35,7 @@ def _encode(start: int, sizes: tuple[int, ...], strides: tuple[int, ...]) -> cty
 def matrices(tensor: Tensor) -> ctypes.Array:
     """A stack of matrices, or a single one. What lies past a matrix's edges reads as zero."""
     count, rows, columns = (1, *tensor.shape)[-3:]
+    columns = columns * tensor.itemsize // 2
     return _encode(tensor.data_ptr(), (columns, rows, count), (2 * columns, 2 * columns * rows))
 
 

@@ -21,11 +21,11 @@ struct Tiling {
       first_row = 0, rows = args.m, steps = 0;
 #pragma unroll 1
       for (int c = 0; c < args.chunks; ++c, offsets += args.experts + 1) {
-        steps += ceil_div(offsets[1] - offsets[0], kBox);
+        steps += ceil_div(offsets[1] - offsets[0], kStep);
       }
     } else {
       first_row = first_pick - args.offsets[0], rows = end_pick - first_pick;
-      steps = ceil_div(args.k, kBox);
+      steps = ceil_div(args.k, kStep);
     }
   }
 
@@ -111,24 +111,27 @@ struct TileReader {
   }
 };
 
-// Walks an expert's picks, 64 at a time, through all the chunks.
+// Walks an expert's picks, a step at a time, through all the chunks.
 class PickCursor {
  public:
   DEVICE PickCursor(const Args& args, const Tile& tile)
       : offsets_(args.offsets + args.experts + 1 + tile.expert),
         stride_(args.experts + 1),
-        first_(tile.first_pick - kBox),
+        first_(tile.first_pick - kStep),
         end_(tile.end_pick) {}
 
   // Moves to the next step, which must exist.
   DEVICE void advance() {
-    first_ += kBox;
+    first_ += kStep;
     for (; first_ >= end_; offsets_ += stride_) first_ = offsets_[0], end_ = offsets_[1];
   }
 
   DEVICE int first() const { return first_; }
   DEVICE int left() const { return end_ - first_; }  // in this chunk
-  DEVICE int count() const { return min(kBox, left()); }
+  DEVICE int count() const { return min(kStep, left()); }
+  DEVICE int slot(const Args& args) const {
+    return slot_of(first_, offsets_ - args.offsets - stride_);
+  }
 
  private:
   const int* offsets_;  // of the next chunk

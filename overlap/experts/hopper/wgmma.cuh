@@ -1,4 +1,5 @@
-// A warpgroup's 64 x 256 x 16 matrix product, with both operands in shared memory.
+// A warpgroup's matrix product, with both operands in shared memory: 64 x 256 x 16, or in FP8
+// 64 x 128 x 32.
 #pragma once
 
 #include "experts/hopper/problem.cuh"
@@ -14,7 +15,7 @@ DEVICE u64 describe(u32 address) {
          u64(1) << 62;
 }
 
-// What a descriptor grows by for the next 16 along k.
+// What a descriptor grows by for the next instruction along k.
 template <bool AlongK>
 constexpr u64 kNextSlice = (AlongK ? 32 : 16 * 128) / 16;
 
@@ -27,9 +28,10 @@ DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from reading the accumulators before the wait that precedes this.
-DEVICE void settle(Accumulators& d) {
+template <int Count>
+DEVICE void settle(float (&d)[Count]) {
 #pragma unroll
-  for (int i = 0; i < 128; ++i) asm volatile("" : "+f"(d[i])::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 // clang-format off
@@ -57,5 +59,18 @@ DEVICE void wgmma(Accumulators& d, u64 a, u64 b, bool accumulate) {
       "}, %128, %129, accumulate, 1, 1, %131, %132; }"
       : REGISTERS_64(0), REGISTERS_64(64)
       : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!kAAlongK)), "n"(int(!kBAlongK)));
+}
+
+DEVICE void wgmma(float (&d)[64], u64 a, u64 b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred accumulate; setp.ne.b32 accumulate, %66, 0;"
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "
+      "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "
+      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63 "
+      "}, %64, %65, accumulate, 1, 1; }"
+      : REGISTERS_64(0)
+      : "l"(a), "l"(b), "r"(int(accumulate)));
 }
 // clang-format on

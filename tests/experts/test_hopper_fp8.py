@@ -1,0 +1,145 @@
+"""The FP8 kernels against their twins: the quantisers bit for bit."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from overlap import fp8
+from overlap.cuda import Stream, driver
+from overlap.experiments import reference
+from overlap.experts import Batch
+from overlap.experts.hopper import passes_fp8, quantizers
+from overlap.experts.hopper.kernels import Sorted
+from overlap.experts.hopper.quantizers import Fp8Weights, Operand
+from tests.cases import Case, matches
+from tests.experts.test_hopper import NAMES, Problem
+from tests.test_fp8 import awkward_rows
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+#: Of three experts in two chunks.
+COUNTS = [[130, 0, 77], [1, 256, 20]]
+PICKS = 484
+
+
+@pytest.fixture
+def stream():
+    device = torch.device("cuda", torch.cuda.current_device())
+    with driver.context(device):
+        yield Stream.current(device)
+
+
+def same_bytes(got, want):
+    return torch.equal(got.cpu().view(torch.uint8), want.contiguous().view(torch.uint8))
+
+
+def sorted_picks(counts, row_of):
+    ends = torch.tensor([[0, *chunk] for chunk in counts]).flatten().cumsum(0)
+    offsets = ends.view(len(counts), -1).int().cuda()
+    return Sorted(offsets, row_of.int().cuda(), torch.ones(len(row_of)).cuda(), None)
+
+
+def assert_slots_hold(operand, picks):
+    first = 0
+    for group, count in enumerate(count for chunk in COUNTS for count in (*chunk, 0)):
+        for start in range(first, first + count, 128):
+            slot, rows = start // 128 + group, picks[start : min(start + 128, first + count)]
+            want = fp8.quantize(F.pad(rows.T, (0, 128 - len(rows))))
+            assert same_bytes(operand.values[slot], want.values)
+            assert same_bytes(operand.scales[slot, :, :128].flatten(), want.exponents[:, 0])
+        first += count
+
+
+def assert_packed(packed, rows):
+    used = rows.shape[1] + rows.shape[1] // 128
+    assert same_bytes(packed[: len(rows), :used].contiguous(), fp8.pack(rows)[:, :used])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_weights(dtype):
+    torch.manual_seed(0)
+    gate_up = torch.randn(2, 256, 640) * torch.logspace(-3, 3, 640)
+    gate_up[0, :128, :128], gate_up[0, 3, 200], gate_up[1, 130, 0] = 0, torch.inf, torch.nan
+    gate_up[1, 5, 130], gate_up[1, 5, 300] = 448 * 16, 448.001 * 16
+    matrices = gate_up.to(dtype), torch.randn(2, 640, 128).to(dtype)
+    got = Fp8Weights.of(quantizers.quantize_weights(*(stack.cuda() for stack in matrices)))
+    for operand, stack in zip(got, (form for m in matrices for form in (m, m.mT)), strict=True):
+        for values, exponents, matrix in zip(*operand, stack, strict=True):
+            want = fp8.quantize(matrix, 128)
+            assert same_bytes(values, want.values)
+            assert torch.equal(exponents[:, : want.exponents.shape[1]].cpu(), want.exponents)
+
+
+def test_rows_that_have_arrived_are_transposed(stream):
+    packed = fp8.pack(awkward_rows(640, torch.bfloat16))
+    row_of = torch.arange(PICKS) * 5 % len(packed)
+    batch = Batch(packed.cuda(), 1, [slice(0, 0)] * 2, COUNTS)
+    slots, picks = Operand.of_slots(batch, 3, 640), sorted_picks(COUNTS, row_of)
+    quantizers.quantize_picks(
+        stream, "Arrived", picks, batch, None, source=batch.x, channels=640, transposed=slots
+    )
+    finite_or_nan = fp8.unpack(packed, 640, torch.float32)
+    finite_or_nan[finite_or_nan.abs() == torch.finfo(torch.float32).max] = torch.inf
+    assert_slots_hold(slots, finite_or_nan[row_of])
+
+
+@HALVES
+def test_the_activation_and_its_gradients(stream, dtype):
+    """With the gate wide open its sigmoid is exactly one, so that nothing is approximate."""
+    torch.manual_seed(0)
+    up, grad = (torch.randn(2, PICKS, 256) * torch.logspace(-2, 1, PICKS)[:, None]).to(dtype)
+    up[1], up[140, 3], up[300, 200], grad[208, 7] = 0, torch.inf, 900, torch.nan
+    preactivation = torch.cat([torch.full_like(up, 32), up], 1).cuda()
+    activation, gate_grad = 32 * up, torch.cat([grad * up, 32 * grad], 1)
+    batch = Batch(preactivation, 1, [slice(0, 0)] * 2, COUNTS)
+    picks, dots = sorted_picks(COUNTS, torch.arange(PICKS)), torch.empty(PICKS, 2).cuda()
+    wide, narrow = (Operand.of_slots(batch, 3, channels) for channels in (512, 256))
+    for chunk, span in enumerate(batch.picks):
+        rows = [quantizers.packed_rows(preactivation, PICKS, channels) for channels in (256, 512)]
+        both = {"source": preactivation[span], "channels": 256}
+        quantizers.quantize_picks(stream, "Activation", picks, batch, chunk, packed=rows[0], **both)
+        quantizers.quantize_picks(
+            stream, "GateGrad", picks, batch, chunk, grad=grad[span].cuda(), packed=rows[1],
+            dots=dots[span], transposed=wide, activation=narrow, **both,
+        )  # fmt: skip
+        assert_packed(rows[0], activation[span])
+        assert_packed(rows[1], gate_grad[span])
+    assert_slots_hold(wide, gate_grad)
+    assert_slots_hold(narrow, activation)
+    want = (grad.float() * activation.float()).view(PICKS, 2, 128).sum(2)
+    torch.testing.assert_close(dots.cpu(), want, rtol=1e-3, atol=0.1, equal_nan=True)
+
+
+def test_a_long_sum_with_wild_scales_is_as_good_as_its_output(stream):
+    """Only the tensor cores' 14 bits for all 7168 terms would be off by a hundredth or more."""
+    torch.manual_seed(0)
+    sizes = 2.0 ** torch.randint(-3, 4, (300, 56, 1))
+    x = (torch.rand(300, 56, 128) * sizes).flatten(1) * torch.logspace(-20, 20, 300)[:, None]
+    x[7], x[9, 200] = 0, torch.nan
+    matrix = torch.rand(1, 384, 7168) * torch.logspace(-2, 2, 384)[:, None]
+    weights = Fp8Weights.of(quantizers.quantize_weights(matrix.cuda(), matrix.cuda())).gate_up
+    out = torch.empty(300, 384, dtype=torch.bfloat16, device="cuda")
+    picks, next_work = sorted_picks([[300]], torch.arange(300)), torch.zeros(1).int().cuda()
+    passes_fp8.times(stream, picks, next_work, fp8.pack(x).cuda(), weights, out, gather=True)
+    exact = fp8.expand(fp8.quantize(matrix[0], 128), torch.float64, 128)
+    want = fp8.rounded(x).double() @ exact.T
+    torch.testing.assert_close(out.cpu().double(), want, rtol=6e-3, atol=0, equal_nan=True)
+
+
+@HALVES
+@pytest.mark.parametrize("seed", range(12))
+def test_both_passes_match_the_twin_and_are_repeatable(seed, dtype):
+    problem = Problem(seed, dtype, fp8=True)
+    ours, twin, exact = problem.run("auto"), problem.run("torch"), problem.exact()
+    for name, got, other, want in zip(NAMES, ours, twin, exact, strict=True):
+        assert (got - other).float().norm() <= 0.3 * (other - want).norm(), name
+        assert reference.worst_row(got, other) <= reference.worst_row(other, want), name
+    for sms in (None, 2, 7):
+        assert all(map(torch.equal, ours, problem.run("auto", sms)))
+
+
+@pytest.mark.parametrize("mirror", [None, 2])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_through_the_layer(mirror, autocast):
+    case = Case(tokens=(300,), hidden=256, intermediate=128, expert_dtype="fp8", autocast=autocast)
+    matches({"device": "cuda", "mirror": mirror}, case)
