@@ -97,6 +97,7 @@ class RuntimeConfig(Section):
     chunks: Annotated[Count, Field(le=MAX_CHUNKS)] = 4
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
     dispatch_dtype: Annotated[Literal["auto", "bf16", "fp8"], Word] = "auto"
+    capacity_factor: Annotated[float, Field(ge=1)] | None = None
     confine_dense: Annotated[bool | Literal["auto"], _auto_or(bool)] = "auto"
     ep_size: Count | None = None
     pp_size: Count | None = None
@@ -129,6 +130,8 @@ class RuntimeConfig(Section):
             raise _Conflict("ranks_per_node", "a mirror has one hop, and no nodes")
         if self.link_gb_s and not self.mirror:
             raise _Conflict("link_gb_s", "only a mirror's link can be slowed: set mirror too")
+        if self.link_gb_s and self.capacity_factor:
+            raise _Conflict("link_gb_s", "needs the counts that capacity_factor leaves on the GPU")
         if self.mirror and self.transport == "collective":
             raise _Conflict("transport", "a mirror needs host or peer")
         return self
@@ -210,7 +213,8 @@ class TrainConfig(Section):
 
 
 Table = Annotated[
-    Literal["step", "blocks", "transfers", "lanes", "experts", "fp8", "transformers"], Word
+    Literal["step", "blocks", "transfers", "lanes", "experts", "fp8", "latency", "transformers"],
+    Word,
 ]
 Shape = Annotated[Literal["model", "dsv3", "qwen3", "mixtral", "fine"], Word]
 

@@ -171,7 +171,11 @@ class Detector(TorchDispatchMode):
             (Stream, "current", lambda device: Stream(CPU, self.current, 8)),
             (Stream, "use", lambda stream: self._use(stream)),
             (twins, "_leave", raise_flag),
-            (control.Control, "wait", lambda c, on, *what: await_flag(c, on.queue.clock, *what)),
+            (
+                control.Control,
+                "wait",
+                lambda c, on, *what, **_: await_flag(c, on.queue.clock, *what[:2]),
+            ),
             (control.Control, "poll", lambda c, *what: await_flag(c, self.host, *what)),
             (runtime.partition, "lanes", lanes),
             (runtime.partition, "whole", lanes),

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from overlap.a2a.capacity import overflow_in
 from overlap.a2a.counters import Counters
 from overlap.a2a.group import Group
 from overlap.a2a.network import Network
@@ -16,6 +17,7 @@ from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag, require_same
 from overlap.a2a.transport import Combine, Dispatch, Hop, Request, Transport
 from overlap.cuda import Stream
+from overlap.errors import ExchangeError
 from overlap.sm_partition import Lanes
 
 
@@ -59,7 +61,12 @@ class CollectiveTransport(Hop):
     def plan(self, request: Request) -> Plan:
         routes, bounds = self.cut(request)
         reports = self.share(self.report(request, routes, bounds), request)
-        return self.lay_out(routes, reports, request)
+        plan, factor = self.lay_out(routes, reports, request), request.capacity_factor
+        if factor and (
+            fault := overflow_in(reports, factor, plan.top_k, request.chunks, request.tag.layer)
+        ):
+            raise ExchangeError(fault.describe(self.members))
+        return plan
 
     def share(self, mine: Tensor, request: Request) -> Counts:
         tag, stream, start = request.tag, request.stream, time.monotonic()
@@ -132,7 +139,7 @@ class _Packed:
     def places(self, piece: Piece, own: Rows | None) -> Places:
         rows: list[Rows | None] = [self._rows] * len(piece.sent)
         first = [0, *accumulate(self.remote(piece.sent))][:-1]
-        rows[self._rank], first[self._rank] = own, piece.first[self._rank]
+        rows[self._rank], first[self._rank] = own, int(piece.first[self._rank])
         return Places(rows, first)
 
 

@@ -3,6 +3,10 @@
 They lie in shared host memory, where kernels, streams and the host can all read them. Each has one
 writer, its rank. The only exception is a failure: the watchdog then forces the flags, to end
 stream waits, which have no deadline of their own.
+
+A CUDA graph repeats its kernels' arguments, so there a round cannot be a number that the host has
+counted. With `relative`, a kernel raises a flag by one, and a wait is for a round that it reads
+from one of this rank's own flags.
 """
 
 import threading
@@ -14,10 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from overlap.a2a.capacity import Fault
 from overlap.a2a.counters import Counters
 from overlap.a2a.group import Group
 from overlap.a2a.memory import HostMemory
-from overlap.a2a.ops import Gate
+from overlap.a2a.ops import Alarm, Gate
+from overlap.a2a.ops.kernels import catch_up
 from overlap.a2a.plan import report_width
 from overlap.a2a.tag import Tag, require_same
 from overlap.config import MAX_CHUNKS, MAX_EXPERTS
@@ -26,15 +32,16 @@ from overlap.errors import ExchangeError
 
 
 class Flag(IntEnum):
-    """The first five count rounds, one for each piece. They wrap around."""
+    """The first six count rounds, one for each plan or piece. They wrap around."""
 
     PLANNED = 0  # the rank's report is written
     SENT = 1  # its rows are in the others' inboxes
     COLLECTED = 2  # it has emptied its inbox
     OFFERED = 3  # its results are in its outbox
     PULLED = 4  # it has read the others' outboxes
-    FAILED = 5
-    CLOSED = 6
+    CAME = 5  # its host has said how many tokens it brings
+    FAILED = 6
+    CLOSED = 7
 
 
 COUNTERS = tuple(Flag)[: Flag.FAILED]
@@ -46,6 +53,8 @@ _FIRST_ROUND = _WRAP - 8
 _TAGS_KEPT = 1024
 _MESSAGE_BYTES = 1024
 _STREAM_WAIT_AT_LEAST = 0
+#: What the watchdog gets, beyond twice the timeout, before a waiting kernel gives up by itself.
+_GRACE_SECONDS = 10
 
 
 def behind(flags: np.ndarray, value: int) -> np.ndarray:
@@ -56,19 +65,27 @@ def behind(flags: np.ndarray, value: int) -> np.ndarray:
 class Control:
     """One rank's view of the shared block. Making it is a collective call."""
 
-    def __init__(self, group: Group, device: torch.device, ranks: int, counters: Counters) -> None:
+    def __init__(
+        self, group: Group, device: torch.device, ranks: int, counters: Counters, relative: bool
+    ) -> None:
+        self.relative = relative
+        #: Whether a graph has been captured. Its replays raise flags that the host does not count.
+        self.captured = False
         self.rank, self._size, self._counters = group.rank, group.size, counters
         self._members, self._health = group.members, group.health
         shapes = [
             (torch.uint32, (len(Flag), group.size, _FLAG_STRIDE)),
             (torch.int64, (_TAGS_KEPT, group.size, 1 + len(Tag._fields))),
             (torch.uint8, (group.size, _MESSAGE_BYTES)),
-            # Two sets: a rank can plan its next call while another still reads the last.
+            # Two sets: a rank can plan its next call while another still reads the last. A graph
+            # may use one twice in a row, but between replays all have read their reports.
             (torch.int64, (2, group.size, MAX_CHUNKS * report_width(ranks, MAX_EXPERTS))),
+            (torch.int64, (2, group.size)),
+            (torch.int32, (group.size, len(Fault._fields))),
         ]
         sizes = [dtype.itemsize * int(np.prod(shape)) for dtype, shape in shapes]
         self.memory = HostMemory(group, device, sum(sizes) if group.rank == 0 else 1)
-        flags, tags, messages, self._reports = (
+        flags, tags, messages, self._reports, tokens, faults = (
             part.view(dtype).view(shape)
             for part, (dtype, shape) in zip(
                 self.memory.blocks[0][: sum(sizes)].split(sizes), shapes, strict=True
@@ -77,6 +94,8 @@ class Control:
         #: [flag, rank]
         self.flags = flags.numpy()[:, :, 0]
         self._tags, self._messages = tags.numpy(), messages.numpy()
+        self._tokens, self._faults = tokens.numpy(), faults.numpy()
+        self.alarm = Alarm(self._faults[self.rank], self.flags[Flag.FAILED, self.rank :])
         self._blocks_done = list(torch.zeros(len(Flag), dtype=torch.int32, device=device))
         Stream.current(device).synchronize()
 
@@ -102,12 +121,29 @@ class Control:
             self.flags[raises, self.rank :],
             self._blocks_done[raises],
             value,
+            self.relative,
         )
 
-    def wait(self, stream: Stream, flag: Flag, value: int) -> None:
-        """Hold `stream` back until every rank's flag has reached `value`. Takes no SM."""
+    def entrance(self, awaited: Flag) -> Gate:
+        """The gate of an operation that raises no flag."""
+        return Gate(self.flags[awaited], self.flags[Flag.FAILED])
+
+    def wait(self, stream: Stream, flag: Flag, value: int, own: Flag, ahead: int = 0) -> None:
+        """Hold `stream` back until every rank's flag has reached `value`.
+
+        That is `ahead` of this rank's flag `own`, when the stream gets here. Unless the wait is
+        relative, it takes no SM.
+        """
         if stream.queue is None:
-            self.poll(flag, value)
+            mine = (int(self.flags[own, self.rank]) + ahead) % _WRAP
+            self.poll(flag, mine if self.relative else value)
+            return
+        if self.relative:
+            mine_at, seconds = (
+                self.flags[own, self.rank :],
+                2 * self._health.timeout + _GRACE_SECONDS,
+            )
+            catch_up(stream, self.entrance(flag), self.alarm, mine_at, ahead, self.rank, seconds)
             return
         first, stride = self.flags[flag].ctypes.data, self.flags.strides[1]
         for at in range(first, first + self._size * stride, stride):
@@ -125,8 +161,20 @@ class Control:
         while (late := behind(self.flags[flag], value)).any() and not self.failed():
             time.sleep(min((time.monotonic() - start) / 10, 1e-3))
             seconds[late] = time.monotonic() - start
-        if flag is Flag.PLANNED:
+        if flag in (Flag.PLANNED, Flag.CAME):
             self._counters.add_waits(self._members, seconds)
+
+    def poll_last(self, flag: Flag) -> None:
+        """`poll` for this rank's last round. If rounds are relative, it must have been raised."""
+        self.poll(flag, int(self.flags[flag, self.rank]) if self.relative else self.issued[flag])
+
+    def share_tokens(self, tag: Tag, tokens: int) -> list[int]:
+        """Every rank's number of tokens. It waits for their hosts, and for no device."""
+        gate = self.gate(tag, Flag.CAME)
+        self._tokens[gate.round % 2, self.rank] = tokens
+        self.release(gate)
+        self.poll(Flag.CAME, gate.round)
+        return self._tokens[gate.round % 2].tolist()
 
     def reports(self, plan: int, pieces: int, width: int) -> Tensor:
         """Every rank's reports for a round of `PLANNED`, [ranks, pieces, width]."""
@@ -167,6 +215,8 @@ class Control:
 
     def tag_of(self, flag: Flag, value: int) -> Tag | None:
         """The exchange that a recent round belongs to."""
+        if self.captured and flag is not Flag.CAME:
+            return None
         return dict(self._history[flag].copy()).get(value % _WRAP)
 
     def _fail(self, message: str) -> None:
@@ -184,8 +234,10 @@ class Control:
     def look(self) -> None:
         """Pass on another rank's failure, which shows here sooner than anywhere else."""
         if self.failed():
-            message = self._messages[self.flags[Flag.FAILED].argmax()]
-            self._health.fail(message.tobytes().rstrip(b"\0").decode(errors="replace"))
+            rank = self.flags[Flag.FAILED].argmax()
+            fault = Fault(*self._faults[rank].tolist())
+            message = self._messages[rank].tobytes().rstrip(b"\0").decode(errors="replace")
+            self._health.fail(fault.describe(self._members) if fault.problem else message)
 
     def force_flags(self) -> None:
         """End every wait for a round that has been queued. Only after a failure."""

@@ -1,8 +1,12 @@
 """A single rank. The tokens are the rows and nothing moves, unless some have no pick at all."""
 
 from dataclasses import replace
+from functools import cached_property
 
-from overlap.a2a.ops import OPEN, Places
+import torch
+
+from overlap.a2a.capacity import Capacity, Fault
+from overlap.a2a.ops import OPEN, Alarm, Places, Placing
 from overlap.a2a.plan import Chunk, Plan, refuse_bad_ids
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag
@@ -15,12 +19,32 @@ class LocalTransport(Transport):
 
     name = "local"
     pieces = 16
+    plans_ahead = True
+
+    @cached_property
+    def _alarm(self) -> Alarm:
+        pinned = self.device.type == "cuda"
+        fault = torch.zeros(len(Fault._fields), dtype=torch.int32, device="cpu", pin_memory=pinned)
+        return Alarm(fault.numpy())
+
+    def look(self) -> None:
+        if self._alarm.fault[0]:
+            self.health.fail(Fault(*self._alarm.fault.tolist()).describe(self.members))
 
     def plan(self, request: Request) -> Plan:
         ids, tag, row, stream = request.ids, request.tag, request.row, request.stream
         with stream.use():
             routes, bounds = self.cut(request)
-            reports = self.report(request, routes, bounds).to("cpu", non_blocking=True)
+            reports = self.report(request, routes, bounds)
+            # No size depends on the picks, unless the experts need them. Every token keeps its row.
+            every = [Chunk([], slice(0, len(ids)), None)]
+            plan = Plan(routes, every, row.top_k, tag.experts, len(ids))
+            if request.capacity_factor and not request.counts:
+                placing = Placing(Capacity.of(1, [len(ids)], row.top_k, 1), 1, 0, tag.layer)
+                unread = self.empty_layout(len(reports))
+                self.ops.lay_out(stream, OPEN, self._alarm, reports[None], placing, unread)
+                return plan
+            reports = reports.to("cpu", non_blocking=True)
         arrived = stream.record()
 
         def confirm() -> None:
@@ -31,10 +55,8 @@ class LocalTransport(Transport):
         if request.counts:
             confirm()
             return self.lay_out(routes, reports.numpy()[None], request)
-        # No size depends on the picks, so the host can wait after it has queued the experts, and
-        # the GPU never idles. Every token keeps its row.
-        every = Chunk([], slice(0, len(ids)), None)
-        return Plan(routes, [every], row.top_k, tag.experts, len(ids), confirm)
+        # The host waits after it has queued the experts, so the GPU never idles.
+        return replace(plan, confirm=confirm)
 
     def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
         return _Dispatch(self, plan, lanes, tokens)

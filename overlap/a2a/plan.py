@@ -35,10 +35,12 @@ class Piece:
     tokens: slice
     #: Rows that go to each rank, and where among that rank's rows they start.
     sent: list[int]
-    first: list[int]
+    first: list[int] | Tensor
     #: Rows that come from each rank, and where those from the other ranks lie here.
     received: list[int]
     remote: slice
+    #: With a fixed capacity: where in `remote` they really start and stop, on the device.
+    span: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,8 @@ class Plan:
     confirm: Callable[[], None] = lambda: None
     #: [2, ranks]: the rows that a dispatch sends to each other rank, and brings from it.
     traffic: Counts | None = None
+    #: With a fixed capacity: the most picks of a chunk. Some rows then have none.
+    room: int | None = None
 
     @property
     def tokens(self) -> int:
@@ -164,7 +168,12 @@ def refuse_bad_ids(reports: Counts, experts: int, ranks: Sequence[int]) -> None:
     bad_ids = reports[:, :, BAD_ID]
     if bad_ids.any():
         reporter, piece = np.argwhere(bad_ids)[0]
-        raise InputError(
-            f"expert id {bad_ids[reporter, piece]} on rank {ranks[reporter]} is out of range: ids "
-            f"run from 0 to {experts - 1}, and -1 means no pick"
-        )
+        raise InputError(bad_id_message(bad_ids[reporter, piece], ranks[reporter], experts))
+
+
+def bad_id_message(bad_id: int, rank: int, experts: int) -> str:
+    """What to say of an id that is no expert's."""
+    return (
+        f"expert id {bad_id} on rank {rank} is out of range: ids run from 0 to {experts - 1}, and "
+        "-1 means no pick"
+    )

@@ -125,6 +125,11 @@ class Connector:
 
     def _two_hops(self, group: Group, ops: Ops, counters: Counters, lanes: Lanes) -> Transport:
         topology = self.topology
+        if self.config.capacity_factor and self.everyone.rank == 0:
+            warnings.warn(
+                "capacity_factor has no effect on two hops: NCCL needs the counts on the host",
+                stacklevel=2,
+            )
         rail, node = self._group(topology.rails), self._group(topology.nodes)
         inner = self._inside(node, topology.nodes, ops, counters, lanes.comm.sms)
         outer = self._collective(rail, ops, counters, lanes.outer_hop.comm.sms)
@@ -194,6 +199,7 @@ class Connector:
                     self.config.mirror,
                     self.config.bytes_in_flight,
                     self.config.link_gb_s,
+                    plans_ahead=bool(self.config.capacity_factor) and not self.topology.spans_nodes,
                 )
                 undo.callback(transport.close)
                 return transport

@@ -13,11 +13,12 @@ import time
 import torch
 from torch import Tensor
 
+from overlap.a2a.capacity import Capacity, fixed_plan
 from overlap.a2a.control import Control, Flag
 from overlap.a2a.counters import Counters
 from overlap.a2a.group import Group
 from overlap.a2a.memory import DeviceMemory, HostMemory, SharedMemory
-from overlap.a2a.ops import OPEN, READS_PER_WRITE, Gate, Ops
+from overlap.a2a.ops import OPEN, READS_PER_WRITE, Gate, Ops, Placing
 from overlap.a2a.plan import HEADER, Counts, Plan, report_width
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.shared_passes import EarlySend, SharedCombine, SharedDispatch
@@ -25,7 +26,7 @@ from overlap.a2a.tag import Tag
 from overlap.a2a.throttle import Throttle
 from overlap.a2a.transport import Combine, Dispatch, Hop, Request
 from overlap.a2a.watchdog import Watchdog
-from overlap.cuda import Stream
+from overlap.cuda import Stream, capturing
 from overlap.errors import DeviceError, InputError
 from overlap.sm_partition import Lanes
 
@@ -57,9 +58,10 @@ class SharedTransport(Hop):
         mirror: int | None = None,
         bytes_in_flight: int | None = None,
         link_gb_s: float | None = None,
+        plans_ahead: bool = False,
     ) -> None:
         super().__init__(ops, device, group, counters, mirror)
-        self.name, self._group = name, group
+        self.name, self._group, self.plans_ahead = name, group, plans_ahead
         #: Whether rows stop half way, in host memory.
         self.staged = name == "host"
         self._on_device = device.type == "cuda" and not self.staged
@@ -69,10 +71,12 @@ class SharedTransport(Hop):
         self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
         self.outward, self.inward = Throttle(link_gb_s, device), Throttle(link_gb_s, device)
         self._memory: dict[Flag, SharedMemory] = {}
+        #: Boxes that have been outgrown, but that a graph may still use.
+        self._retired: list[SharedMemory] = []
         self._early: EarlySend | None = None
         self._views: dict[tuple[Flag, Format], list[Rows]] = {}
 
-        self.control = Control(group, device, self.ranks, counters)
+        self.control = Control(group, device, self.ranks, counters, relative=plans_ahead)
         self._watchdog = Watchdog(self.control, group)
         try:
             for box in (_INBOX, _OUTBOX):
@@ -138,12 +142,17 @@ class SharedTransport(Hop):
         return self._boxes(box, row)
 
     def _grow(self, box: Flag, plan: Plan, row: Format, tag: Tag) -> None:
+        if capturing(self.device):
+            raise InputError("buffers cannot grow in a graph: run the step once before its capture")
         self._drop_early()
-        self.control.poll(box, self.control.issued[box])
+        self._drain(box)
         self.raise_if_failed()
         self._views.clear()
-        self._group.attempt(self._memory[box].unmap, "give up its buffers")
-        self._memory.pop(box).free()
+        if self.control.captured:
+            self._retired.append(self._memory.pop(box))
+        else:
+            self._group.attempt(self._memory[box].unmap, "give up its buffers")
+            self._memory.pop(box).free()
         try:
             self._allocate(box, box_bytes(row, plan.most_rows))
         except DeviceError as error:
@@ -152,7 +161,40 @@ class SharedTransport(Hop):
                 f"buffers for them do not fit: {error}. Use fewer tokens a call"
             ) from error
 
+    def _drain(self, box: Flag) -> None:
+        """Wait until every rank has released the box."""
+        if self.control.relative and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.control.poll_last(box)
+
+    def _plan_ahead(self, request: Request, factor: float) -> Plan:
+        control, tag, stream = self.control, request.tag, request.stream
+        control.captured |= capturing(self.device)
+        control.announce(tag)
+        tokens = control.share_tokens(tag, len(request.tokens))
+        self.raise_if_failed()
+        top_k, chunks = request.row.top_k, request.chunks
+        capacity = Capacity.of(factor, tokens * (self.ranks // len(tokens)), top_k, chunks)
+        routes, bounds = self.cut(request, max(tokens))
+        pieces = len(bounds) - 1
+        layout, gate = self.empty_layout(pieces), control.gate(tag, Flag.PLANNED)
+        reports = control.reports(gate.round, pieces, report_width(self.ranks, tag.experts))
+        self.ops.plan(stream, gate, request.ids, routes, reports[self.rank], bounds, self.ranks)
+        control.wait(stream, Flag.PLANNED, gate.round, Flag.PLANNED)
+        placing = Placing(capacity, chunks, self.rank, tag.layer)
+        self.ops.lay_out(
+            stream, control.entrance(Flag.PLANNED), control.alarm, reports, placing, layout
+        )
+        if request.meanwhile is not None:
+            request.meanwhile()
+        return fixed_plan(
+            routes, layout, bounds, capacity,
+            chunks=chunks, top_k=top_k, experts_per_rank=tag.experts // self.ranks,
+        )  # fmt: skip
+
     def plan(self, request: Request) -> Plan:
+        if self.plans_ahead and request.capacity_factor:
+            return self._plan_ahead(request, request.capacity_factor)
         routes, bounds = self.cut(request)
         stream, width = request.stream, report_width(self.ranks, request.tag.experts)
         gate, reports = self._begin_plan(request.tag, len(bounds) - 1, width)
@@ -160,7 +202,7 @@ class SharedTransport(Hop):
         planned = stream.record()
         if request.meanwhile is not None:
             request.meanwhile()
-        elif request.lanes is not None:
+        elif request.lanes is not None and not self.plans_ahead:
             # The link gets the first piece while the host reads the counts and queues the rest.
             counts = reports[:, 0, HEADER : HEADER + self.ranks]
             inboxes = self._boxes(_INBOX, request.row)
@@ -168,7 +210,7 @@ class SharedTransport(Hop):
         if planned is not None:
             planned.synchronize()
         try:
-            return self.lay_out(routes, self._end_plan(gate, reports), request)
+            return self.lay_out(routes, self._end_plan(reports), request)
         except InputError:
             self._drop_early()
             raise
@@ -177,7 +219,7 @@ class SharedTransport(Hop):
         gate, reports = self._begin_plan(request.tag, *mine.shape)
         reports[self.rank] = mine
         self.control.release(gate)
-        return self._end_plan(gate, reports)
+        return self._end_plan(reports)
 
     def _begin_plan(self, tag: Tag, pieces: int, width: int) -> tuple[Gate, Tensor]:
         self.control.announce(tag)
@@ -185,8 +227,8 @@ class SharedTransport(Hop):
         gate = self.control.gate(tag, Flag.PLANNED)
         return gate, self.control.reports(gate.round, pieces, width)
 
-    def _end_plan(self, gate: Gate, reports: Tensor) -> Counts:
-        self.control.poll(Flag.PLANNED, gate.round)
+    def _end_plan(self, reports: Tensor) -> Counts:
+        self.control.poll_last(Flag.PLANNED)
         self.raise_if_failed()
         return reports.numpy().copy()
 
@@ -214,20 +256,23 @@ class SharedTransport(Hop):
     def close(self) -> None:
         control = self.control
         self._views.clear()
-        for memory in self._memory.values():
+        if control.captured:  # a replay runs on a stream that we do not know
+            torch.cuda.synchronize(self.device)
+        every = [*self._memory.values(), *self._retired]
+        for memory in every:
             memory.unmap()
         control.flags[Flag.CLOSED, self.rank] = 1
         # The driver forbids freeing what another process has mapped. If one is slow to let go, the
         # blocks stay until this process ends.
         if not self._on_device or self._all_have_closed():
-            for memory in self._memory.values():
+            for memory in every:
                 memory.free()
         self._watchdog.stop()
         control.close()
 
     def _all_have_closed(self) -> bool:
         for box in self._memory:
-            self.control.poll(box, self.control.issued[box])
+            self.control.poll_last(box)
         closed, deadline = self.control.flags[Flag.CLOSED], time.monotonic() + _CLOSING_SECONDS
         while not closed.all() and time.monotonic() < deadline:
             time.sleep(1e-3)

@@ -1,5 +1,6 @@
 """The dispatch and the combine of a `SharedTransport`: who raises which flag, on which stream."""
 
+from collections import deque
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,22 +26,36 @@ class _Handshake:
     def __init__(self, control: Control, tag: Tag, filled: Flag, emptied: Flag) -> None:
         self._control, self._tag, self._filled, self._emptied = control, tag, filled, emptied
         self._last_pass: int | None = control.issued[filled]
+        #: In a graph: the ends of this rank's fills, and the stream of one that has no mark yet.
+        self._fills: deque[torch.cuda.Event | None] = deque()
+        self._unmarked: Stream | None = None
 
     def wait_until_free(self, stream: Stream) -> None:
         if self._last_pass is not None:
-            self._control.wait(stream, self._emptied, self._last_pass)
+            self._control.wait(stream, self._emptied, self._last_pass, self._filled)
             self._last_pass = None
+
+    def _mark_fill(self) -> None:
+        if self._unmarked is not None:
+            self._fills.append(self._unmarked.record())
+        self._unmarked = None
 
     def fill(self, stream: Stream, reads: Flag | None = None) -> Gate:
         """`reads` is the flag behind which there is something for the kernel to read."""
+        self._mark_fill()
         self.wait_until_free(stream)
+        self._unmarked = stream if self._control.captured else None
         return self._control.gate(
             self._tag, self._filled, self._emptied if reads is None else reads
         )
 
     def empty(self, stream: Stream) -> Gate:
+        # A graph may run its branches in any order, and cannot see that this waits for our flag.
+        self._mark_fill()
+        if self._fills:
+            stream.wait(self._fills.popleft())
         gate = self._control.gate(self._tag, self._emptied, self._filled)
-        self._control.wait(stream, self._filled, gate.round)
+        self._control.wait(stream, self._filled, gate.round, self._emptied, ahead=1)
         return gate
 
 
@@ -64,7 +79,7 @@ class EarlySend:
         self.handshake = _Handshake(control, tag, Flag.SENT, Flag.COLLECTED)
         early = Early(counts, transport.rank, len(inboxes[0]))
         self._stream.wait(planned)
-        control.wait(self._stream, Flag.PLANNED, control.issued[Flag.PLANNED])
+        control.wait(self._stream, Flag.PLANNED, control.issued[Flag.PLANNED], Flag.PLANNED)
         gate = self.handshake.fill(self._stream, Flag.PLANNED)
         transport.outward.start(self._stream)  # the dispatch, which knows the size, finishes it
         transport.ops.dispatch(
@@ -102,6 +117,8 @@ class SharedDispatch(Dispatch):
         super().__init__(transport, plan, lanes, tokens)
         row = Format.of(tokens, plan.top_k)
         self.rows, self._row_bytes = row.empty(plan.rows, transport.device), row.bytes
+        if plan.room is not None and self.rows.ids is not None:
+            self.rows.ids.fill_(-1)
         self._inbox = inboxes[transport.rank]
         self._others = _with_own(inboxes, transport.rank, None)
         self._sent_early = early is not None
@@ -138,24 +155,26 @@ class SharedDispatch(Dispatch):
     def receive(self, chunk: int) -> None:
         if self.transport.staged:
             for piece in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(piece.remote)
+                self._empty_inbox(piece.remote, piece.span)
 
     def collect(self, chunk: int) -> None:
         super().collect(chunk)
         if not self.transport.staged:
             for piece in self.plan.chunks[chunk].pieces:
-                self._empty_inbox(piece.remote)
+                self._empty_inbox(piece.remote, piece.span)
 
     def discard(self, chunk: int) -> None:
         if not self.transport.staged:
             for _ in self.plan.chunks[chunk].pieces:
                 self._empty_inbox(slice(0, 0))
 
-    def _empty_inbox(self, rows: slice) -> None:
+    def _empty_inbox(self, rows: slice, span: Tensor | None = None) -> None:
         stream, source, target = self._emptying, self._inbox[rows], self.rows[rows]
         gate = self._handshake.empty(stream)
         with self._link.carrying(stream, len(source) * self._row_bytes):
-            self.transport.ops.copy(stream, gate, source, target, reads_in_flight=self._in_flight)
+            self.transport.ops.copy(
+                stream, gate, source, target, span=span, reads_in_flight=self._in_flight
+            )
 
 
 class SharedCombine(Combine):
@@ -195,13 +214,15 @@ class SharedCombine(Combine):
     def send(self, chunk: int) -> None:
         if self._transport.staged:
             for piece in self.plan.chunks[chunk].pieces:
-                self._fill_outbox(piece.remote)
+                self._fill_outbox(piece.remote, piece.span)
 
-    def _fill_outbox(self, rows: slice) -> None:
+    def _fill_outbox(self, rows: slice, span: Tensor | None = None) -> None:
         stream, source, target = self._filling, self.rows[rows], self._outbox[rows]
         gate, in_flight = self._handshake.fill(stream), self._transport.writes_in_flight
         with self._link.carrying(stream, len(source) * self._row_bytes):
-            self._transport.ops.copy(stream, gate, source, target, writes_in_flight=in_flight)
+            self._transport.ops.copy(
+                stream, gate, source, target, span=span, writes_in_flight=in_flight
+            )
 
     def receive(self, chunk: int) -> None:
         transport, stream = self._transport, self.summing

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from overlap.a2a import plan as planning
+from overlap.a2a.capacity import Layout
 from overlap.a2a.counters import Counters
 from overlap.a2a.group import Group
 from overlap.a2a.ops import OPEN, Ops, Places
@@ -41,6 +42,8 @@ class Request:
     counts: bool = True
     #: Called once the planning is queued and before the host waits for it, to queue other work.
     meanwhile: Callable[[], None] | None = None
+    #: A rank holds this many times the mean number of picks; None is as many as come.
+    capacity_factor: float | None = None
 
     @property
     def ids(self) -> Tensor:
@@ -133,6 +136,8 @@ class Transport(ABC):
     name: str
     #: How many pieces a call is cut into, if it has fewer chunks.
     pieces = 1
+    #: Whether it can plan a call of a fixed capacity with no wait for the device.
+    plans_ahead = False
 
     def __init__(
         self,
@@ -174,12 +179,24 @@ class Transport(ABC):
         shape = (tokens, min(request.ids.shape[1], self.ranks), 2)
         return torch.empty(shape, dtype=torch.int32, device=self.device)
 
-    def cut(self, request: Request) -> tuple[Tensor, list[int]]:
-        """Room for the routes, and the bounds of the pieces."""
+    def cut(self, request: Request, most_tokens: int | None = None) -> tuple[Tensor, list[int]]:
+        """Room for the routes, and the bounds of the pieces.
+
+        Given the tokens of the rank that has most, it leaves out the pieces that none would fill.
+        """
         tokens, row, chunks = len(request.tokens), request.row, request.chunks
         least = -(-_LEAST_PIECE_BYTES // (row.hidden * row.dtype.itemsize))
-        bounds = planning.cut(tokens, chunks, max(1, self.pieces // chunks), least)
-        return self.empty_routes(tokens, request), bounds
+        pieces = self.pieces // chunks
+        if most_tokens is not None:
+            pieces = min(pieces, -(-most_tokens // (chunks * least)))
+        return self.empty_routes(tokens, request), planning.cut(
+            tokens, chunks, max(1, pieces), least
+        )
+
+    def empty_layout(self, pieces: int) -> Layout:
+        """Room for what `Ops.lay_out` finds."""
+        shapes = ((pieces, self.ranks), (pieces, 2))
+        return Layout(*(torch.empty(s, dtype=torch.int32, device=self.device) for s in shapes))
 
     def report(self, request: Request, routes: Tensor, bounds: list[int]) -> Tensor:
         """Fill `routes` and return this rank's reports, on the device."""
@@ -210,7 +227,8 @@ class Hop(Transport):
 
     def count(self, plan: Plan, row: Format, *, back: bool = False) -> None:
         """Add a dispatch to the counters, or with `back` a combine."""
-        assert plan.traffic is not None
+        if plan.traffic is None:  # the counts have stayed on the device
+            return
         self.counters.add_bytes(self.members, *(plan.traffic * row.bytes)[:: -1 if back else 1])
 
     @abstractmethod

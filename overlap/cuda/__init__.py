@@ -2,6 +2,6 @@
 
 from overlap.cuda.compiler import Source
 from overlap.cuda.kernel import ELEMENTS, address, launch, raise_if_stalled
-from overlap.cuda.stream import Stream
+from overlap.cuda.stream import Stream, capturing
 
-__all__ = ["ELEMENTS", "Source", "Stream", "address", "launch", "raise_if_stalled"]
+__all__ = ["ELEMENTS", "Source", "Stream", "address", "capturing", "launch", "raise_if_stalled"]

@@ -9,6 +9,11 @@ import torch
 from overlap.cuda import driver
 
 
+def capturing(device: torch.device) -> bool:
+    """Whether the caller's stream is being captured in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 @dataclass(frozen=True)
 class Stream:
     """A CUDA stream with the number of SMs that its kernels may fill.

@@ -42,6 +42,8 @@ def catalogue(architecture: str) -> dict[str, Kernel]:
     buffers = 32 * a2a.BULK_SLICE_BYTES * hopper
     kernels = {
         "plan": Kernel(a2a.PLAN, None),
+        "lay_out": Kernel(a2a.LAY_OUT, None),
+        "catch_up": Kernel(a2a.CATCH_UP),
         "dispatch": Kernel(a2a.dispatch_source(hopper, 16, 8), buffers),
         "copy": Kernel(a2a.copy_source(hopper, 16), buffers),
         "combine": Kernel(a2a.combine_source(bf16, 16, 8)),

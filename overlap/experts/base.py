@@ -76,14 +76,16 @@ class Batch:
     x: Tensor  # [R, H], or packed for FP8 experts
     top_k: int
     chunks: Sequence[slice]
-    #: For each chunk, how often each expert is picked. With None, there is room for any picks.
+    #: For each chunk, how often each expert is picked. None if only the device knows.
     counts: Sequence[Sequence[int] | None]
+    #: The most picks that such a chunk can have, if not all that its rows could make.
+    room: int | None = None
 
     @cached_property
     def picks(self) -> list[slice]:
         """Where each chunk's picks lie among all of them, sorted by chunk and then by expert."""
         sizes = (
-            (rows.stop - rows.start) * self.top_k if counts is None else sum(counts)
+            self.room or (rows.stop - rows.start) * self.top_k if counts is None else sum(counts)
             for rows, counts in zip(self.chunks, self.counts, strict=True)
         )
         return [slice(*pair) for pair in pairwise([0, *accumulate(sizes)])]

@@ -1,6 +1,7 @@
 """The experts in plain PyTorch: the CPU path, the fallback, and the fused kernels' twin.
 
-The plan has put the group sizes on the host, so nothing here waits for the device.
+The plan has put the group sizes on the host, so nothing here waits for the device. Only with a
+fixed capacity has it not, and then they are counted here.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,8 +21,7 @@ from overlap.experts.base import Backward, Batch, Forward, Weights
 class _Groups:
     """Products over picks that are sorted by expert."""
 
-    def __init__(self, experts: Tensor, counts: Sequence[int] | None, weights: Weights) -> None:
-        assert counts is not None
+    def __init__(self, experts: Tensor, counts: Sequence[int], weights: Weights) -> None:
         self._slices = [slice(*pair) for pair in pairwise([0, *accumulate(counts)])]
         self._ends = None
         down = weights.down
@@ -78,6 +78,16 @@ def _on(stream: Stream) -> Iterator[None]:
         yield
 
 
+def _counted(ids: Tensor, weights: Weights) -> list[int]:
+    """How often each expert is among `ids`."""
+    count = len(weights.down)
+    return torch.where(ids < 0, count, ids).flatten().bincount(minlength=count)[:count].tolist()
+
+
+def _front(picks: slice, counts: Sequence[int]) -> slice:
+    return slice(picks.start, picks.start + sum(counts))
+
+
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
@@ -111,15 +121,19 @@ class TorchForward(Forward):
 
     def run(self, chunk: int, ids: Tensor, pick_weights: Tensor, out: Tensor) -> None:
         batch, weights = self.batch, self.weights
-        preactivation, weight, experts, order = (part[batch.picks[chunk]] for part in self._kept)
         with _on(self.stream):
-            last = len(weights.down) - 1
+            last, counts = len(weights.down) - 1, batch.counts[chunk]
+            if counts is None:
+                counts = _counted(ids, weights)
+                self._kept[2][batch.picks[chunk]] = last + 1
+            picks = _front(batch.picks[chunk], counts)
+            preactivation, weight, experts, order = (part[picks] for part in self._kept)
             keys, positions = torch.where(ids < 0, last + 1, ids).flatten().sort(stable=True)
             # The clamp matters only for poisoned rows, which have fewer picks than were planned.
             experts.copy_(keys[: len(order)].clamp(max=last))
             order.copy_(positions[: len(order)])
             weight.copy_(pick_weights.reshape(-1, 1)[order])
-            groups = _Groups(experts, batch.counts[chunk], weights)
+            groups = _Groups(experts, counts, weights)
 
             x = self.operands.gather(batch.x[batch.chunks[chunk]], order // batch.top_k, weights)
             preactivation.copy_(groups.times(x, weights.gate_up.mT))
@@ -147,14 +161,19 @@ class TorchBackward(Backward):
         wanted: Sequence[bool],
     ) -> None:
         super().__init__(weights, batch, stream, saved, grad, wanted)
+        self._counts = [
+            _counted(saved[2][picks], weights) if counts is None else counts
+            for picks, counts in zip(batch.picks, batch.counts, strict=True)
+        ]
         self._grad_preactivation = torch.empty_like(saved[0])
         self._activation = saved[0].new_empty((batch.total_picks, weights.down.shape[2]))
 
     def run(self, chunk: int, grad_x: Tensor, grad_pick_weights: Tensor) -> None:
-        batch, weights, picks = self.batch, self.weights, self.batch.picks[chunk]
+        batch, weights, counts = self.batch, self.weights, self._counts[chunk]
+        picks = _front(batch.picks[chunk], counts)
         preactivation, weight, experts, order = (part[picks] for part in self.saved)
         with _on(self.stream):
-            groups = _Groups(experts, batch.counts[chunk], weights)
+            groups = _Groups(experts, counts, weights)
             arrived = self.grad[batch.chunks[chunk]]
             grad = self.operands.gather(arrived, order // batch.top_k, weights)
             grad_weighted = _wide(groups.times(grad, weights.down))
@@ -184,8 +203,8 @@ class TorchBackward(Backward):
             rows = order // batch.top_k
             for picks, chunk in zip(batch.picks, batch.chunks, strict=True):
                 rows[picks] += chunk.start
-            experts, merged = experts.sort(stable=True)
-            counts = [sum(expert) for expert in zip(*batch.counts, strict=True)]
+            counts = [sum(expert) for expert in zip(*self._counts, strict=True)]
+            experts, merged = (part[: sum(counts)] for part in experts.sort(stable=True))
             groups, rows = _Groups(experts, counts, self.weights), rows[merged]
 
             by_picks = partial(self.operands.by_picks, counts=counts)

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from overlap import schedulers
 from overlap.a2a import Combine, Dispatch, Format, Plan, Request, Rows, Stage, Tag, Transport
 from overlap.config import MAX_EXPERTS, RuntimeConfig
-from overlap.cuda import Stream, driver, raise_if_stalled
+from overlap.cuda import Stream, capturing, driver, raise_if_stalled
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
 from overlap.moe.wire import Wire
 from overlap.sm_partition import Lanes, Partition
@@ -97,8 +97,13 @@ class Engine:
 
     def check(self) -> None:
         """Wait for the lanes, and raise what has failed there."""
+        if capturing(self.device):
+            raise OverlapError(
+                "an optimizer step, a save and runtime.check() wait for the GPU to see that no "
+                "exchange has failed, so they must stay outside a CUDA graph"
+            )
         self.partition.synchronize()
-        self.lanes.compute.synchronize()  # the caller's stream, on a single rank
+        Stream.current(self.device).synchronize()  # a single rank's work, and a graph's
         self.transport.health.refresh()
         self.raise_if_failed()
         self.ran_backward = False
@@ -178,6 +183,12 @@ class Engine:
         packs = self.config.packs_rows(fp8_experts)
         if (packs or fp8_experts) and tokens.x.dtype == torch.float64:
             raise InputError("FP8 takes rows of bf16, fp16 or fp32, not torch.float64")
+        factor = self.config.capacity_factor if layer >= 0 else None
+        if capturing(self.device) and (counts or not factor or not self.transport.plans_ahead):
+            raise InputError(
+                "this call waits for the GPU, so a CUDA graph cannot capture it. That needs "
+                "capacity_factor, the fused experts, and one rank or the peer or host transport"
+            )
         wire = Wire(packs, fp8_experts, self.config.kernels)
         row = Format.of(tokens, tokens.ids.shape[1])  # unpacked: several widths pack alike
         with self.running():
@@ -195,7 +206,7 @@ class Engine:
             try:
                 with trace.plan(lanes) if trace and sends_early else nullcontext():
                     plan = self.transport.plan(
-                        Request(tokens, tag, chunks, stream, lanes, counts, meanwhile)
+                        Request(tokens, tag, chunks, stream, lanes, counts, meanwhile, factor)
                     )
             finally:
                 self.turns.release("plan")

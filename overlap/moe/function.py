@@ -41,7 +41,9 @@ class Recipe:
 def batch_of(plan: Plan, x: Tensor) -> experts.Batch:
     """The received rows `x`, as the experts see them."""
     chunks = plan.chunks
-    return experts.Batch(x, plan.top_k, [c.rows for c in chunks], [c.picks for c in chunks])
+    return experts.Batch(
+        x, plan.top_k, [c.rows for c in chunks], [c.picks for c in chunks], plan.room
+    )
 
 
 class ExpertParallel(torch.autograd.Function):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from overlap._torch_private import writes_to
+from overlap.cuda import capturing
 from overlap.experts import Path, Weights
 
 
@@ -32,7 +33,7 @@ class QuantizedWeights:
         assert path.quantize is not None
         matrices, device = (masters.gate_up, masters.down), masters.down.device
         with torch.autocast(device.type, enabled=False):
-            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if capturing(device):
                 return path.quantize(*matrices)  # no sign would reach a replay
             writes = [(id(parameter), writes_to(parameter)) for parameter in module.parameters()]
             made_for = (writes, path.name, device, masters.down.dtype)

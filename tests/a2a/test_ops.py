@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from overlap.a2a import Format, Rows
-from overlap.a2a.ops import OPEN, Kernels, Places, Twins
+from overlap.a2a.capacity import Capacity, Layout, Problem
+from overlap.a2a.ops import OPEN, Alarm, Kernels, Places, Placing, Twins
 from overlap.a2a.plan import cut, report_width
 from overlap.cuda import Stream, driver
 
@@ -47,6 +48,41 @@ def test_the_plan_kernel_equals_its_twin(tokens, top_k, ranks, experts, chunks):
     arguments = (ids, ranks, experts, cut(tokens, chunks, 1, 1))
     got, want = plan(Kernels(hopper=False), *arguments), plan(Twins(), *arguments)
     assert all(map(torch.equal, got, want))
+
+
+def lay_out(ops, reports, ranks, placing):
+    pieces, fault = reports.shape[1], torch.zeros(5, dtype=torch.int32, pin_memory=reports.is_cuda)
+    layout = Layout(*(reports.new_full((pieces, n), -7, dtype=torch.int32) for n in (ranks, 2)))
+    with driver.context(reports.device):
+        stream = Stream.current(reports.device)
+        ops.lay_out(stream, OPEN, Alarm(fault.numpy()), reports, placing, layout)
+    return [part.tolist() for part in (*layout, fault)]
+
+
+def test_a_worked_layout():
+    """Two chunks of one piece. Rank 1 has three picks in the second, and room for two."""
+    counts = torch.tensor([[[1, 1], [0, 2]], [[1, 0], [1, 1]]])
+    reports = torch.cat([torch.zeros_like(counts), counts, counts], 2)
+    first, remote, fault = lay_out(Twins(), reports, 2, Placing(Capacity(9, 2, 10), 2, 0, 5))
+    assert (first, remote) == ([[1, 0], [11, -1]], [[0, 1], [0, 1]])
+    assert fault == [Problem.CHUNK_FULL, 5, 1, 3, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("sources", "ranks", "rank"), [(1, 1, 0), (1, 40, 0), (3, 3, 1), (40, 40, 39)]
+)
+@pytest.mark.parametrize("trouble", ["none", "full", "chunk full", "bad id"])
+def test_the_layout_kernel_equals_its_twin(sources, ranks, rank, trouble):
+    reports = torch.randint(50, (sources, 6, report_width(ranks, 3 * ranks)), device="cuda")
+    reports[:, :, 1] = 0
+    reports[-1, 4, 1] = -9 * (trouble == "bad id")
+    mean = 3 * 3 * ranks * 49 // 2
+    room = Capacity(
+        mean if trouble == "full" else 10**6, mean - 9 if "chunk" in trouble else 10**6, 7000
+    )
+    arguments = (reports, ranks, Placing(room, 2, rank, 3))
+    assert lay_out(Kernels(hopper=False), *arguments) == lay_out(Twins(), *arguments)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

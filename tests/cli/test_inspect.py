@@ -38,7 +38,7 @@ def test_the_docs_follow_the_real_code(overlap_command):
 
 
 def test_a_level_alone_prints_all(overlap_command):
-    assert overlap_command("inspect", "--level=cuda")[1].count("__global__") == 21
+    assert overlap_command("inspect", "--level=cuda")[1].count("__global__") == 23
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ VARIANTS = [
     *((source, architecture) for source in PORTABLE for architecture in ARCHITECTURES),
     *((source, "sm_90a") for source in HOPPER),
     (a2a.dispatch_source(True, 16, 256), "sm_90a"),
-    *((THROTTLE, architecture) for architecture in ARCHITECTURES),
+    *((source, arch) for source in (THROTTLE, a2a.LAY_OUT, a2a.CATCH_UP) for arch in ARCHITECTURES),
     *((source, arch) for source in CONVERTERS for arch in filter(has_fp8, ARCHITECTURES)),
 ]
 

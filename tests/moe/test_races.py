@@ -39,6 +39,12 @@ def test_rows_in_fp8():
     assert races({"mirror": 2, "dispatch_dtype": "fp8"}) == []
 
 
+@pytest.mark.parametrize("transport", ["peer", "host"])
+@pytest.mark.quick(transport="host")
+def test_a_fixed_capacity(transport):
+    assert races({"mirror": 2, "transport": transport, "capacity_factor": 1.5}) == []
+
+
 def test_a_collective(pools):
     assert pools(2, "cpu").run(races, {"transport": "collective"}) == [[]] * 2
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from overlap.a2a.capacity import Capacity, Layout
 from overlap.a2a.rows import Rows
 from overlap.cuda import Stream
 
@@ -27,10 +28,29 @@ class Gate:
     raised: Flags | None = None
     blocks_done: Tensor | None = None
     round: int = 0
+    relative: bool = False
 
 
 #: For work that involves no other rank.
 OPEN = Gate()
+
+
+@dataclass(frozen=True, slots=True)
+class Alarm:
+    """Where an operation reports a fault. See `fault.cuh`."""
+
+    fault: NDArray[np.int32]
+    failed: Flags | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Placing:
+    """What `lay_out` needs to know of a call."""
+
+    capacity: Capacity
+    chunks: int
+    rank: int
+    layer: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +69,7 @@ class Places:
     """For each rank, the rows that hold a piece's slots, and which of them is slot 0."""
 
     rows: Sequence[Rows | None]
-    first: Sequence[int]
+    first: Sequence[int] | Tensor
     early: Early | None = None
 
 
@@ -74,6 +94,17 @@ class Ops(Protocol):
     ) -> None:
         """Fill `routes`, and a row of `reports` for each piece between `bounds`."""
 
+    def lay_out(
+        self,
+        stream: Stream,
+        gate: Gate,
+        alarm: Alarm,
+        reports: Tensor,
+        placing: Placing,
+        layout: Layout,
+    ) -> None:
+        """Fill `layout` from the reports, [reporters, pieces, width], or raise the alarm."""
+
     def dispatch(
         self,
         stream: Stream,
@@ -93,10 +124,11 @@ class Ops(Protocol):
         source: Rows,
         target: Rows,
         *,
+        span: Tensor | None = None,
         reads_in_flight: int = 0,
         writes_in_flight: int = 0,
     ) -> None:
-        """Copy a run of rows."""
+        """Copy a run of rows, or of those only the `span`, which is a start and a stop."""
 
     def combine(
         self,

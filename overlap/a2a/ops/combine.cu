@@ -9,6 +9,7 @@ struct Args {
   Gate gate;
   Rows out;             // [tokens, ...]; the weights are summed too, if it has them
   const Route* routes;  // [tokens, fanout]
+  const int* first;     // null, or for each rank where slot 0 really is
   int tokens, fanout, top_k, row_bytes;
   Rows sources[RANKS];  // slot 0 at each rank
 };
@@ -27,10 +28,10 @@ extern "C" __global__ void __launch_bounds__(kSumThreads, 1)
     for (Route next = route_of(args, token); token < args.tokens; token += warps) {
       const Route route = next;
       next = route_of(args, token + warps);
+      const int rank = max(route.rank, 0), slot = route.slot + (args.first ? args.first[rank] : 0);
       const auto row_in = [&](const void* rows, int bytes) {
-        return route.rank < 0 ? nullptr : static_cast<const char*>(rows) + i64(route.slot) * bytes;
+        return route.rank < 0 ? nullptr : static_cast<const char*>(rows) + i64(slot) * bytes;
       };
-      const int rank = max(route.rank, 0);
       sum_rows<ELEMENT, UNIT>(args.out.x + i64(token) * args.row_bytes,
                               row_in(args.sources[rank].x, args.row_bytes), args.row_bytes);
       if (args.out.weights == nullptr) continue;

@@ -8,13 +8,12 @@
 struct Args {
   Gate gate;
   Rows from, to;
-  i64 bytes, picks;
-  int slice_bytes, paced;
+  const int* span;  // null, or where to start and stop among the rows
+  int rows, row_bytes, top_k, slice_bytes, paced;
 };
 
 // The picks are few, but each load may cross the link, so several are kept in flight.
 DEVICE void copy_words(void* to, const void* from, i64 words, i64 thread, i64 threads) {
-  if (to == nullptr) return;
   constexpr int kDepth = 8;
   for (i64 first = thread; first < words; first += kDepth * threads) {
     Unit<4> units[kDepth] = {};
@@ -35,21 +34,29 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     copy(const __grid_constant__ Args args, const __grid_constant__ Status status) {
   status.mark_sm();
   const i64 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-  if (args.gate.enter()) {
+  const u32 first = args.span ? args.span[0] : 0, end = args.span ? args.span[1] : args.rows;
+  const i64 start = i64(first) * args.row_bytes, stop = i64(end) * args.row_bytes;
+  const bool healthy = args.gate.enter();
+  for (int part = 0; part < 2 && args.to.weights != nullptr; ++part) {
+    const auto picks = [&](const Rows& rows) {
+      return (part ? reinterpret_cast<int*>(rows.weights) : rows.ids) + i64(first) * args.top_k;
+    };
+    const i64 words = i64(end - first) * args.top_k;
+    if (part == 0 && args.to.ids == nullptr) continue;
+    if (healthy) copy_words(picks(args.to), picks(args.from), words, thread, threads);
+    if (!healthy) poison(picks(args.to), 4 * words, thread, threads);
+  }
+  if (healthy) {
     Mover mover(args.slice_bytes, args.paced, status);
     const i64 stride = threads / 32 * args.slice_bytes;
-    i64 at = i64(warp_index() * gridDim.x + blockIdx.x) * args.slice_bytes;
-    for (; at < args.bytes; at += stride) {
+    i64 at = start + i64(warp_index() * gridDim.x + blockIdx.x) * args.slice_bytes;
+    for (; at < stop; at += stride) {
       mover.move(lane_index() == 0 ? args.to.x + at : nullptr, args.from.x + at,
-                 min(i64(args.slice_bytes), args.bytes - at));
+                 min(i64(args.slice_bytes), stop - at));
     }
-    copy_words(args.to.ids, args.from.ids, args.picks, thread, threads);
-    copy_words(args.to.weights, args.from.weights, args.picks, thread, threads);
     mover.finish();
   } else {
-    poison(args.to.x, args.bytes, thread, threads);
-    poison(args.to.ids, 4 * args.picks, thread, threads);
-    poison(args.to.weights, 4 * args.picks, thread, threads);
+    poison(args.to.x + start, stop - start, thread, threads);
   }
   args.gate.leave();
 }

@@ -37,6 +37,7 @@ struct Args {
   const i64* ids;        // [tokens, top_k], or null to send rows alone
   const float* weights;  // [tokens, top_k]
   const Route* routes;   // [tokens, fanout]
+  const int* first;      // null, or for each rank where slot 0 really is; -1 leaves it out
   int tokens, fanout, top_k, experts_per_rank, row_bytes, slice_bytes, slices, paced;
   Rows targets[RANKS];  // slot 0 at each rank; a rank with a null `x` is left out
 };
@@ -73,7 +74,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   status.mark_sm();
   if (args.gate.enter()) {
     for (int rank = threadIdx.x; rank < RANKS; rank += blockDim.x) {
-      first_rows[rank] = args.targets[rank].x == nullptr ? -1 : args.early.first_row(rank);
+      const bool wanted = args.targets[rank].x != nullptr;
+      first_rows[rank] = !wanted ? -1 : args.first ? args.first[rank] : args.early.first_row(rank);
     }
     __syncthreads();
     Mover mover(args.slice_bytes, args.paced, status);

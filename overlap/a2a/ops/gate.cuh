@@ -1,6 +1,6 @@
 // How a kernel takes part in an exchange between ranks.
 //
-// No kernel waits for a peer: its stream has done that, holding no SM. On entry a block acquires
+// No kernel that moves rows waits for a peer: its stream has done that. On entry a block acquires
 // the flags that the stream saw, and learns whether any rank has failed. On leaving, each block
 // fences its accesses at system scope and counts itself off in this GPU's own memory. The last
 // one releases the rank's flag. Blocks never wait for each other, so they need not be resident
@@ -20,6 +20,7 @@ struct Gate {
   u32* blocks_done;    // zero between kernels
   u32 round;           // the value that `raised` gets
   int ranks;
+  int relative;  // it gets one more than it has instead, as a graph's replay needs
 
   // False if a rank has failed. The awaited flags may then have been forced, with no data behind.
   DEVICE bool enter() const {
@@ -38,7 +39,7 @@ struct Gate {
     fence_acq_rel_sys();
     if (atomicInc(blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
     fence_acq_rel_sys();
-    st_release_sys(raised, round);
+    st_release_sys(raised, relative ? ld_acquire_sys(raised) + 1 : round);
   }
 };
 

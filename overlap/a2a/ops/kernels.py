@@ -5,10 +5,12 @@ import functools
 from ctypes import c_int, c_int64, c_uint32, c_void_p
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from overlap.a2a.ops.base import READS_PER_WRITE, Early, Flags, Gate, Places
+from overlap.a2a.capacity import Capacity, Layout
+from overlap.a2a.ops.base import READS_PER_WRITE, Alarm, Early, Flags, Gate, Places, Placing
 from overlap.a2a.plan import HEADER
 from overlap.a2a.rows import Rows
 from overlap.config import MAX_CHUNKS
@@ -28,8 +30,12 @@ class _Gate(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("awaited", "failed", "raised", "blocks_done")),
         ("round", c_uint32),
-        ("ranks", c_int),
+        *((name, c_int) for name in ("ranks", "relative")),
     )
+
+
+class _Alarm(ctypes.Structure):
+    _fields_ = (("fault", c_void_p), ("failed", c_void_p))
 
 
 class _Early(ctypes.Structure):
@@ -48,6 +54,27 @@ class _PlanArgs(ctypes.Structure):
     )
 
 
+class _LayOutArgs(ctypes.Structure):
+    _fields_ = (
+        ("gate", _Gate),
+        ("alarm", _Alarm),
+        *((name, c_void_p) for name in ("reports", "first", "remote")),
+        *((name, c_int) for name in ("stride", "sources", "pieces", "chunks", "rank", "ranks")),
+        *((name, c_int) for name in ("experts", "layer", *Capacity._fields)),
+    )
+
+
+class _CatchUpArgs(ctypes.Structure):
+    _fields_ = (
+        ("gate", _Gate),
+        ("alarm", _Alarm),
+        ("own", c_void_p),
+        ("nanoseconds", c_int64),
+        ("ahead", c_uint32),
+        ("rank", c_int),
+    )
+
+
 _Rows = c_void_p * 3
 
 
@@ -55,12 +82,14 @@ class _CopyArgs(ctypes.Structure):
     _fields_ = (
         ("gate", _Gate),
         *((name, _Rows) for name in ("from", "to")),
-        *((name, c_int64) for name in ("bytes", "picks")),
-        *((name, c_int) for name in ("slice_bytes", "paced")),
+        ("span", c_void_p),
+        *((name, c_int) for name in ("rows", "row_bytes", "top_k", "slice_bytes", "paced")),
     )
 
 
 PLAN = Source("a2a/ops/plan.cu", "plan", _PlanArgs)
+LAY_OUT = Source("a2a/ops/lay_out.cu", "lay_out", _LayOutArgs)
+CATCH_UP = Source("a2a/ops/catch_up.cu", "catch_up", _CatchUpArgs)
 
 
 @functools.cache
@@ -78,7 +107,7 @@ def dispatch_source(bulk: bool, unit: int, ranks: int) -> Source:
         _fields_ = (
             ("gate", _Gate),
             ("early", _Early),
-            *((name, c_void_p) for name in ("x", "ids", "weights", "routes")),
+            *((name, c_void_p) for name in ("x", "ids", "weights", "routes", "first")),
             *((name, c_int) for name in (*sizes, "paced")),
             ("targets", _Rows * ranks),
         )
@@ -95,7 +124,7 @@ def combine_source(dtype: torch.dtype, unit: int, ranks: int) -> Source:
         _fields_ = (
             ("gate", _Gate),
             ("out", _Rows),
-            ("routes", c_void_p),
+            *((name, c_void_p) for name in ("routes", "first")),
             *((name, c_int) for name in ("tokens", "fanout", "top_k", "row_bytes")),
             ("sources", _Rows * ranks),
         )
@@ -104,13 +133,18 @@ def combine_source(dtype: torch.dtype, unit: int, ranks: int) -> Source:
     return Source("a2a/ops/combine.cu", "combine", Args, defines)
 
 
-def _gate(gate: Gate) -> _Gate:
-    def at(flags: Flags | None) -> int:
-        return 0 if flags is None else flags.ctypes.data
+def _at(flags: np.ndarray | None) -> int:
+    return 0 if flags is None else flags.ctypes.data
 
+
+def _gate(gate: Gate) -> _Gate:
     ranks = 0 if gate.failed is None else len(gate.failed)
-    flags = (at(gate.awaited), at(gate.failed), at(gate.raised))
-    return _Gate(*flags, address(gate.blocks_done), gate.round, ranks)
+    flags = (_at(gate.awaited), _at(gate.failed), _at(gate.raised))
+    return _Gate(*flags, address(gate.blocks_done), gate.round, ranks, gate.relative)
+
+
+def _alarm(alarm: Alarm) -> _Alarm:
+    return _Alarm(_at(alarm.fault), _at(alarm.failed))
 
 
 def _early(early: Early | None) -> _Early:
@@ -130,7 +164,13 @@ def _rows(rows: Rows | None, first: int = 0) -> tuple[int, ...]:
 
 
 def _places(places: Places) -> tuple[Any, ...]:
+    if isinstance(places.first, Tensor):
+        return tuple(map(_rows, places.rows))
     return tuple(map(_rows, places.rows, places.first))
+
+
+def _first_on_device(places: Places) -> int:
+    return places.first.data_ptr() if isinstance(places.first, Tensor) else 0
 
 
 def _row_shape(rows: Rows) -> tuple[int, int]:
@@ -157,6 +197,15 @@ def _writes(in_flight: int, bulk: bool) -> int:
 
 def _warps_for(in_flight: int, warp_bytes: int) -> int:
     return in_flight and max(1, round(in_flight / warp_bytes))
+
+
+def catch_up(
+    stream: Stream, gate: Gate, alarm: Alarm, own: Flags, ahead: int, rank: int, seconds: float
+) -> None:
+    """Hold `stream` until the gate's awaited flags are `ahead` of what `own` is by then."""
+    deadline = int(min(seconds * 1e9, 2**62))
+    arguments = _CatchUpArgs(_gate(gate), _alarm(alarm), _at(own), deadline, ahead, rank)
+    launch(CATCH_UP, arguments, stream, blocks=1, threads=32)
 
 
 class Kernels:
@@ -194,6 +243,23 @@ class Kernels:
         blocks = len(bounds) - 1
         launch(PLAN, arguments, stream, blocks=blocks, threads=32 * _WARPS, shared_bytes=shared)
 
+    def lay_out(
+        self,
+        stream: Stream,
+        gate: Gate,
+        alarm: Alarm,
+        reports: Tensor,
+        placing: Placing,
+        layout: Layout,
+    ) -> None:
+        (sources, pieces, width), ranks = reports.shape, layout.first.shape[1]
+        arguments = _LayOutArgs(
+            _gate(gate), _alarm(alarm), *map(address, (reports, *layout)),
+            reports.stride(0), sources, pieces, placing.chunks, placing.rank, ranks,
+            width - HEADER - ranks, placing.layer, *placing.capacity,
+        )  # fmt: skip
+        launch(LAY_OUT, arguments, stream, blocks=1, threads=32 * _WARPS, shared_bytes=8 * ranks)
+
     def dispatch(
         self,
         stream: Stream,
@@ -215,7 +281,8 @@ class Kernels:
         blocks, warps = _spread(stream, most_warps, len(tokens) * slices, allowed)
         source = dispatch_source(bulk, unit, len(targets.rows))
         arguments = source.arguments(
-            _gate(gate), _early(targets.early), *_rows(tokens), address(routes),
+            _gate(gate), _early(targets.early), *_rows(tokens),
+            address(routes), _first_on_device(targets),
             len(tokens), routes.shape[1], _top_k(tokens), experts_per_rank,
             row_bytes, slice_bytes, slices, in_flight > 0, _places(targets),
         )  # fmt: skip
@@ -229,6 +296,7 @@ class Kernels:
         source: Rows,
         target: Rows,
         *,
+        span: Tensor | None = None,
         reads_in_flight: int = 0,
         writes_in_flight: int = 0,
     ) -> None:
@@ -238,8 +306,8 @@ class Kernels:
         allowed = _warps_for(reads_in_flight or _writes(writes_in_flight, bulk), slice_bytes)
         blocks, warps = _spread(stream, _WARPS, -(-size // slice_bytes), allowed)
         arguments = _CopyArgs(
-            _gate(gate), _rows(source), _rows(target),
-            size, len(source) * _top_k(source), slice_bytes, writes_in_flight > 0,
+            _gate(gate), _rows(source), _rows(target), address(span),
+            len(source), row_bytes, _top_k(source), slice_bytes, writes_in_flight > 0,
         )  # fmt: skip
         kernel, shared = copy_source(bulk, unit), bulk * warps * slice_bytes
         launch(kernel, arguments, stream, blocks=blocks, threads=32 * warps, shared_bytes=shared)
@@ -258,7 +326,7 @@ class Kernels:
         blocks, warps = _spread(stream, _SUM_WARPS, len(out), allowed)
         source = combine_source(out.x.dtype, unit, len(sources.rows))
         arguments = source.arguments(
-            _gate(gate), _rows(out), address(routes),
+            _gate(gate), _rows(out), address(routes), _first_on_device(sources),
             len(out), routes.shape[1], _top_k(out), row_bytes, _places(sources),
         )  # fmt: skip
         launch(source, arguments, stream, blocks=blocks, threads=32 * warps)

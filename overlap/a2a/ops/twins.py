@@ -2,11 +2,13 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from overlap.a2a.ops.base import Early, Gate, Places
-from overlap.a2a.plan import BAD_ID, HEADER, TOKENS
+from overlap.a2a.capacity import Fault, Layout, Problem, overflow, picks_by_rank
+from overlap.a2a.ops.base import Alarm, Early, Gate, Places, Placing
+from overlap.a2a.plan import BAD_ID, HEADER, TOKENS, Counts
 from overlap.a2a.rows import Rows
 from overlap.a2a.tag import FLOATS
 from overlap.cuda import Stream
@@ -18,7 +20,7 @@ def _healthy(gate: Gate) -> bool:
 
 def _leave(gate: Gate) -> None:
     if gate.raised is not None:
-        gate.raised[0] = gate.round
+        gate.raised[:1] = gate.raised[:1] + 1 if gate.relative else gate.round
 
 
 def _poison(rows: Rows) -> None:
@@ -38,6 +40,26 @@ def _first_row(early: Early, target: int) -> int | None:
     below, own = (counts[0, :target], rank) if mirror else (counts[:rank, target], target)
     first = int(below.sum() - below[own : own + 1].sum())
     return first if first + counts[rank, target] <= early.capacity else None
+
+
+def _packed_places(reports: Counts, ranks: int, placing: Placing) -> tuple[Counts, Counts]:
+    """A `Layout` as if everything fitted."""
+    rank, pieces = placing.rank, reports.shape[1]
+    first, remote = np.zeros((pieces, ranks), np.int64), np.zeros((pieces, 2), np.int64)
+    for chunk, these in enumerate(np.arange(pieces).reshape(placing.chunks, -1)):
+        for target in range(ranks):
+            if len(reports) < ranks:
+                rows, holder, me = reports[0, these, HEADER : HEADER + ranks], rank, target
+            else:
+                rows, holder, me = reports[:, these, HEADER + target].T.copy(), target, rank
+            own, rows[:, holder] = rows[:, holder].copy(), 0
+            stops = rows.sum(1).cumsum()
+            starts = stops - rows.sum(1)
+            if me == holder:
+                remote[these] = np.stack([starts, stops], 1)
+            mine = stops[-1] + own.cumsum() - own if me == holder else starts + rows[:, :me].sum(1)
+            first[these, target] = chunk * placing.capacity.chunk_rows + mine
+    return first, remote
 
 
 class Twins:
@@ -78,6 +100,36 @@ class Twins:
                 report[HEADER + ranks :] = picks[real].bincount(minlength=experts)
         _leave(gate)
 
+    def lay_out(
+        self,
+        stream: Stream,
+        gate: Gate,
+        alarm: Alarm,
+        reports: Tensor,
+        placing: Placing,
+        layout: Layout,
+    ) -> None:
+        with stream.use():
+            counts, ranks, healthy = (
+                reports.cpu().clone().numpy(),
+                layout.first.shape[1],
+                _healthy(gate),
+            )
+            capacity, pieces = placing.capacity, counts.shape[1] // placing.chunks
+            picks = picks_by_rank(counts, ranks, placing.chunks)
+            first, remote = _packed_places(counts, ranks, placing)
+            fits = (healthy & (picks <= capacity.chunk_picks)).repeat(pieces, 0)
+            layout.first.copy_(torch.from_numpy(np.where(fits, first, -1)))
+            layout.remote.copy_(torch.from_numpy(remote * fits[:, placing.rank, None]))
+        fault = overflow(picks, capacity, placing.layer)
+        for source, piece in np.argwhere(counts[:, :, BAD_ID])[:1]:
+            bad_id, experts = counts[source, piece, BAD_ID], counts.shape[2] - HEADER - ranks
+            fault = Fault(Problem.BAD_ID, placing.layer, source, bad_id, experts)
+        if fault and healthy and not alarm.fault[0]:
+            alarm.fault[:] = np.array(fault).astype(np.int32)
+            if alarm.failed is not None:
+                alarm.failed[0] = 1
+
     def dispatch(
         self,
         stream: Stream,
@@ -92,8 +144,10 @@ class Twins:
             for rank, target in enumerate(targets.rows):
                 if target is None or not _healthy(gate):
                     continue
-                first = _first_row(targets.early, rank) if targets.early else targets.first[rank]
-                if first is None:
+                first = (
+                    _first_row(targets.early, rank) if targets.early else int(targets.first[rank])
+                )
+                if first is None or first < 0:
                     continue
                 chosen, slots = _slots(routes, rank, first)
                 sent = tokens[chosen]
@@ -113,10 +167,13 @@ class Twins:
         source: Rows,
         target: Rows,
         *,
+        span: Tensor | None = None,
         reads_in_flight: int = 0,
         writes_in_flight: int = 0,
     ) -> None:
         with stream.use():
+            if span is not None:
+                source, target = source[slice(*span.tolist())], target[slice(*span.tolist())]
             for to, part in zip(target.tensors(), source.tensors(), strict=True):
                 to.copy_(part)
             if not _healthy(gate):
@@ -135,9 +192,9 @@ class Twins:
         with stream.use():
             wide = torch.promote_types(out.x.dtype, torch.float32)
             totals = [torch.zeros_like(part, dtype=wide) for part in out.tensors()]
-            for rank, source in enumerate(sources.rows):
+            for rank, source in enumerate(sources.rows if _healthy(gate) else ()):
                 assert source is not None
-                chosen, slots = _slots(routes, rank, sources.first[rank])
+                chosen, slots = _slots(routes, rank, int(sources.first[rank]))
                 for total, part in zip(totals, source[slots].tensors(), strict=True):
                     total[chosen] += part
             for part, total in zip(out.tensors(), totals, strict=True):

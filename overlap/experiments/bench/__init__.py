@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from overlap.config import Config
 from overlap.errors import ConfigError
-from overlap.experiments.bench import blocks, experts, fp8, lanes, model, step, transfers
+from overlap.experiments.bench import blocks, experts, fp8, lanes, latency, model, step, transfers
 from overlap.experiments.bench.table import Table
 from overlap.runtime import Runtime
 
@@ -17,6 +17,7 @@ _TABLES = {
     "lanes": lanes.measure,
     "experts": experts.measure,
     "fp8": fp8.measure,
+    "latency": latency.measure,
     "transformers": model.measure,
 }
 

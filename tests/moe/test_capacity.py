@@ -1,0 +1,238 @@
+"""A fixed capacity: the same results with no wait for the GPU, and steps in CUDA graphs."""
+
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+import overlap
+from overlap.a2a.capacity import Capacity
+from overlap.errors import ConfigError, ExchangeError, InputError, OverlapError
+from overlap.moe.sharding import local
+from tests import cases
+from tests.cases import Case, matches
+from tests.integrations.test_microbatches import SIZES, like_the_loop
+from tests.ranks import shared_runtime
+
+CASES = {
+    "plain": Case(),
+    "ragged": Case(tokens=(0, 37), bias=True),
+    "no tokens": Case(tokens=(0, 0)),
+    "every token picks the same": Case(picks=((2, 3),)),
+    "missing picks": Case(picks=((-1, -1), (2, -1), (1, 1))),
+    "fp8": Case(hidden=128, intermediate=128, expert_dtype="fp8"),
+    "several pieces": Case(tokens=(1100, 300), hidden=2048, intermediate=8),
+}
+
+
+@pytest.mark.parametrize(
+    ("factor", "tokens", "top_k", "chunks", "capacity"),
+    [
+        (1.1, [10, 10], 1, 1, (11, 11, 11)),
+        (1.5, [8, 0, 7, 1], 2, 4, (12, 10, 5)),
+        (1.25, [8192] * 8, 8, 4, (81920, 20480, 16384)),
+        (99, [8192] * 8, 2, 2, (131072, 65536, 32768)),
+    ],
+)
+def test_worked_capacities(factor, tokens, top_k, chunks, capacity):
+    assert Capacity.of(factor, tokens, top_k, chunks) == capacity
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick(settings="host")
+def test_two_ranks_match(on_ranks, name):
+    on_ranks(2, matches, CASES[name], capacity_factor=2)
+
+
+@pytest.mark.parametrize("more", [{}, {"mirror": 4}, {"mirror": 2, "transport": "peer"}], ids=str)
+def test_one_process_matches(device, more):
+    matches({"device": device, "capacity_factor": 1, **more}, Case(tokens=(37,)))
+
+
+@pytest.mark.quick(settings="peer")
+def test_paired_microbatches(on_ranks):
+    on_ranks(2, paired)
+
+
+def paired(settings):
+    like_the_loop({**settings, "capacity_factor": 2}, SIZES[:3])
+
+
+def met_and_exceeded(settings, tokens, to_rank_0, message):
+    """Each token has one pick. The first `to_rank_0` of each rank's go to rank 0."""
+    with overlap.Runtime(**settings, capacity_factor=1.5, timeout=60) as runtime:
+        picks = tuple((0 if n < to_rank_0 else 3,) for n in range(tokens))
+        case = Case(tokens=(tokens,) * 2, hidden=8, intermediate=8, top_k=1, picks=picks).on(
+            runtime
+        )
+        layer = cases.build(case, runtime)
+        cases.assert_matches(cases.forward(case, layer)(), case, runtime)
+
+        x, ids, weights, _ = (part.to(runtime.device) for part in case.inputs(runtime.rank))
+        ids[to_rank_0] = 0 if runtime.rank == 1 else 3
+        before = local(layer.experts.down_proj).clone()
+        with pytest.raises(ExchangeError, match=message):
+            layer.experts(x, ids, weights).sum().backward()
+            torch.optim.SGD(overlap.param_groups(layer), lr=1).step()
+        assert torch.equal(local(layer.experts.down_proj), before)
+
+
+def test_a_capacity_that_is_met_and_then_exceeded_by_one_row(on_ranks):
+    on_ranks(2, met_and_exceeded, 8, 6, "rank 0 need 13 rows, but capacity_factor holds 12")
+
+
+def crowded_chunk(settings):
+    with overlap.Runtime(**settings, capacity_factor=1.5, timeout=60) as runtime:
+        layer = overlap.MoE(8, 8, 2, 1, runtime, dtype=torch.bfloat16)
+        ids = torch.arange(4000, device=runtime.device)[:, None] // 2000
+        with pytest.raises(ExchangeError, match=r"need 2000 rows for one chunk, .* holds 1500"):
+            layer.experts(ids.expand(-1, 8).bfloat16(), ids, ids.float())
+            runtime.check()
+
+
+def test_a_chunk_can_be_full_by_itself(on_ranks):
+    on_ranks(2, crowded_chunk)
+
+
+@pytest.mark.parametrize("mirror", [None, 2])
+def test_a_bad_id_is_found_without_a_wait(device, mirror):
+    with overlap.Runtime(device=device, mirror=mirror, capacity_factor=1) as runtime:
+        case = Case(tokens=(5,), picks=((0, 1), (2, 77))).on(runtime)
+        with pytest.raises(OverlapError, match="expert id 77 on rank 0"):
+            cases.forward(case, cases.build(case, runtime))
+            runtime.check()
+
+
+def test_bad_settings_are_named():
+    with pytest.raises(ConfigError, match="capacity_factor: must be greater than or equal to 1"):
+        overlap.Runtime(capacity_factor=0.5)
+    with pytest.raises(ConfigError, match="link_gb_s: needs the counts"):
+        overlap.Runtime(capacity_factor=2, mirror=2, link_gb_s=1)
+
+
+def on_hopper(test):
+    return pytest.mark.gpu(pytest.mark.hopper(test))
+
+
+ONE_PROCESS = pytest.mark.parametrize(
+    "more", [{}, {"mirror": 4}, {"mirror": 4, "transport": "peer"}], ids=str
+)
+PRECISIONS = pytest.mark.parametrize("expert_dtype", ["bf16", "fp8"])
+
+
+@on_hopper
+@ONE_PROCESS
+@PRECISIONS
+def test_a_step_never_waits_for_the_gpu(more, expert_dtype):
+    runtime = shared_runtime(capacity_factor=1.5, **more)
+    layer = overlap.MoE(
+        256, 128, 8, 2, runtime, shared_experts=1, expert_dtype=expert_dtype, dtype=torch.bfloat16
+    )
+    x = torch.randn(300, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    for _ in range(2):
+        layer(x).sum().backward()
+    torch.cuda._sleep(2_000_000_000)
+    asleep = torch.cuda.current_stream().record_event()
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        layer(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not asleep.query()  # which also shows the waits that PyTorch does not see
+    runtime.check()
+
+
+class Captured:
+    """A case's step in a graph."""
+
+    def __init__(self, case, runtime):
+        self.case, self.runtime, self.layer = case, runtime, cases.build(case, runtime)
+        self.inputs = [part.to(runtime.device) for part in case.inputs(runtime.rank)]
+        x, ids, weights, grad = self.inputs
+        experts = self.layer.experts
+        leaves = {"x": x, "weights": weights, **dict(experts.named_parameters("experts"))}
+
+        def step():
+            y = experts(x.requires_grad_(), ids, weights.requires_grad_())
+            grads = map(local, torch.autograd.grad(y, list(leaves.values()), grad))
+            return {"y": y.detach(), **dict(zip(leaves, grads, strict=True))}
+
+        step()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.results = step()
+
+    def replay(self, case):
+        with torch.no_grad():
+            for part, value in zip(self.inputs, case.inputs(self.runtime.rank), strict=True):
+                part.copy_(value)
+        self.graph.replay()
+        self.runtime.check()
+        cases.assert_matches(self.results, case, self.runtime)
+
+
+def replays_follow_the_routing(settings, expert_dtype="bf16"):
+    with overlap.Runtime(**settings, capacity_factor=2, timeout=60) as runtime:
+        even = Case(tokens=(128, 100), hidden=128, intermediate=128, expert_dtype=expert_dtype)
+        even = replace(even, picks=((0, 2), (1, 3))).on(runtime)
+        captured = Captured(even, runtime)
+        captured.replay(replace(even, picks=((2, 3),)))
+        larger = replace(even, tokens=(5000, 4000), picks=None)  # for which the buffers grow
+        cases.assert_matches(cases.forward(larger, captured.layer)(), larger, runtime)
+        for picks in (((0, -1), (1, 0)), None, even.picks):
+            captured.replay(replace(even, picks=picks))
+        before = captured.results["y"].clone()
+        local(captured.layer.experts.down_proj).detach().mul_(2)
+        captured.graph.replay()
+        assert torch.equal(captured.results["y"], 2 * before)
+        used = runtime.partition.sms_used()
+        assert not used["comm"] & used["compute"]
+
+
+@on_hopper
+@ONE_PROCESS
+@PRECISIONS
+def test_a_graph_follows_new_routing_and_new_weights(more, expert_dtype):
+    replays_follow_the_routing(more, expert_dtype)
+
+
+@on_hopper
+@pytest.mark.parametrize("transport", ["peer", "host"])
+def test_graphs_on_two_ranks(pools, transport):
+    pools(2, "cuda").run(replays_follow_the_routing, {"transport": transport})
+
+
+def a_replay_overflows():
+    with overlap.Runtime(transport="peer", capacity_factor=1.5, timeout=60) as runtime:
+        even = Case(picks=((0, 2),)).on(runtime)
+        captured = Captured(even, runtime)
+        with pytest.raises(ExchangeError, match=r"rank 1 need 32 rows, but .* holds 24"):
+            captured.replay(replace(even, picks=((2, 3),)))
+        assert captured.results["y"].isnan().all()
+
+
+def a_rank_does_not_replay():
+    with overlap.Runtime(transport="peer", capacity_factor=2, timeout=15) as runtime:
+        captured = Captured(Case().on(runtime), runtime)
+        if runtime.rank == 0:
+            with pytest.raises(ExchangeError, match="rank 1"):
+                captured.replay(captured.case)
+        while runtime.transport.health.failure is None:
+            time.sleep(0.1)
+
+
+@on_hopper
+@pytest.mark.parametrize("failure", [a_replay_overflows, a_rank_does_not_replay])
+def test_a_replay_can_fail(pools, failure):
+    pools(2, "cuda").run(failure)
+
+
+@on_hopper
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_what_cannot_be_captured_says_so():
+    with pytest.raises(InputError, match="needs capacity_factor"):
+        Captured(Case().on(shared_runtime(mirror=2)), shared_runtime(mirror=2))
+    graph = torch.cuda.CUDAGraph()
+    with pytest.raises(OverlapError, match="outside a CUDA graph"), torch.cuda.graph(graph):
+        shared_runtime(mirror=2).check()
