@@ -121,9 +121,19 @@ def test_a_long_sum_with_wild_scales_is_as_good_as_its_output(stream):
     out = torch.empty(300, 384, dtype=torch.bfloat16, device="cuda")
     picks, next_work = sorted_picks([[300]], torch.arange(300)), torch.zeros(1).int().cuda()
     passes_fp8.times(stream, picks, next_work, fp8.pack(x).cuda(), weights, out, gather=True)
-    exact = fp8.expand(fp8.quantize(matrix[0], 128), torch.float64, 128)
+    exact = fp8.expand(fp8.quantize(matrix[0], 128), torch.float32, 128).double()
     want = fp8.rounded(x).double() @ exact.T
     torch.testing.assert_close(out.cpu().double(), want, rtol=6e-3, atol=0, equal_nan=True)
+
+
+def test_weight_gradients_whose_scales_jump_between_slots():
+    problem = Problem(3, torch.bfloat16, fp8=True)
+    problem.ids[:] = 0
+    sizes = torch.tensor([1, 0, 1e-30, 1e9, 1e-9, 0, 1e8], device=problem.device)
+    problem.grad *= sizes[torch.arange(len(problem.grad)) * 7 // len(problem.grad), None]
+    assert problem.ids.numel() > 14 * 128
+    for got, want in zip(problem.run("auto")[3:], problem.run("torch")[3:], strict=True):
+        assert reference.worst_row(got[0], want[0]) < 0.05
 
 
 @HALVES

@@ -20,6 +20,8 @@ from overlap.errors import InputError
 _WARPS = 32
 #: A buffer for each of 32 warps fills Hopper's shared memory.
 BULK_SLICE_BYTES = 7168
+#: A row that is only this much longer, as a packed one is, takes fewer warps and not more slices.
+_SLICE_SLACK = 256
 #: The units that a warp of the portable mover holds in registers (`mover.cuh`).
 _SLICE_UNITS = 7 * 32
 #: A summing block's warps, and the units that each has in flight (`rows.cuh`).
@@ -272,12 +274,14 @@ class Kernels:
     ) -> None:
         row_bytes, unit = _row_shape(tokens)
         bulk, most = self._mover(unit)
+        most += bulk * _SLICE_SLACK
         slices = -(-row_bytes // most)
         # Even slices, in whole cache lines.
         slice_bytes = min(most, -(-row_bytes // (slices * 128)) * 128)
         allowed = _warps_for(_writes(in_flight, bulk), slice_bytes)
         # Each rank takes a word of shared memory, which a large job has to find room for.
         most_warps = _WARPS - (len(targets.rows) > 512)
+        most_warps = min(most_warps, most_warps * BULK_SLICE_BYTES // slice_bytes)
         blocks, warps = _spread(stream, most_warps, len(tokens) * slices, allowed)
         source = dispatch_source(bulk, unit, len(targets.rows))
         arguments = source.arguments(

@@ -16,10 +16,12 @@
 #include "experts/hopper/multipliers.cuh"
 
 constexpr int kThreads = 384, kMultiplyingWarps = 8;
+// Of the 168 that each thread starts with. The multiplying warps share what the loaders give up.
+constexpr int kLoaderRegisters = !kFp8 ? 72 : kGathers ? 56 : 40;
 constexpr int kTileReaders = kMultiplyingWarps + (kGathers ? kGatherThreads / 32 : 1);
 
 DEVICE void multiply(const Args& args, Shared shared, const Status& status, int warp) {
-  Multiplier multiplier;
+  MultiplierOf<kProduct>::Type multiplier;
   Epilogue epilogue(shared.panel(warp / 4), warp);
   Ring ring;
   TileReader tiles;
@@ -71,12 +73,12 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   cluster_sync();
 
   if (warp < 4) {
-    shrink_registers<kFp8 ? 56 : 72>();
+    shrink_registers<kLoaderRegisters>();
     load(args, shared, status, warp);
     // Neither block may end while the other can still reach into its shared memory.
     cluster_sync();
   } else {
-    grow_registers<kFp8 ? 224 : 216>();
+    grow_registers<(3 * 168 - kLoaderRegisters) / 2>();
     multiply(args, shared, status, warp - 4);
     cluster_sync();
   }

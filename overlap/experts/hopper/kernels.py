@@ -67,7 +67,7 @@ def sum_source(dtype: torch.dtype) -> Source:
 @functools.cache
 def gemm_source(product: str, dtype: torch.dtype) -> Source:
     """The variant of `gemm.cu`."""
-    defines = (("PRODUCT", product), ("ELEMENT", ELEMENTS[dtype]), ("FP8", int("Fp8" in product)))
+    defines = (("PRODUCT", product), ("ELEMENT", ELEMENTS[dtype]))
     return Source("experts/hopper/gemm.cu", "gemm", _GemmArgs, defines)
 
 

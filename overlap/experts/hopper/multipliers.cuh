@@ -7,10 +7,8 @@ DEVICE void release(Shared shared, int stage) {
   if (lane_index() < 2) mbarrier_arrive_remote(in_block(shared.stage_used(stage), lane_index()));
 }
 
-#if !FP8
-
-// The tensor cores hold the sums, and are one stage behind the program.
-class Multiplier {
+// 16-bit operands. The tensor cores hold the sums, and are one stage behind the program.
+class PlainMultiplier {
  public:
   Accumulators sums = {};
 
@@ -39,12 +37,9 @@ class Multiplier {
   int last_stage_ = 0;
 };
 
-#else
-
 // The tensor cores keep only about 14 bits of an FP8 sum. So they multiply half a stage from zero,
 // and the threads scale that and add it up in fp32, while the other warpgroup has the tensor cores.
-class Multiplier {
- public:
+struct Fp8Sums {
   Accumulators sums;
 
   DEVICE void begin() {
@@ -52,66 +47,135 @@ class Multiplier {
     for (float& sum : sums) sum = 0;
   }
 
+  static DEVICE void start_half(float (&part)[64], Shared shared, int stage, int half, int warp) {
+    const u64 a = describe(shared.a(stage) + warp / 4 * kBoxBytes);
+    const u64 b = describe(shared.b(stage)) + half * (2 * kBoxBytes / 16);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      wgmma(part, a + i * kNextSlice<true>, b + i * kNextSlice<true>, i > 0);
+    wgmma_commit();
+  }
+
+  static DEVICE u32 upper_row(int warp) { return warp * 16 + lane_index() / 4; }
+  // Whether an accumulator belongs to the thread's upper row or to its lower one.
+  static constexpr DEVICE int row_of(int i) { return i / 2 % 2; }
+};
+
+// Each row has a scale, and all columns of a half share one.
+class RowsMultiplier : public Fp8Sums {
+ public:
   DEVICE void add(Shared shared, int stage, int step, int warp) {
-    const u64 a = describe(shared.a(stage) + warp / 4 * kBoxBytes), b = describe(shared.b(stage));
-    const u32 scales = shared.scales(stage), row = warp * 16 + lane_index() / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float part[64];
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const u64 next = i * kNextSlice<true>;
-        wgmma(part, a + next, b + half * (2 * kBoxBytes / 16) + next, i > 0);
-      }
-      wgmma_commit();
-      if (half == 0) read_exponents(scales, row, step);
-      float upper = scale(upper_), lower = scale(lower_);
-      if constexpr (!kOverPicks) upper *= scale(wide_[half]), lower *= scale(wide_[half]);
+      start_half(part, shared, stage, half, warp);
+      if (half == 0) read_exponents(shared.scales(stage), upper_row(warp), step);
+      const float wide = power_of_two(halves_[half] & 255);
+      const float scales[] = {power_of_two(rows_[0] & 255) * wide,
+                              power_of_two(rows_[1] & 255) * wide};
       wgmma_wait<0>();
       settle(part);
-      if (!kOverPicks && half == 1) release(shared, stage);
-      if constexpr (kOverPicks) scale_columns(part, scales + kTile + half * 2 * kTile);
+      if (half == 1) release(shared, stage);
 #pragma unroll
-      for (int i = 0; i < 64; ++i) sums[64 * half + i] += part[i] * (i / 2 % 2 ? lower : upper);
+      for (int i = 0; i < 64; ++i) sums[64 * half + i] += part[i] * scales[row_of(i)];
       settle(sums);
     }
-    if constexpr (kOverPicks) __syncwarp(), release(shared, stage);
   }
 
   DEVICE void end(Shared, int) {}
 
  private:
-  static DEVICE float scale(u32 exponents) { return power_of_two(exponents & 255); }
-
-  // Leaves this step's in the lowest bytes. See `Shared::scales`.
+  // Leaves this step's in the lowest bytes.
   DEVICE void read_exponents(u32 scales, u32 row, int step) {
-    if constexpr (kOverPicks) {
-      upper_ = ld_shared_byte(scales + row), lower_ = ld_shared_byte(scales + row + 8);
-    } else if (step % 4 == 0) {
-      upper_ = ld_shared_word(scales + 4 * row), lower_ = ld_shared_word(scales + 4 * (row + 8));
-      wide_[0] = ld_shared_word(scales + 4 * kTileM),
-      wide_[1] = ld_shared_word(scales + 4 * kTileM + 4);
-    } else {
-      upper_ >>= 8, lower_ >>= 8, wide_[0] >>= 8, wide_[1] >>= 8;
-    }
-  }
-
-  static DEVICE void scale_columns(float (&part)[64], u32 pairs) {
 #pragma unroll
-    for (int j = 0; j < 16; j += 4) {
-      const Unit<16> four = ld_shared(pairs + 16 * j + lane_index() % 4 * 16);
-#pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        float pair[2];
-        BF16::unpack(four.word[w], pair);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) part[4 * (j + w) + i] *= pair[i % 2];
+    for (int i = 0; i < 2; ++i) {
+      if (step % 4 == 0) {
+        rows_[i] = ld_shared_word(scales + 4 * (row + 8 * i));
+        halves_[i] = ld_shared_word(scales + 4 * (kTileM + i));
+      } else {
+        rows_[i] >>= 8, halves_[i] >>= 8;
       }
     }
   }
 
-  u32 upper_ = 0, lower_ = 0, wide_[2] = {};
+  u32 rows_[2] = {}, halves_[2] = {};
 };
 
-#endif
+// Each row and each column has a scale. Two multiplications for each number would keep the tensor
+// cores waiting. So a row's sums are held in units of its current scale, and converted to the next
+// while the tensor cores work.
+class PicksMultiplier : public Fp8Sums {
+  // A unit stays within 2^48 of the row's largest so far, or its sums could overflow. Numbers
+  // below that come out too large, but still far too small to show in the sum.
+  static constexpr int kRange = 48;
+
+ public:
+  DEVICE void begin() {
+    Fp8Sums::begin();
+    units_[0] = units_[1] = least_[0] = least_[1] = 1;
+  }
+
+  DEVICE void add(Shared shared, int stage, int, int warp) {
+    float ratios[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float part[64];
+      start_half(part, shared, stage, half, warp);
+      if (half == 0) change_units(shared.scales(stage) + upper_row(warp), ratios);
+      Unit<16> pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        pairs[j] = ld_shared(shared.scales(stage) + (1 + 2 * half) * kTile + 64 * j +
+                             lane_index() % 4 * 16);
+      }
+      // The branch also keeps the assembler from moving this in between the matrix instructions.
+      if (__any_sync(kAllLanes, ratios[0] != 1 || ratios[1] != 1)) {
+#pragma unroll
+        for (int i = 0; i < 64; ++i) sums[64 * half + i] *= ratios[row_of(i)];
+        settle(sums);
+      }
+      wgmma_wait<0>();
+      settle(part);
+#pragma unroll
+      for (int i = 0; i < 64; ++i) {
+        float pair[2];
+        BF16::unpack(pairs[i / 16].word[i / 4 % 4], pair);
+        sums[64 * half + i] += part[i] * pair[i % 2];
+      }
+      settle(sums);
+    }
+    __syncwarp();
+    release(shared, stage);
+  }
+
+  DEVICE void end(Shared, int) {
+#pragma unroll
+    for (int i = 0; i < 128; ++i) sums[i] *= power_of_two(units_[row_of(i)]);
+  }
+
+ private:
+  DEVICE void change_units(u32 exponents, float (&ratios)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int unit = max(int(ld_shared_byte(exponents + 8 * i)), least_[i]);
+      ratios[i] = power_of_two(max(units_[i] - unit + 127, 0));
+      units_[i] = unit, least_[i] = max(least_[i], unit - kRange);
+    }
+  }
+
+  int units_[2], least_[2];  // exponents
+};
+
+template <Product>
+struct MultiplierOf {
+  using Type = PlainMultiplier;
+};
+template <>
+struct MultiplierOf<Product::Fp8Rows> {
+  using Type = RowsMultiplier;
+};
+template <>
+struct MultiplierOf<Product::Fp8Picks> {
+  using Type = PicksMultiplier;
+};

@@ -20,7 +20,7 @@
 enum class Product { Up, Down, GateGrad, InputGrad, DownGrad, UpGrad, Fp8Rows, Fp8Picks };
 
 constexpr Product kProduct = Product::PRODUCT;
-constexpr bool kFp8 = FP8;
+constexpr bool kFp8 = kProduct == Product::Fp8Rows || kProduct == Product::Fp8Picks;
 constexpr bool kOverPicks =
     kProduct == Product::DownGrad || kProduct == Product::UpGrad || kProduct == Product::Fp8Picks;
 constexpr bool kGathers =
