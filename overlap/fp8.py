@@ -4,7 +4,7 @@ A scale is the smallest that brings its tile within E4M3's 448, and is stored as
 exponent as fp32 biases it, at least 1. A tile with an inf or a NaN becomes NaN throughout, with
 the exponent 255, so that an overflow is never clipped out of a loss scaler's sight.
 
-A **packed** row is its values, then its exponents, then zeros up to a multiple of 32 bytes. To a
+A **packed** row is its values, then its exponents, then zeros up to `packed_width`. To a
 transport it is a row like any other. These functions are the twins of `experts/convert.cu`.
 """
 
@@ -18,7 +18,8 @@ TILE = 128
 #: The dtype of packed rows. No other rows have it.
 PACKED = torch.int8
 
-_ROW_ALIGNMENT = 32
+#: Over PCIe, rows that straddle cache lines lose a fifth of the rate. Short rows only fill sectors.
+_LINE_BYTES, _SECTOR_BYTES, _LONG_ROW = 128, 32, 1024
 _INFINITY, _NAN_VALUE, _NAN_EXPONENT = 0x7F800000, 0x7F, 0xFF
 
 
@@ -79,7 +80,13 @@ def rounded(matrix: Tensor) -> Tensor:
 
 def packed_width(hidden: int) -> int:
     """The bytes of a packed row."""
-    return -(-(hidden + _tiles(hidden)) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    unit = _LINE_BYTES if hidden >= _LONG_ROW else _SECTOR_BYTES
+    return -(-(hidden + _tiles(hidden)) // unit) * unit
+
+
+def empty_packed(like: Tensor, rows: int, hidden: int) -> Tensor:
+    """Room for packed rows, on the device of `like`."""
+    return like.new_empty((rows, packed_width(hidden)), dtype=PACKED)
 
 
 def pack(rows: Tensor) -> Tensor:

@@ -12,8 +12,10 @@ import torch
 
 import overlap
 from overlap import world
+from overlap.a2a import Transport
 
 _runtimes = {}
+Transport.least_piece_bytes = 2**19  # so that the tests' small calls have several pieces too
 
 
 def shared_runtime(**settings):

@@ -33,7 +33,7 @@ def test_the_bytes_of_a_packed_row():
     packed = fp8.pack(row).view(torch.uint8)[0].tolist()
     # 17 and 19 are ties, which go to the even 16 and 20.
     assert packed == [0x7E, 0x58, 0xDA, *[0] * 125, 0x78, 0x01, 127, 119, *[0] * 28]
-    assert fp8.packed_width(7168) == 7232
+    assert fp8.packed_width(7168) == 7296
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

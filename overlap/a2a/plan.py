@@ -86,11 +86,11 @@ class Plan:
 def cut(tokens: int, chunks: int, pieces: int, least: int) -> list[int]:
     """The bounds of `pieces` pieces in each of `chunks` chunks.
 
-    Chunks are even. Pieces take at least `least` tokens, so a small call leaves most empty.
+    Both are even. A chunk is cut only into pieces of `least` tokens or more; the rest are empty.
     """
     bounds = [0]
     for start, stop in pairwise(tokens * chunk // chunks for chunk in range(chunks + 1)):
-        size = max(-(-(stop - start) // pieces), least)
+        size = -(-(stop - start) // max(1, min(pieces, (stop - start) // least)))
         bounds += [min(start + size * (piece + 1), stop) for piece in range(pieces)]
     return bounds
 

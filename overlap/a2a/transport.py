@@ -22,9 +22,6 @@ from overlap.a2a.tag import Tag
 from overlap.cuda import Stream
 from overlap.sm_partition import Lanes
 
-#: Less than this is not worth a kernel launch of its own.
-_LEAST_PIECE_BYTES = 2**20
-
 
 @dataclass(frozen=True)
 class Request:
@@ -136,6 +133,8 @@ class Transport(ABC):
     name: str
     #: How many pieces a call is cut into, if it has fewer chunks.
     pieces = 1
+    #: Fewer bytes of tokens than this cross the link faster than the host can queue them.
+    least_piece_bytes = 6 * 2**20
     #: Whether it can plan a call of a fixed capacity with no wait for the device.
     plans_ahead = False
 
@@ -185,10 +184,10 @@ class Transport(ABC):
         Given the tokens of the rank that has most, it leaves out the pieces that none would fill.
         """
         tokens, row, chunks = len(request.tokens), request.row, request.chunks
-        least = -(-_LEAST_PIECE_BYTES // (row.hidden * row.dtype.itemsize))
+        least = -(-self.least_piece_bytes // (row.hidden * row.dtype.itemsize))
         pieces = self.pieces // chunks
         if most_tokens is not None:
-            pieces = min(pieces, -(-most_tokens // (chunks * least)))
+            pieces = min(pieces, -(-most_tokens // chunks) // least)
         return self.empty_routes(tokens, request), planning.cut(
             tokens, chunks, max(1, pieces), least
         )

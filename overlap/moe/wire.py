@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from overlap import experts, fp8
@@ -21,7 +20,7 @@ class Wire:
         """What is sent for `x`. It is made on the caller's stream, and not by the comm lane."""
         if not self.travel_packed or x.dtype == fp8.PACKED:
             return x
-        packed = _packed_like(x)
+        packed = fp8.empty_packed(x, *x.shape)
         experts.convert(Stream.current(x.device), x.detach(), packed, self.kernels)
         return packed
 
@@ -30,14 +29,10 @@ class Wire:
         if self.travel_packed == self.taken_packed:
             return arrived
         if self.taken_packed:
-            return _packed_like(arrived)
+            return fp8.empty_packed(arrived, *arrived.shape)
         return like.new_empty((len(arrived), like.shape[1]))
 
     def arrive(self, stream: Stream, arrived: Tensor, room: Tensor, rows: slice) -> None:
         """Bring some of the rows into the `room`."""
         if room is not arrived:
             experts.convert(stream, arrived[rows], room[rows], self.kernels)
-
-
-def _packed_like(x: Tensor) -> Tensor:
-    return torch.empty((len(x), fp8.packed_width(x.shape[1])), dtype=fp8.PACKED, device=x.device)

@@ -10,7 +10,8 @@ from overlap.a2a.plan import cut, lay_out
 
 def test_chunks_are_even_and_small_calls_use_few_pieces():
     assert cut(10, chunks=4, pieces=1, least=1) == [0, 2, 5, 7, 10]
-    assert cut(10, chunks=2, pieces=3, least=4) == [0, 4, 5, 5, 9, 10, 10]
+    assert cut(10, chunks=2, pieces=3, least=4) == [0, 5, 5, 5, 10, 10, 10]
+    assert cut(18, chunks=2, pieces=3, least=4) == [0, 5, 9, 9, 14, 18, 18]
 
 
 @pytest.mark.parametrize(("ranks", "chunks", "each"), [(2, 1, 1), (3, 4, 2), (16, 2, 3)])

@@ -95,7 +95,7 @@ def test_the_activation_and_its_gradients(stream, dtype):
     picks, dots = sorted_picks(COUNTS, torch.arange(PICKS)), torch.empty(PICKS, 2).cuda()
     wide, narrow = (Operand.of_slots(batch, 3, channels) for channels in (512, 256))
     for chunk, span in enumerate(batch.picks):
-        rows = [quantizers.packed_rows(preactivation, PICKS, channels) for channels in (256, 512)]
+        rows = [fp8.empty_packed(preactivation, PICKS, channels) for channels in (256, 512)]
         both = {"source": preactivation[span], "channels": 256}
         quantizers.quantize_picks(stream, "Activation", picks, batch, chunk, packed=rows[0], **both)
         quantizers.quantize_picks(

@@ -71,7 +71,7 @@ def test_only_dispatches_shrink(device):
             got = runtime.dispatch(x, ids, ids.float(), num_experts=2)
             runtime.combine(got.x, got).sum().backward()
             sent[travel] = runtime.counters.bytes_sent["node"]
-    assert sent["bf16"] - sent["fp8"] == 10 * 2 * (14336 - 7232)
+    assert sent["bf16"] - sent["fp8"] == 10 * 2 * (14336 - 7296)
 
 
 def own_experts(settings):

@@ -32,7 +32,7 @@ def _product(config: Config, runtime: Runtime) -> Table:
     (groups, rows, n, k), device = _PRODUCT, runtime.device
     x = torch.randn(groups * rows, k, device=device, dtype=torch.bfloat16)
     matrices = torch.randn(groups, n, k, device=device, dtype=torch.bfloat16)
-    packed, out = quantizers.packed_rows(x, len(x), k), x.new_empty((len(x), n))
+    packed, out = fp8.empty_packed(x, len(x), k), x.new_empty((len(x), n))
     weights = quantizers.Fp8Weights.of(quantizers.quantize_weights(matrices, matrices)).gate_up
     offsets = torch.arange(0, len(x) + 1, rows, device=device, dtype=torch.int32)
     picks, next_work = Sorted(offsets[None], offsets, offsets, offsets), offsets.new_zeros(1)

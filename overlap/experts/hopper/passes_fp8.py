@@ -11,9 +11,9 @@ from overlap.experts.base import Backward, Batch, Weights
 from overlap.experts.hopper import kernels
 from overlap.experts.hopper.kernels import Sorted, gemm
 from overlap.experts.hopper.passes import HopperForward, chunk_of
-from overlap.experts.hopper.quantizers import Fp8Weights, Operand, packed_rows, quantize_picks
+from overlap.experts.hopper.quantizers import Fp8Weights, Operand, quantize_picks
 from overlap.experts.hopper.tensor_maps import matrices
-from overlap.fp8 import TILE
+from overlap.fp8 import TILE, empty_packed
 
 
 def times(
@@ -39,7 +39,7 @@ class Fp8Forward(HopperForward):
     """Also keeps the quantised weights, so that the backward pass uses the same."""
 
     def _room_for_activations(self, picks: int) -> Tensor:
-        return packed_rows(self.batch.x, picks, self.weights.down.shape[2])
+        return empty_packed(self.batch.x, picks, self.weights.down.shape[2])
 
     def _multiply(self, chunk: int, picks: Sorted, preactivation: Tensor) -> None:
         weights = Fp8Weights.of(self.weights.quantized)
@@ -70,7 +70,7 @@ class Fp8Backward(Backward):
         self._preactivation, self._sorted = saved[0], Sorted(*saved[1:5])
         self._weights = Fp8Weights.of(tuple(saved[5:]))
         self._activation_grad = like.new_empty((most, intermediate))
-        self._gate_grad = packed_rows(like, most, 2 * intermediate)
+        self._gate_grad = empty_packed(like, most, 2 * intermediate)
         self._results = like.new_empty((most, hidden))
         self._dots = like.new_empty((most, intermediate // TILE), dtype=torch.float32)
         self._next_work = like.new_zeros(1, dtype=torch.int32)

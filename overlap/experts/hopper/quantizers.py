@@ -11,7 +11,7 @@ from torch import Tensor
 from overlap.cuda import ELEMENTS, Source, Stream, address, driver, launch
 from overlap.experts.base import Batch
 from overlap.experts.hopper.kernels import Sorted, fields_of
-from overlap.fp8 import PACKED, TILE
+from overlap.fp8 import TILE
 
 JOBS = ("Activation", "GateGrad", "Arrived")
 _TEAM_THREADS = 512
@@ -88,12 +88,6 @@ class Fp8Weights(NamedTuple):
 
 def _pair(operand: Operand | None) -> tuple[int, ...]:
     return tuple(map(address, operand or (None, None)))
-
-
-def packed_rows(like: Tensor, rows: int, channels: int) -> Tensor:
-    """Room for packed rows that start on cache lines."""
-    width = channels + -(-channels // TILE**2) * TILE
-    return like.new_empty((rows, width), dtype=PACKED)
 
 
 def quantize_weights(
