@@ -138,5 +138,5 @@ def main(args: argparse.Namespace, runtime: overlap.Runtime) -> None:
 
 if __name__ == "__main__":
     arguments = parse()
-    with overlap.Runtime(comm_sms=20) as runtime:
+    with overlap.Runtime() as runtime:
         main(arguments, runtime)

@@ -56,6 +56,10 @@ def _whole(value: Any) -> Any:
     return value
 
 
+def _integer(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.strip().isdigit() else value
+
+
 def _auto_or(kind: Any) -> PlainValidator:
     """Unlike a union, it gives the errors of `kind` alone."""
     other = TypeAdapter(kind).validate_python
@@ -90,11 +94,13 @@ class Section(BaseModel):
 class RuntimeConfig(Section):
     """The `runtime:` section, and the keywords of `Runtime`."""
 
-    comm_sms: Annotated[Whole, Field(ge=0)] = 20
+    comm_sms: Annotated[int | Literal["auto"], _auto_or(Annotated[Whole, Field(ge=0)])] = "auto"
     partition: Annotated[Literal["green", "cap", "off"], Word] = "green"
     transport: Annotated[Literal["auto", "peer", "host", "collective"], Word] = "auto"
     schedule: Annotated[Literal["paired", "chunked", "serial"], Word] = "paired"
-    chunks: Annotated[Count, Field(le=MAX_CHUNKS)] = 4
+    chunks: Annotated[int | Literal["auto"], _auto_or(Annotated[Count, Field(le=MAX_CHUNKS)])] = (
+        "auto"
+    )
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
     dispatch_dtype: Annotated[Literal["auto", "bf16", "fp8"], Word] = "auto"
     capacity_factor: Annotated[float, Field(ge=1)] | None = None
@@ -105,6 +111,7 @@ class RuntimeConfig(Section):
     mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
     link_gb_s: Annotated[float, Field(ge=1e-3)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
+    gemm_tile: Annotated[Literal[128, 256], BeforeValidator(_integer)] = 256
     expert_grads: Annotated[Literal["mean", "sum"], Word] = "mean"
     timeout: Annotated[float, Field(gt=0)] = 300.0
     device: str = "auto"

@@ -18,11 +18,16 @@ _runtimes = {}
 Transport.least_piece_bytes = 2**19  # so that the tests' small calls have several pieces too
 
 
+def new_runtime(**settings):
+    """Left to `auto`, the tests' small calls would use neither chunks nor lanes."""
+    return overlap.Runtime(**{"comm_sms": 20, "chunks": 4, **settings})
+
+
 def shared_runtime(**settings):
     """One runtime for each set of settings. Its buffers carry over from test to test."""
     key = tuple(sorted(settings.items()))
     if key not in _runtimes:
-        _runtimes[key] = overlap.Runtime(**{"timeout": 60, **settings})
+        _runtimes[key] = new_runtime(**{"timeout": 60, **settings})
     return _runtimes[key]
 
 

@@ -12,6 +12,7 @@ from overlap.experiments import reference
 from overlap.experts import Gated, Weights
 from tests import cases
 from tests.integrations.models import WRAPPERS, whole
+from tests.ranks import new_runtime
 
 QUICK, ALL = 16, 300
 
@@ -103,7 +104,7 @@ def expect(runtime, microbatches, ranks):
 def matches(seed, device):
     _, settings, microbatches, wrapper = draw(seed, device)
     case = microbatches[0]
-    with overlap.Runtime(**settings, timeout=60) as runtime:
+    with new_runtime(**settings, timeout=60) as runtime:
         inner = Model(case, runtime)
         results = run(WRAPPERS[wrapper](inner, runtime), runtime, microbatches)
         grads = [whole(parameter.grad) for parameter in inner.experts.parameters()]

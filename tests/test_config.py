@@ -130,7 +130,7 @@ def test_the_packaged_defaults_are_the_shipped_configs():
     assert (
         config_file.load(DEFAULTS / "train.yaml")
         == config_file.load(CONFIGS / "tiny.yaml")
-        == Config()
+        == Config().updated({"runtime.comm_sms": 20, "runtime.chunks": 4})
     )
     assert config_file.load(DEFAULTS / "bench_gpu.yaml") == config_file.load(
         CONFIGS / "headline.yaml"

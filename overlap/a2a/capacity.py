@@ -45,6 +45,7 @@ class Problem(IntEnum):
     FULL = 2
     CHUNK_FULL = 3
     STUCK = 4
+    OUT_OF_STEP = 5
 
 
 class Fault(NamedTuple):
@@ -63,12 +64,18 @@ class Fault(NamedTuple):
             return f"in layer {self.layer}, {bad_id_message(self.found, rank, self.limit)}"
         if self.problem == Problem.STUCK:
             return f"a kernel of rank {rank} gave up waiting for the other ranks"
+        if self.problem == Problem.OUT_OF_STEP:
+            return (
+                f"the ranks are out of step: rank {rank} is at a call of layer {self.layer}, but "
+                f"rank {members[self.found]} is at another. Every rank must make the same calls, "
+                "and replay the same graphs, in the same order"
+            )
         in_chunk = self.problem == Problem.CHUNK_FULL
         advice = "raise capacity_factor" + ", or use fewer chunks" * in_chunk
         return (
             f"in layer {self.layer}, the experts of rank {rank} need {self.found} rows"
-            f"{' for one chunk' * in_chunk}, but capacity_factor holds {self.limit}. No token is "
-            f"dropped, so the step is void: {advice}"
+            f"{' for one chunk' * in_chunk}, but capacity_factor holds {self.limit}: each pick is "
+            f"a row. No token is dropped, so the step is void: {advice}"
         )
 
 

@@ -61,9 +61,13 @@ class CollectiveTransport(Hop):
     def plan(self, request: Request) -> Plan:
         routes, bounds = self.cut(request)
         reports = self.share(self.report(request, routes, bounds), request)
-        plan, factor = self.lay_out(routes, reports, request), request.capacity_factor
+        chunks, factor = request.chunks_in(reports), request.capacity_factor
+        plan, reports = (
+            self.lay_out(routes, reports, request, chunks),
+            request.of_chunks(reports, chunks),
+        )
         if factor and (
-            fault := overflow_in(reports, factor, plan.top_k, request.chunks, request.tag.layer)
+            fault := overflow_in(reports, factor, plan.top_k, chunks, request.tag.layer)
         ):
             raise ExchangeError(fault.describe(self.members))
         return plan

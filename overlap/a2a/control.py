@@ -80,12 +80,12 @@ class Control:
             # Two sets: a rank can plan its next call while another still reads the last. A graph
             # may use one twice in a row, but between replays all have read their reports.
             (torch.int64, (2, group.size, MAX_CHUNKS * report_width(ranks, MAX_EXPERTS))),
-            (torch.int64, (2, group.size)),
+            (torch.int64, (2, 2, group.size)),
             (torch.int32, (group.size, len(Fault._fields))),
         ]
         sizes = [dtype.itemsize * int(np.prod(shape)) for dtype, shape in shapes]
         self.memory = HostMemory(group, device, sum(sizes) if group.rank == 0 else 1)
-        flags, tags, messages, self._reports, tokens, faults = (
+        flags, tags, messages, self._reports, shared_sizes, faults = (
             part.view(dtype).view(shape)
             for part, (dtype, shape) in zip(
                 self.memory.blocks[0][: sum(sizes)].split(sizes), shapes, strict=True
@@ -93,9 +93,12 @@ class Control:
         )
         #: [flag, rank]
         self.flags = flags.numpy()[:, :, 0]
+        self._signatures = flags.numpy()[:, :, 1:3]
         self._tags, self._messages = tags.numpy(), messages.numpy()
-        self._tokens, self._faults = tokens.numpy(), faults.numpy()
-        self.alarm = Alarm(self._faults[self.rank], self.flags[Flag.FAILED, self.rank :])
+        self._sizes, self._faults = shared_sizes.numpy(), faults.numpy()
+        self.alarm = Alarm(
+            self._faults[self.rank], self.flags[Flag.FAILED, self.rank :], self._health.flag
+        )
         self._blocks_done = list(torch.zeros(len(Flag), dtype=torch.int32, device=device))
         Stream.current(device).synchronize()
 
@@ -111,7 +114,7 @@ class Control:
         group.gather(None, "set up its flags")
         self._health.listen(self._fail)
 
-    def gate(self, tag: Tag, raises: Flag, awaited: Flag | None = None) -> Gate:
+    def gate(self, tag: Tag, raises: Flag, awaited: Flag | None = None, signature: int = 0) -> Gate:
         """The gate of the operation that raises this rank's next round of a flag."""
         self.issued[raises] = value = (self.issued[raises] + 1) % _WRAP
         self._history[raises].append((value, tag))
@@ -122,11 +125,18 @@ class Control:
             self._blocks_done[raises],
             value,
             self.relative,
+            signature,
+            self._signatures[raises, self.rank :],
         )
 
-    def entrance(self, awaited: Flag) -> Gate:
+    def entrance(self, awaited: Flag, signature: int = 0) -> Gate:
         """The gate of an operation that raises no flag."""
-        return Gate(self.flags[awaited], self.flags[Flag.FAILED])
+        return Gate(
+            self.flags[awaited],
+            self.flags[Flag.FAILED],
+            signature=signature,
+            signatures=self._signatures[awaited],
+        )
 
     def wait(self, stream: Stream, flag: Flag, value: int, own: Flag, ahead: int = 0) -> None:
         """Hold `stream` back until every rank's flag has reached `value`.
@@ -168,13 +178,13 @@ class Control:
         """`poll` for this rank's last round. If rounds are relative, it must have been raised."""
         self.poll(flag, int(self.flags[flag, self.rank]) if self.relative else self.issued[flag])
 
-    def share_tokens(self, tag: Tag, tokens: int) -> list[int]:
-        """Every rank's number of tokens. It waits for their hosts, and for no device."""
+    def share_sizes(self, tag: Tag, tokens: int, chunks: int) -> list[list[int]]:
+        """Every rank's tokens, and every rank's chunks. It waits for their hosts, and no device."""
         gate = self.gate(tag, Flag.CAME)
-        self._tokens[gate.round % 2, self.rank] = tokens
+        self._sizes[gate.round % 2, :, self.rank] = tokens, chunks
         self.release(gate)
         self.poll(Flag.CAME, gate.round)
-        return self._tokens[gate.round % 2].tolist()
+        return self._sizes[gate.round % 2].tolist()
 
     def reports(self, plan: int, pieces: int, width: int) -> Tensor:
         """Every rank's reports for a round of `PLANNED`, [ranks, pieces, width]."""

@@ -54,7 +54,7 @@ class LocalTransport(Transport):
 
         if request.counts:
             confirm()
-            return self.lay_out(routes, reports.numpy()[None], request)
+            return self.lay_out(routes, reports.numpy()[None], request, 1)
         # The host waits after it has queued the experts, so the GPU never idles.
         return replace(plan, confirm=confirm)
 

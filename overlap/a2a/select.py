@@ -59,7 +59,8 @@ def why_one_hop(config: RuntimeConfig, topology: Topology, device: torch.device)
     if not topology.has_two_hops:
         return "each rank is alone on its node"
     budgeted = device.type == "cuda" and config.partition != "off"
-    if budgeted and config.comm_sms + config.comm_sms % 2 < LEAST_SMS_FOR_TWO_HOPS:
+    asked = config.comm_sms
+    if budgeted and asked != "auto" and asked + asked % 2 < LEAST_SMS_FOR_TWO_HOPS:
         return f"two hops need {LEAST_SMS_FOR_TWO_HOPS} comm SMs"
     return None
 

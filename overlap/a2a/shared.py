@@ -9,7 +9,10 @@ they are pinned host memory, and the comm lane carries the rows across the link 
 """
 
 import time
+import zlib
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -171,19 +174,26 @@ class SharedTransport(Hop):
         control, tag, stream = self.control, request.tag, request.stream
         control.captured |= capturing(self.device)
         control.announce(tag)
-        tokens = control.share_tokens(tag, len(request.tokens))
+        tokens, wishes = control.share_sizes(tag, len(request.tokens), request.chunks)
         self.raise_if_failed()
-        top_k, chunks = request.row.top_k, request.chunks
+        top_k, chunks = request.row.top_k, max(wishes)
+        request = replace(request, chunks=chunks, most_chunks=None)
         capacity = Capacity.of(factor, tokens * (self.ranks // len(tokens)), top_k, chunks)
         routes, bounds = self.cut(request, max(tokens))
         pieces = len(bounds) - 1
-        layout, gate = self.empty_layout(pieces), control.gate(tag, Flag.PLANNED)
+        signature = zlib.crc32(np.array([*tag, *tokens, chunks]).tobytes()) | 1
+        layout, gate = self.empty_layout(pieces), control.gate(tag, Flag.PLANNED, None, signature)
         reports = control.reports(gate.round, pieces, report_width(self.ranks, tag.experts))
         self.ops.plan(stream, gate, request.ids, routes, reports[self.rank], bounds, self.ranks)
         control.wait(stream, Flag.PLANNED, gate.round, Flag.PLANNED)
         placing = Placing(capacity, chunks, self.rank, tag.layer)
         self.ops.lay_out(
-            stream, control.entrance(Flag.PLANNED), control.alarm, reports, placing, layout
+            stream,
+            control.entrance(Flag.PLANNED, signature),
+            control.alarm,
+            reports,
+            placing,
+            layout,
         )
         if request.meanwhile is not None:
             request.meanwhile()
@@ -210,7 +220,8 @@ class SharedTransport(Hop):
         if planned is not None:
             planned.synchronize()
         try:
-            return self.lay_out(routes, self._end_plan(reports), request)
+            everyones = self._end_plan(reports)
+            return self.lay_out(routes, everyones, request, request.chunks_in(everyones))
         except InputError:
             self._drop_early()
             raise

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from overlap.a2a.capacity import Layout
 from overlap.a2a.counters import Counters
 from overlap.a2a.group import Group
 from overlap.a2a.ops import OPEN, Ops, Places
-from overlap.a2a.plan import Counts, Plan
+from overlap.a2a.plan import TOKENS, Counts, Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag
 from overlap.cuda import Stream
@@ -41,6 +42,8 @@ class Request:
     meanwhile: Callable[[], None] | None = None
     #: A rank holds this many times the mean number of picks; None is as many as come.
     capacity_factor: float | None = None
+    #: If given, `chunks` is only this rank's, of at most so many. The call gets the most of any.
+    most_chunks: int | None = None
 
     @property
     def ids(self) -> Tensor:
@@ -52,6 +55,17 @@ class Request:
     def row(self) -> Format:
         """The tokens' format."""
         return Format.of(self.tokens, self.ids.shape[1])
+
+    def chunks_in(self, reports: Counts) -> int:
+        """The chunks that these ranks need. Each fills its own from the front."""
+        if self.most_chunks is None:
+            return self.chunks
+        filled = reports[:, :, TOKENS].any(0).reshape(self.most_chunks, -1).any(1)
+        return int(np.flatnonzero(filled).max(initial=0)) + 1
+
+    def of_chunks(self, reports: Counts, chunks: int) -> Counts:
+        """The reports of the first few."""
+        return reports[:, : reports.shape[1] // (self.most_chunks or self.chunks) * chunks]
 
 
 class Dispatch(ABC):
@@ -185,12 +199,13 @@ class Transport(ABC):
         """
         tokens, row, chunks = len(request.tokens), request.row, request.chunks
         least = -(-self.least_piece_bytes // (row.hidden * row.dtype.itemsize))
-        pieces = self.pieces // chunks
+        room = request.most_chunks or chunks
+        pieces = self.pieces // room
         if most_tokens is not None:
             pieces = min(pieces, -(-most_tokens // chunks) // least)
-        return self.empty_routes(tokens, request), planning.cut(
-            tokens, chunks, max(1, pieces), least
-        )
+        bounds = planning.cut(tokens, chunks, max(1, pieces), least)
+        bounds += [tokens] * max(1, pieces) * (room - chunks)
+        return self.empty_routes(tokens, request), bounds
 
     def empty_layout(self, pieces: int) -> Layout:
         """Room for what `Ops.lay_out` finds."""
@@ -204,15 +219,15 @@ class Transport(ABC):
         self.ops.plan(request.stream, OPEN, request.ids, routes, reports, bounds, self.ranks)
         return reports
 
-    def lay_out(self, routes: Tensor, reports: Counts, request: Request) -> Plan:
-        """The plan that follows from every rank's reports."""
+    def lay_out(self, routes: Tensor, reports: Counts, request: Request, chunks: int) -> Plan:
+        """The plan that follows from every rank's reports for the first `chunks` chunks."""
         planning.refuse_bad_ids(reports, request.tag.experts, self.members)
         return planning.lay_out(
             routes,
-            reports,
+            request.of_chunks(reports, chunks),
             rank=self.rank,
             ranks=self.ranks,
-            chunks=request.chunks,
+            chunks=chunks,
             top_k=request.ids.shape[1],
         )
 

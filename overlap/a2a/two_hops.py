@@ -54,10 +54,10 @@ class TwoHops(Transport):
                 [outer.report(request, routes, bounds), by_rank[:, HEADER : HEADER + self.ranks]], 1
             )
         rail = outer.share(mine, request)
-        node = self._share_in_node(rail, replace(request, meanwhile=None))
+        node, chunks = self._share_in_node(rail, replace(request, meanwhile=None))
 
-        across = outer.lay_out(routes, outer_reports(rail, self.ranks), request)
-        inside = inner.lay_out(inner.empty_routes(across.rows, request), node, request)
+        across = outer.lay_out(routes, outer_reports(rail, self.ranks), request, chunks)
+        inside = inner.lay_out(inner.empty_routes(across.rows, request), node, request, chunks)
         return TwoHopPlan(
             routes,
             inside.chunks,
@@ -69,15 +69,18 @@ class TwoHops(Transport):
             ids=ids,
         )
 
-    def _share_in_node(self, rail: Counts, request: Request) -> Counts:
-        """The relays' reports. A bad id has come along its rail, and here reaches all the rest."""
+    def _share_in_node(self, rail: Counts, request: Request) -> tuple[Counts, int]:
+        """The relays' reports, and the call's chunks.
+
+        Those, and any bad id, have come along their rails, and here reach all the other ranks.
+        """
         report = relay_report(rail, self.outer.rank, self.ranks)
         culprit = rail[:, :, BAD_ID].any(1).argmax()
         report[:, BAD_ID] = rail[culprit, :, BAD_ID]
-        whose = np.full((len(report), 1), self.outer.members[culprit])
-        node = self.inner.share(torch.from_numpy(np.concatenate([report, whose], 1)), request)
-        refuse_bad_ids(node, request.tag.experts, node[:, 0, -1].tolist())
-        return node[:, :, :-1]
+        more = np.tile([self.outer.members[culprit], request.chunks_in(rail)], (len(report), 1))
+        node = self.inner.share(torch.from_numpy(np.concatenate([report, more], 1)), request)
+        refuse_bad_ids(node, request.tag.experts, node[:, 0, -2].tolist())
+        return node[:, :, :-2], int(node[:, 0, -1].max())
 
     def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
         assert isinstance(plan, TwoHopPlan)

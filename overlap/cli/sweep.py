@@ -12,10 +12,10 @@ from overlap.cli import job
 from overlap.config import Config
 from overlap.experiments.sweep import report, runner, verdict
 from overlap.experiments.sweep.results import Result, replace_file, write_csv
-from overlap.experiments.sweep.rig import BUDGETS
+from overlap.schedulers.costs import BUDGETS
 
 #: What is swept if the config does not say.
-_BUDGETS = {"runtime.comm_sms": BUDGETS}
+_BUDGETS = {"runtime.comm_sms": list(BUDGETS)}
 _CHUNKS = {"runtime.chunks": [1, 2, 4]}
 _WIDEST = 400
 

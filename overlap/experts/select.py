@@ -21,8 +21,8 @@ class Path:
     reason: str
     forward: type[Forward]
     backward: type[Backward]
-    #: In FP8, makes `Weights.quantized` from `gate_up` and `down`. Given an earlier result, and a
-    #: bool on the device that says whether they have changed since, it may save the work.
+    #: In FP8, makes `Weights.quantized` from `gate_up` and `down`. Given an earlier result and a
+    #: bool on the device, it writes that result again if the bool says that they have changed.
     quantize: Callable[..., tuple[Tensor, ...]] | None = None
 
     def __str__(self) -> str:
@@ -52,7 +52,9 @@ def _obstacle(weights: Weights, kernels: str) -> str | None:
     return None
 
 
-def choose(weights: Weights, top_k: int, kernels: str = "auto", *, fp8: bool = False) -> Path:
+def choose(
+    weights: Weights, top_k: int, kernels: str = "auto", *, fp8: bool = False, tile: int = 256
+) -> Path:
     """Our fused kernels if they can take these experts, else plain PyTorch."""
     _, hidden, intermediate = weights.down.shape
     obstacle = _obstacle(weights, kernels)
@@ -66,6 +68,10 @@ def choose(weights: Weights, top_k: int, kernels: str = "auto", *, fp8: bool = F
     if fp8:
         twins = (twin_fp8.Fp8Forward, twin_fp8.Fp8Backward, twin_fp8.quantize_weights)
         return Path("torch", f"FP8's rounding without its speed: {obstacle}", *twins)
+    if obstacle is None and tile == 128:
+        return Path(
+            "hopper", "fused kernels, narrow tiles", hopper.NarrowForward, hopper.NarrowBackward
+        )
     if obstacle is None:
         return Path("hopper", "fused kernels", hopper.HopperForward, hopper.HopperBackward)
     return Path("torch", obstacle, twin.TorchForward, twin.TorchBackward)

@@ -20,7 +20,11 @@ def quantize_weights(
     gate_up: Tensor, down: Tensor, last: tuple[Tensor, ...] = (), changed: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """The values and the exponents of each, in blocks of 128 x 128. Waits for `changed`."""
-    return last if last and not changed else _quantize_stacks(gate_up, down)
+    if not last:
+        return _quantize_stacks(gate_up, down)
+    for old, new in zip(last, _quantize_stacks(gate_up, down), strict=True) if changed else ():
+        old.data.copy_(new)
+    return last
 
 
 def _quantize_stacks(gate_up: Tensor, down: Tensor) -> tuple[Tensor, ...]:

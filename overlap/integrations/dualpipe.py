@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -85,7 +86,9 @@ def _average_replicas_once(module: nn.Module, last: bool) -> None:
 @contextmanager
 def _trial(modules: Sequence[nn.Module]) -> Iterator[None]:
     """The pass in which the stages learn their shapes must not arm DDP, nor count as load."""
-    loads = {m: m.load for root in modules for m in root.modules() if isinstance(m, Router)}
+    loads = {
+        m: deepcopy(m.load) for root in modules for m in root.modules() if isinstance(m, Router)
+    }
     with ExitStack() as stack:
         for module in modules:
             if isinstance(module, Replicated):

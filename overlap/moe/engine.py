@@ -14,8 +14,12 @@ from overlap.a2a import Combine, Dispatch, Format, Plan, Request, Rows, Stage, T
 from overlap.config import MAX_EXPERTS, RuntimeConfig
 from overlap.cuda import Stream, capturing, driver, raise_if_stalled
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
+from overlap.moe.automatic import Automatic, Choice
 from overlap.moe.wire import Wire
+from overlap.schedulers import costs
 from overlap.sm_partition import Lanes, Partition
+
+_ONE_CHUNK = Choice()
 
 
 class Engine:
@@ -37,11 +41,14 @@ class Engine:
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: Whether a backward exchange has begun since the last check that passed.
         self.ran_backward = False
+        #: Whether a graph has been captured. Its replays may have run one at any time.
+        self.captured = False
         self._layers = self._calls = 0
         self._overlaps = transport.ranks > 1 and config.schedule != "serial"
         #: Whether micro-batches may be paired, and the turns that they then take.
         self.pairs = self._overlaps and config.schedule == "paired"
         self.turns = schedulers.Turns()
+        self.automatic = Automatic(config, transport, partition)
 
     @property
     def lanes(self) -> Lanes:
@@ -50,10 +57,17 @@ class Engine:
             return Lanes.inline(self.device)
         return self.partition.lanes if self._overlaps else self.partition.whole
 
-    @property
-    def chunks(self) -> int:
-        """The chunks of a layer's call."""
-        return self.config.chunks if self._overlaps else 1
+    def choose(self, layer: costs.Layer, tokens: int) -> Choice:
+        """How to run a layer's call."""
+        return self.automatic.choose(layer, tokens) if self._overlaps else _ONE_CHUNK
+
+    def lanes_for(self, choice: Choice, tokens: Rows) -> Lanes:
+        """Streams cost the host time, so a pass that runs alone gets them only if it needs them."""
+        if self.turns.paired or not choice.alone:
+            return self.lanes
+        transport = self.transport
+        both_ways = transport.pieces > 1 and tokens.x.nbytes >= 2 * transport.least_piece_bytes
+        return self.partition.whole if both_ways else Lanes.inline(self.device)
 
     @property
     def confines_dense(self) -> bool:
@@ -66,14 +80,16 @@ class Engine:
         wanted = self.transport.name != "peer" if asked == "auto" else asked
         return wanted and self.device.type == "cuda" and self.config.partition != "off"
 
-    def schedule(self, *, backward: bool, shared: bool, weight_grads: bool) -> schedulers.Schedule:
+    def schedule(
+        self, call: "Call", *, backward: bool, shared: bool, weight_grads: bool
+    ) -> schedulers.Schedule:
         """The schedule of a layer's pass."""
-        extras = {"shared": shared, "weight_grads": weight_grads}
+        chunks, extras = len(call.plan.chunks), {"shared": shared, "weight_grads": weight_grads}
         if self.turns.paired:
-            schedulers.pair(self.chunks, shared=shared)  # checks the two sides together
-            return schedulers.side(self.chunks, backward=backward, **extras)
-        if self._overlaps:
-            return schedulers.chunked(self.chunks, **extras)
+            schedulers.pair(chunks, shared=shared)  # checks the two sides together
+            return schedulers.side(chunks, backward=backward, **extras)
+        if chunks > 1 or (self._overlaps and not call.choice.alone):
+            return schedulers.chunked(chunks, **extras)
         return schedulers.serial(**extras)
 
     def number_layer(self) -> int:
@@ -172,8 +188,8 @@ class Engine:
         *,
         layer: int,
         experts: int,
-        chunks: int,
         grad: bool,
+        choice: Choice = _ONE_CHUNK,
         counts: bool = True,
         fp8_experts: bool = False,
         stream: Stream | None = None,
@@ -184,11 +200,13 @@ class Engine:
         if (packs or fp8_experts) and tokens.x.dtype == torch.float64:
             raise InputError("FP8 takes rows of bf16, fp16 or fp32, not torch.float64")
         factor = self.config.capacity_factor if layer >= 0 else None
-        if capturing(self.device) and (counts or not factor or not self.transport.plans_ahead):
+        in_graph = capturing(self.device)
+        if in_graph and (counts or not factor or not self.transport.plans_ahead):
             raise InputError(
                 "this call waits for the GPU, so a CUDA graph cannot capture it. That needs "
                 "capacity_factor, the fused experts, and one rank or the peer or host transport"
             )
+        self.captured |= in_graph
         wire = Wire(packs, fp8_experts, self.config.kernels)
         row = Format.of(tokens, tokens.ids.shape[1])  # unpacked: several widths pack alike
         with self.running():
@@ -201,16 +219,26 @@ class Engine:
             self.transport.health.begin(tag)
             stream = stream or Stream.current(self.device)
             meanwhile = self.turns.give_way if self.turns.paired else None
-            trace, lanes = schedulers.tracing.current, self.lanes
+            trace, lanes = schedulers.tracing.current, self.lanes_for(choice, tokens)
             sends_early = meanwhile is None and self.transport.ranks > 1
             try:
                 with trace.plan(lanes) if trace and sends_early else nullcontext():
                     plan = self.transport.plan(
-                        Request(tokens, tag, chunks, stream, lanes, counts, meanwhile, factor)
+                        Request(
+                            tokens,
+                            tag,
+                            choice.chunks,
+                            stream,
+                            lanes,
+                            counts,
+                            meanwhile,
+                            factor,
+                            choice.most_chunks,
+                        )
                     )
             finally:
                 self.turns.release("plan")
-        return Call(self, plan, tag, wire, tokens.x)
+        return Call(self, plan, tag, wire, choice, lanes if sends_early else None, tokens.x)
 
 
 @dataclass
@@ -221,8 +249,16 @@ class Call:
     plan: Plan
     tag: Tag
     wire: Wire
+    choice: Choice
+    #: Those on which the plan may have begun the first dispatch.
+    _planned_lanes: Lanes | None
     #: The rows of the first dispatch, until it begins. The plan may have sent some already.
     _planned: Tensor | None
+
+    def lanes(self, tokens: Rows) -> Lanes:
+        """Those of the next pass."""
+        planned, self._planned_lanes = self._planned_lanes, None
+        return planned or self.engine.lanes_for(self.choice, tokens)
 
     def dispatch(self, stage: Stage, lanes: Lanes, tokens: Rows) -> Dispatch:
         """Begin to send `tokens` to their experts."""

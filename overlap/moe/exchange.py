@@ -106,7 +106,7 @@ def dispatch(
     tokens = engine.tokens(x, topk_ids, topk_weights)
     grad = torch.is_grad_enabled() and (x.requires_grad or topk_weights.requires_grad)
     engine.turns.go_last()
-    call = engine.plan(tokens, layer=-1, experts=num_experts, chunks=1, grad=grad)
+    call = engine.plan(tokens, layer=-1, experts=num_experts, grad=grad)
     rows, ids, weights, link = _Dispatch.apply(call, *tokens.tensors())
     # The mask also keeps this rank's gradients away from other ranks' picks.
     weights = torch.where(ids >= 0, weights, 0).to(topk_weights.dtype)

@@ -12,6 +12,7 @@ from overlap import experts
 from overlap.a2a import Plan, Rows
 from overlap.moe.engine import Call, dense
 from overlap.moe.passes import Pass
+from overlap.moe.quantized import Quantized
 from overlap.moe.shared_expert import SharedBackward, SharedForward
 
 #: A set of experts is four arguments, as in `Weights.tensors`.
@@ -29,8 +30,8 @@ class Recipe:
     gate: experts.Gate
     #: What the routed experts' gradients are multiplied by.
     grad_scale: float
-    #: The routed experts' `Weights.quantized`.
-    quantized: tuple[Tensor, ...]
+    #: None unless the routed experts run in FP8.
+    quantized: Quantized | None
 
     def weights(self, tensors: Any) -> experts.Weights:
         """Put a set of experts together again."""
@@ -59,7 +60,9 @@ class ExpertParallel(torch.autograd.Function):
         with recipe.call.engine.running():
             this = Pass(recipe.call, Rows(x, ids, pick_weights), backward=False)
             batch, stream = batch_of(recipe.call.plan, this.rows.x), this.lanes.compute
-            weights = replace(recipe.weights(parameters[:_WEIGHTS]), quantized=recipe.quantized)
+            weights = recipe.weights(parameters[:_WEIGHTS])
+            if recipe.quantized:
+                weights = replace(weights, quantized=recipe.quantized.tensors)
             routed = recipe.path.forward(weights, batch, stream)
             shared = None
             if recipe.shared_path:
@@ -73,8 +76,12 @@ class ExpertParallel(torch.autograd.Function):
 
             y = this.run(compute, shared.run if shared else None).x
 
+        if recipe.quantized:  # of the matrices, backward then needs only the shapes
+            shapes = (matrix.new_empty(()).expand(matrix.shape) for matrix in parameters[:2])
+            parameters = (*shapes, *parameters[2:])
+            recipe = replace(recipe, quantized=recipe.quantized._replace(tensors=()))
         # Unlike saved tensors, attributes last for as long as somebody keeps the loss.
-        ctx.recipe, ctx.counts = replace(recipe, quantized=()), (len(parameters), len(routed.saved))
+        ctx.recipe, ctx.counts = recipe, (len(parameters), len(routed.saved))
         ctx.save_for_backward(
             batch.x, *parameters, *routed.saved, *(shared.saved if shared else ())
         )
@@ -90,6 +97,8 @@ class ExpertParallel(torch.autograd.Function):
         saved, shared_saved = rest[: ctx.counts[1]], rest[ctx.counts[1] :]
         grad, wanted = dense(grad), ctx.needs_input_grad[4:]
         with recipe.call.engine.running():
+            if recipe.quantized:
+                recipe.quantized.restore()
             this = Pass(recipe.call, Rows(grad), backward=True)
             stream = this.lanes.compute
             routed = recipe.path.backward(

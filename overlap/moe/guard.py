@@ -70,7 +70,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     stepped = _parameters(optimizer)
     for engine in list(_engines):
         # With frozen experts, or the user's own, we cannot tell which gradients came through us.
-        suspect = engine.ran_backward and not engine.closed
+        suspect = (engine.ran_backward or engine.captured) and not engine.closed
         if suspect or any(_has_any(module, stepped) for module in engine.modules):
             engine.check()
 

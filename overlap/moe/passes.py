@@ -25,7 +25,7 @@ class Pass:
 
     def __init__(self, call: Call, tokens: Rows, *, backward: bool) -> None:
         self._call, self._backward, self._like = call, backward, tokens.x
-        self._turns, self.lanes = call.engine.turns, call.engine.lanes
+        self._turns, self.lanes = call.engine.turns, call.lanes(tokens)
         self._last = len(call.plan.chunks) - 1
         self._turns.take("inbox")
         self._dispatch = call.dispatch(_STAGES[backward][0], self.lanes, tokens)
@@ -77,7 +77,10 @@ class Pass:
             Phase.WEIGHT_GRADS: weight_grads,
         }
         schedule = self._call.engine.schedule(
-            backward=self._backward, shared=bool(shared), weight_grads=bool(weight_grads)
+            self._call,
+            backward=self._backward,
+            shared=bool(shared),
+            weight_grads=bool(weight_grads),
         )
         given = {phase: call for phase, call in work.items() if call}
         execute(schedule, self.lanes, given, self._turns, backward=self._backward)

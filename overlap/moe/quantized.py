@@ -1,11 +1,18 @@
 """A layer's FP8 weights, made again only when its parameters have changed."""
 
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from overlap._torch_private import writes_to
-from overlap.cuda import capturing
+from overlap.cuda import Stream, capturing
 from overlap.experts import Path, Weights
+
+#: A prime, so that the samples move through the columns from row to row.
+_SAMPLE_STRIDE = 251
 
 
 class QuantizedWeights:
@@ -13,11 +20,17 @@ class QuantizedWeights:
 
     - `forget` is called after an optimizer step or a load.
     - PyTorch counts the writes to a parameter, but not those through `.data`, `to_local` or FSDP2.
-    - One number of each row, along the diagonals, is kept and compared on the device.
+    - Samples from every row are kept, and compared on the device. If they differ, the FP8 weights
+      are written again in place, since the host does not know of it.
     """
 
     def __init__(self) -> None:
+        self._calls = 0
         self.forget()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of a module has other parameters."""
+        return type(self), ()
 
     def forget(self) -> None:
         """Free them. The next call makes new ones."""
@@ -25,28 +38,48 @@ class QuantizedWeights:
         self._made_for: object = None
         self._samples: Tensor | None = None
 
+    def of(self, module: nn.Module, masters: Weights, path: Path) -> "Quantized":
+        """For these weights, which come from the module's parameters."""
+        matrices, device = (masters.gate_up.detach(), masters.down.detach()), masters.down.device
+        assert path.quantize is not None
+        if capturing(device):  # no sign would reach a replay
+            return Quantized(path.quantize(*matrices), lambda: None)
+        writes = [(id(parameter), writes_to(parameter)) for parameter in module.parameters()]
+        made_for = (writes, path.name, device, Stream.current(device).queue, masters.down.dtype)
+        if made_for != self._made_for:
+            self.forget()
+        self._made_for = made_for
+        self._update(matrices, path)
+        call, first = self._calls, weakref.ref(self._quantized[0])
+
+        def restore() -> None:
+            if self._calls != call and self._quantized and self._quantized[0] is first():
+                self._update(matrices, path)
+
+        return Quantized(self._quantized, restore)
+
     # What is made while a model is evaluated may be saved for the next backward pass.
     @torch.inference_mode(False)
     @torch.no_grad()
-    def of(self, module: nn.Module, masters: Weights, path: Path) -> tuple[Tensor, ...]:
-        """`Weights.quantized` for these weights, which come from the module's parameters."""
+    def _update(self, matrices: tuple[Tensor, Tensor], path: Path) -> None:
         assert path.quantize is not None
-        matrices, device = (masters.gate_up, masters.down), masters.down.device
-        with torch.autocast(device.type, enabled=False):
-            if capturing(device):
-                return path.quantize(*matrices)  # no sign would reach a replay
-            writes = [(id(parameter), writes_to(parameter)) for parameter in module.parameters()]
-            made_for = (writes, path.name, device, masters.down.dtype)
-            if made_for != self._made_for:
-                self.forget()
-            samples = torch.cat([_diagonals(stack) for stack in matrices]).view(torch.uint8)
+        with torch.autocast(matrices[0].device.type, enabled=False):
+            samples = torch.cat([_sample(stack) for stack in matrices]).view(torch.uint8)
             changed = None if self._samples is None else (samples != self._samples).any()
             self._quantized = path.quantize(*matrices, self._quantized, changed)
-        self._made_for, self._samples = made_for, samples
-        return self._quantized
+        self._samples, self._calls = samples, self._calls + 1
 
 
-def _diagonals(matrices: Tensor) -> Tensor:
+class Quantized(NamedTuple):
+    """One call's."""
+
+    #: `Weights.quantized`.
+    tensors: tuple[Tensor, ...]
+    #: For the backward pass. A later call may have had other weights, such as a teacher's.
+    restore: Callable[[], None]
+
+
+def _sample(matrices: Tensor) -> Tensor:
     if matrices.mT.is_contiguous():
         matrices = matrices.mT
-    return matrices.reshape(-1)[:: max(1, matrices.shape[2] - 1)]
+    return matrices.reshape(-1)[:: max(1, min(_SAMPLE_STRIDE, matrices.shape[2] - 1))]

@@ -23,7 +23,8 @@ class Router(nn.Module):
     Attributes:
         bias: [experts]. Added to the scores for choosing, but not for weighting; or None.
         last_load: [experts], int64. This rank's picks of each expert in the last call.
-        load: The same, summed over the training passes since the last optimizer step; or None.
+        load: The same, summed over the training passes since the last optimizer step; None
+            before the first.
     """
 
     bias: Tensor | None
@@ -149,7 +150,10 @@ class Router(nn.Module):
             output.register_hook(lambda _: self._add_load(load))
 
     def _add_load(self, load: Tensor) -> None:
-        self.load = load if self.load is None else self.load + load
+        """In place, so that a graph's replays count too."""
+        if self.load is None or self.load.device != load.device:
+            self.load = torch.zeros_like(load)
+        self.load += load
 
     def extra_repr(self) -> str:
         changed = self.config.model_dump(exclude_defaults=True)
@@ -175,4 +179,5 @@ def end_step(routers: list[Router]) -> None:
         ):
             bias.add_((load.sum() - load * len(load)).sign(), alpha=router.config.bias_step)
     for router in routers:
-        router.load = None
+        if router.load is not None:
+            router.load.zero_()

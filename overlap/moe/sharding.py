@@ -10,9 +10,11 @@ from torch.distributed.tensor import DTensor, Shard
 from overlap import experts
 from overlap._torch_private import unseen_by_selective_checkpointing
 from overlap.errors import ConfigError, InputError
+from overlap.fp8 import packed_width
 from overlap.moe.engine import dense
 from overlap.moe.function import ExpertParallel, Recipe
 from overlap.moe.quantized import QuantizedWeights
+from overlap.schedulers import costs
 
 if TYPE_CHECKING:
     from overlap.runtime import Runtime
@@ -89,6 +91,13 @@ class Sharded:
                 f"x is {x.dtype}, but the weights are {weight.dtype}: cast one, or use autocast"
             )
 
+    def _costs(self, x: Tensor, weights: experts.Weights, top_k: int) -> costs.Layer:
+        (count, hidden, intermediate), runtime = weights.down.shape, self.runtime
+        in_fp8, back = self.quantized is not None, hidden * x.itemsize
+        out = packed_width(hidden) if runtime.config.packs_rows(in_fp8) else back
+        ranks = runtime.transport.ranks
+        return costs.Layer(hidden, intermediate, top_k, count, ranks, out, back, in_fp8)
+
     def run(
         self,
         module: nn.Module,
@@ -116,16 +125,17 @@ class Sharded:
         masters, fp8 = weights, self.quantized is not None
         weights, shared = weights.map(prepare), shared and shared.map(prepare)
         inputs = (*tokens.tensors(), *weights.tensors(), *(shared.tensors() if shared else ()))
-        self.path = path = experts.choose(weights, topk_ids.shape[1], kernels, fp8=fp8)
+        self.path = path = experts.choose(
+            weights, topk_ids.shape[1], kernels, fp8=fp8, tile=engine.config.gemm_tile
+        )
         with unseen_by_selective_checkpointing():
-            quantized = (
-                self.quantized.of(module, masters.map(local), path) if self.quantized else ()
-            )
+            cache = self.quantized
+            quantized = cache.of(module, masters.map(local), path) if cache else None
             call = engine.plan(
                 tokens,
                 layer=self.number,
                 experts=self.num_experts,
-                chunks=engine.chunks,
+                choice=engine.choose(self._costs(x, weights, topk_ids.shape[1]), len(x)),
                 grad=torch.is_grad_enabled()
                 and any(t is not None and t.requires_grad for t in inputs),
                 counts=path.forward.needs_counts,

@@ -4,13 +4,14 @@ import functools
 import os
 import warnings
 from dataclasses import replace
+from typing import Literal
 
 import torch
 
 from overlap.cuda import Stream, driver
 from overlap.errors import ConfigError
 from overlap.sm_partition import green
-from overlap.sm_partition.lanes import Lane, Lanes
+from overlap.sm_partition.lanes import LEAST_SMS_FOR_TWO_HOPS, Lane, Lanes
 
 #: One SM to send and one to receive; one cluster of two to compute.
 _LEAST_SMS = 2
@@ -26,6 +27,11 @@ def granted_sms(asked: int, total: int) -> int:
             "To reserve none, use partition: off"
         )
     return asked + asked % 2
+
+
+def _usual_sms(total: int) -> int:
+    """DeepSeek-V3's share, 20 of 132, for as long as nothing is known of the layers."""
+    return max(LEAST_SMS_FOR_TWO_HOPS, round(total * 10 / 132) * 2) if total else 20
 
 
 # Streams are kept for the life of the process, so runtimes with the same budget share them.
@@ -58,27 +64,44 @@ class Partition:
     """
 
     def __init__(
-        self, device: torch.device, mode: str, comm_sms: int, *, two_hops: bool = False
+        self,
+        device: torch.device,
+        mode: str,
+        comm_sms: int | Literal["auto"],
+        *,
+        two_hops: bool = False,
     ) -> None:
-        self.mode, self.asked_sms = mode, comm_sms
-        self._device, total = device, driver.sm_count(device)
+        self.mode, self._device, self.sms = mode, device, driver.sm_count(device)
+        self._automatic, self._queues = comm_sms == "auto", 3 if two_hops else 2
         self._visited: dict[Lane, torch.Tensor] = {}
-        if device.type != "cuda":
-            self.lanes = self.whole = Lanes.inline(device)
-            self.dense = self.lanes.compute
-            return
-
-        count = 3 if two_hops else 2
         #: Both lanes on all SMs, for schedules that run one thing at a time.
-        self.whole = Lanes.of(*_plain_streams(device, total, total, count)[1:])
-        if mode == "off":
+        self.lanes = self.whole = Lanes.inline(device)
+        #: One more stream on the compute SMs, for layers that are not ours.
+        self.dense = self.lanes.compute
+        self.divide(_usual_sms(self.sms) if comm_sms == "auto" else comm_sms)
+        if device.type != "cuda":
+            return
+        self.whole = Lanes.of(*_plain_streams(device, self.sms, self.sms, self._queues)[1:])
+        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+            warnings.warn(
+                "CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams in one hardware queue, so little "
+                "will overlap. Unset it",
+                stacklevel=3,
+            )
+
+    def divide(self, comm_sms: int) -> None:
+        """Make the lanes for a budget. The caller's stream has waited for any earlier ones."""
+        device, total, count = self._device, self.sms, self._queues
+        self.asked_sms = comm_sms
+        if device.type != "cuda":
+            return
+        if self.mode == "off":
             streams = _plain_streams(device, total, total, count)
-        elif mode == "cap":
+        elif self.mode == "cap":
             granted = granted_sms(comm_sms, total)
             streams = _plain_streams(device, granted, total - granted, count)
         else:
             streams = _green_streams(device, granted_sms(comm_sms, total), count)
-        #: One more stream on the compute SMs, for layers that are not ours.
         self.dense, *streams = streams
         self._visited = {
             lane: torch.zeros(_MOST_SM_IDS, dtype=torch.uint8, device=device) for lane in Lane
@@ -90,12 +113,6 @@ class Partition:
                 for stream, lane in zip(streams, lanes, strict=True)
             )
         )
-        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
-            warnings.warn(
-                "CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams in one hardware queue, so little "
-                "will overlap. Unset it",
-                stacklevel=3,
-            )
 
     @property
     def comm_sms(self) -> int:
@@ -130,5 +147,5 @@ class Partition:
         share = f"; NCCL has {self.lanes.network.sms}" if self.lanes.network else ""
         return (
             f"{self.mode} partition: {self.comm_sms} comm + {self.compute_sms} compute SMs "
-            f"({self.asked_sms} asked{share})"
+            f"({'auto' if self._automatic else f'{self.asked_sms} asked'}{share})"
         )

@@ -11,6 +11,7 @@ from overlap.a2a import Throttle, throttle
 from overlap.cuda import Stream, driver
 from overlap.errors import ConfigError
 from tests import cases
+from tests.ranks import new_runtime
 
 
 @pytest.mark.parametrize("transport", ["peer", "host"])
@@ -22,7 +23,7 @@ def test_every_byte_is_charged_and_results_stay_right(device, transport):
         finish(link, stream, size)
 
     settings = {"device": device, "mirror": 4, "transport": transport, "link_gb_s": 1}
-    with overlap.Runtime(**settings) as runtime, mock.patch.object(Throttle, "finish", charge):
+    with new_runtime(**settings) as runtime, mock.patch.object(Throttle, "finish", charge):
         case = cases.Case(tokens=(50,), experts=8).on(runtime)
         cases.assert_matches(cases.forward(case, cases.build(case, runtime))(), case, runtime)
         sent, link = runtime.counters.bytes_sent["node"], runtime.transport

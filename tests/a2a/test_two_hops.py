@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import overlap
 from overlap.errors import ConfigError, InputError
 from tests.cases import Case, assert_matches, build, forward, matches
-from tests.ranks import shared_runtime
+from tests.ranks import new_runtime, shared_runtime
 
 CASES = {
     "plain": Case(tokens=(40, 33, 8, 21), experts=8, top_k=3),
@@ -62,7 +62,7 @@ def on_nodes(settings, nodes, expert_groups=None):
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
-        runtime = overlap.Runtime(**settings, mesh=mesh)
+        runtime = new_runtime(**settings, mesh=mesh)
     with runtime:
         case = CASES["plain"].on(runtime)
         assert_matches(forward(case, build(case, runtime))(), case, runtime)

@@ -48,7 +48,7 @@ class Problem:
         bounds = [0, *sorted(dice.choices(range(rows), k=dice.choice([0, 1, 3]))), rows]
         self.chunks = [slice(*pair) for pair in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
 
-    def run(self, kernels, sms=None):
+    def run(self, kernels, sms=None, tile=256):
         counts = [
             (self.ids[rows].flatten() + 1).bincount(minlength=self.experts + 1)[1:].tolist()
             for rows in self.chunks
@@ -58,7 +58,7 @@ class Problem:
         stream = Stream(
             self.device, torch.cuda.current_stream(), sms or driver.sm_count(self.device)
         )
-        path = choose(self.weights, self.top_k, kernels, fp8=self.fp8)
+        path = choose(self.weights, self.top_k, kernels, fp8=self.fp8, tile=tile)
         if self.fp8:
             weights = replace(weights, quantized=path.quantize(weights.gate_up, weights.down))
         assert path.name == ("hopper" if kernels == "auto" else "torch")
@@ -94,6 +94,7 @@ def test_as_accurate_as_pytorch_and_repeatable(seed, dtype):
         assert reference.worst_row(got, want) <= 1.5 * reference.worst_row(other, want) < 0.1, name
     for sms in (None, 2, 7):
         assert all(map(torch.equal, ours, problem.run("auto", sms)))
+    assert all(map(torch.equal, ours, problem.run("auto", 6, tile=128)))
 
 
 def test_a_nan_row_stays_out_of_other_experts_gradients():

@@ -26,7 +26,7 @@ from overlap.errors import ExchangeError, InputError
 from tests.integrations import models
 from tests.integrations.models import WRAPPERS, gradients
 from tests.integrations.test_transformers import stock
-from tests.ranks import shared_runtime
+from tests.ranks import new_runtime, shared_runtime
 
 SIZES = (9, 1, 30, 4, 17, 2, 12, 6)
 
@@ -108,7 +108,7 @@ def test_unequal_microbatches_with_dropout(on_ranks, count):
 @pytest.mark.parametrize("transport", ["peer", "host"])
 @pytest.mark.quick(reentrant=False)
 def test_a_mirror_with_buffers_that_grow_in_a_pair(device, transport, reentrant):
-    runtime = overlap.Runtime(device=device, mirror=2, transport=transport)
+    runtime = new_runtime(device=device, mirror=2, transport=transport)
     model = make(runtime, reentrant)
     with runtime:
         torch.manual_seed(1)
@@ -122,7 +122,7 @@ def test_a_mirror_with_buffers_that_grow_in_a_pair(device, transport, reentrant)
 
 
 def growing_on_one_node(settings):
-    runtime = overlap.Runtime(**settings, ranks_per_node=2, timeout=30)
+    runtime = new_runtime(**settings, ranks_per_node=2, timeout=30)
     model = make(runtime, layers=2)
     for block in model[1:]:
         block.moe.router.bias[:2] = 9  # all go to the first node
@@ -413,7 +413,7 @@ def with_a_fault(model, where, at=2):
 
 def one_rank_raises(settings, where):
     threads = set(threading.enumerate())
-    with overlap.Runtime(**settings, timeout=120) as runtime:
+    with new_runtime(**settings, timeout=120) as runtime:
         model = make(runtime)
         expected = pytest.raises(ExchangeError, match=r"rank 1 raised KeyError\('label'\) in forw")
         if runtime.rank == 1:

@@ -1,6 +1,7 @@
 """A fixed capacity: the same results with no wait for the GPU, and steps in CUDA graphs."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from overlap.moe.sharding import local
 from tests import cases
 from tests.cases import Case, matches
 from tests.integrations.test_microbatches import SIZES, like_the_loop
-from tests.ranks import shared_runtime
+from tests.ranks import new_runtime, shared_runtime
 
 CASES = {
     "plain": Case(),
@@ -61,7 +62,7 @@ def paired(settings):
 
 def met_and_exceeded(settings, tokens, to_rank_0, message):
     """Each token has one pick. The first `to_rank_0` of each rank's go to rank 0."""
-    with overlap.Runtime(**settings, capacity_factor=1.5, timeout=60) as runtime:
+    with new_runtime(**settings, capacity_factor=1.5, timeout=60) as runtime:
         picks = tuple((0 if n < to_rank_0 else 3,) for n in range(tokens))
         case = Case(tokens=(tokens,) * 2, hidden=8, intermediate=8, top_k=1, picks=picks).on(
             runtime
@@ -83,7 +84,7 @@ def test_a_capacity_that_is_met_and_then_exceeded_by_one_row(on_ranks):
 
 
 def crowded_chunk(settings):
-    with overlap.Runtime(**settings, capacity_factor=1.5, timeout=60) as runtime:
+    with overlap.Runtime(**settings, capacity_factor=1.5, chunks=4, timeout=60) as runtime:
         layer = overlap.MoE(8, 8, 2, 1, runtime, dtype=torch.bfloat16)
         ids = torch.arange(4000, device=runtime.device)[:, None] // 2000
         with pytest.raises(ExchangeError, match=r"need 2000 rows for one chunk, .* holds 1500"):
@@ -97,11 +98,26 @@ def test_a_chunk_can_be_full_by_itself(on_ranks):
 
 @pytest.mark.parametrize("mirror", [None, 2])
 def test_a_bad_id_is_found_without_a_wait(device, mirror):
-    with overlap.Runtime(device=device, mirror=mirror, capacity_factor=1) as runtime:
+    with new_runtime(device=device, mirror=mirror, capacity_factor=1) as runtime:
         case = Case(tokens=(5,), picks=((0, 1), (2, 77))).on(runtime)
         with pytest.raises(OverlapError, match="expert id 77 on rank 0"):
             cases.forward(case, cases.build(case, runtime))
             runtime.check()
+
+
+def different_replays():
+    """As in a graph, no host compares tags or sizes."""
+    with overlap.Runtime(device="cpu", transport="peer", capacity_factor=2, timeout=60) as runtime:
+        case, control = Case(tokens=(8, 16)).on(runtime), runtime.transport.control
+        layer = cases.build(case, runtime)
+        control.announce = lambda tag: None
+        control.share_sizes = lambda tag, tokens, chunks: [[tokens] * 2, [chunks] * 2]
+        with pytest.raises(ExchangeError, match=r"out of step: .* replay the same graphs"):
+            cases.forward(case, layer)
+
+
+def test_ranks_that_replay_different_graphs(pools):
+    pools(2, "cpu").run(different_replays)
 
 
 def test_bad_settings_are_named():
@@ -173,7 +189,7 @@ class Captured:
 
 
 def replays_follow_the_routing(settings, expert_dtype="bf16"):
-    with overlap.Runtime(**settings, capacity_factor=2, timeout=60) as runtime:
+    with overlap.Runtime(**{"chunks": 2, **settings}, capacity_factor=2, timeout=60) as runtime:
         even = Case(tokens=(128, 100), hidden=128, intermediate=128, expert_dtype=expert_dtype)
         even = replace(even, picks=((0, 2), (1, 3))).on(runtime)
         captured = Captured(even, runtime)
@@ -188,6 +204,7 @@ def replays_follow_the_routing(settings, expert_dtype="bf16"):
         assert torch.equal(captured.results["y"], 2 * before)
         used = runtime.partition.sms_used()
         assert not used["comm"] & used["compute"]
+        assert used["comm"] or runtime.transport.ranks == 1
 
 
 @on_hopper
@@ -204,7 +221,7 @@ def test_graphs_on_two_ranks(pools, transport):
 
 
 def a_replay_overflows():
-    with overlap.Runtime(transport="peer", capacity_factor=1.5, timeout=60) as runtime:
+    with new_runtime(transport="peer", capacity_factor=1.5, timeout=60) as runtime:
         even = Case(picks=((0, 2),)).on(runtime)
         captured = Captured(even, runtime)
         with pytest.raises(ExchangeError, match=r"rank 1 need 32 rows, but .* holds 24"):
@@ -222,8 +239,53 @@ def a_rank_does_not_replay():
             time.sleep(0.1)
 
 
+def ranks_replay_different_graphs():
+    with overlap.Runtime(transport="peer", capacity_factor=2, timeout=60) as runtime:
+        graphs = [Captured(Case().on(runtime), runtime) for _ in range(2)]
+        with pytest.raises(ExchangeError, match="replay the same graphs"):
+            graphs[runtime.rank].replay(graphs[0].case)
+
+
+def one_group_overflows():
+    with new_runtime(transport="peer", ep_size=2, capacity_factor=1.5, timeout=60) as runtime:
+        even = Case(tokens=(8,) * 4, picks=((0, 2),)).on(runtime)
+        captured = Captured(even, runtime)
+        dense = torch.nn.Parameter(torch.zeros_like(captured.results["x"]))
+        dense.grad, optimizer = captured.results["x"], torch.optim.SGD([dense], lr=0)
+        for overflows in (False, True):
+            captured.inputs[1][:, 0] = 3 if overflows and runtime.rank < 2 else 0
+            with pytest.raises(ExchangeError, match="holds 24") if overflows else nullcontext():
+                captured.graph.replay()
+                torch.distributed.all_reduce(dense.grad)
+                optimizer.step()
+        assert dense.isfinite().all()
+
+
 @on_hopper
-@pytest.mark.parametrize("failure", [a_replay_overflows, a_rank_does_not_replay])
+def test_an_overflow_stops_every_groups_optimizer_whatever_it_holds(pools):
+    pools(4, "cuda").run(one_group_overflows)
+
+
+@on_hopper
+def test_replays_count_for_the_routers_bias():
+    with overlap.Runtime(mirror=2, capacity_factor=1) as runtime:
+        layer = overlap.MoE(64, 32, 8, 2, runtime, bias_step=1.0, dtype=torch.bfloat16)
+        x, graph = torch.randn(50, 64, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0)
+        layer(x).sum().backward()
+        with torch.cuda.graph(graph):
+            layer(x).sum().backward()
+        for replays in (1, 3):
+            optimizer.step()
+            for _ in range(replays):
+                graph.replay()
+            assert layer.router.load.sum() == 100 * replays
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "failure", [a_replay_overflows, a_rank_does_not_replay, ranks_replay_different_graphs]
+)
 def test_a_replay_can_fail(pools, failure):
     pools(2, "cuda").run(failure)
 

@@ -16,7 +16,7 @@ from overlap.a2a import Health
 from overlap.errors import ConfigError, ExchangeError
 from overlap.moe.sharding import local
 from tests.cases import Case, assert_matches, build, forward
-from tests.ranks import shared_runtime
+from tests.ranks import new_runtime, shared_runtime
 
 #: The number of ranks and the settings, for every way that a row can go.
 WAYS = {
@@ -51,7 +51,7 @@ def warm_layer(runtime):
 
 
 def slow_then_absent(settings):
-    with overlap.Runtime(**settings, timeout=3) as runtime:
+    with new_runtime(**settings, timeout=3) as runtime:
         case, layer = warm_layer(runtime)
         before = runtime.counters.seconds_waited.get(1, 0)
         time.sleep(runtime.rank == 1)
@@ -74,7 +74,7 @@ def test_a_slow_rank_passes_and_an_absent_one_is_named(every_way):
 
 
 def raises(settings):
-    with contextlib.suppress(KeyError), overlap.Runtime(**settings) as runtime:
+    with contextlib.suppress(KeyError), new_runtime(**settings) as runtime:
         case, layer = warm_layer(runtime)
         if runtime.rank == 1:
             raise KeyError("label")
@@ -88,7 +88,7 @@ def test_one_ranks_exception_reaches_the_others(every_way):
 
 
 def absent_from_backward(settings):
-    with overlap.Runtime(**settings, timeout=3) as runtime:
+    with new_runtime(**settings, timeout=3) as runtime:
         case, layer = warm_layer(runtime)
         optimizer = torch.optim.SGD(overlap.param_groups(layer), lr=1)
         before = [local(p).detach().clone() for p in layer.parameters()]
@@ -112,7 +112,7 @@ def test_a_failure_in_the_last_backward_leaves_the_weights(every_way):
 
 
 def extra_evaluation(settings):
-    with overlap.Runtime(**settings, timeout=30) as runtime:
+    with new_runtime(**settings, timeout=30) as runtime:
         case, layer = warm_layer(runtime)
         message = r"out of step: .*(with gradients.*without|without gradients.*with )"
         with pytest.raises(ExchangeError, match=message), torch.set_grad_enabled(runtime.rank != 1):
@@ -125,7 +125,7 @@ def test_an_extra_evaluation_batch_is_an_error(every_way):
 
 
 def crossed_backwards(settings):
-    with overlap.Runtime(**settings, timeout=30) as runtime:
+    with new_runtime(**settings, timeout=30) as runtime:
         case, layer = warm_layer(runtime)
         backwards = [forward(case, layer) for _ in range(2)]
         with pytest.raises(ExchangeError, match=r"out of step: .*call [23].*call [23]"):
@@ -140,7 +140,7 @@ def test_backward_passes_in_different_orders_are_an_error(every_way):
 
 def leaves_early(settings):
     """Over shared memory that is noticed at once, however long the timeout."""
-    with overlap.Runtime(**settings, timeout=20 if uses_network(settings) else 10**4) as runtime:
+    with new_runtime(**settings, timeout=20 if uses_network(settings) else 10**4) as runtime:
         case, layer = warm_layer(runtime)
         if runtime.rank != 1:
             with pytest.raises(ExchangeError, match="rank 1 closed its runtime"):
@@ -155,7 +155,7 @@ def test_a_rank_that_has_left_is_named(every_way):
 
 
 def fails_during_set_up():
-    with overlap.Runtime(device="cpu", timeout=10**4) as runtime:
+    with new_runtime(device="cpu", timeout=10**4) as runtime:
         if runtime.rank == 1:
             time.sleep(0.3)  # so that the other has begun to wait
             runtime.group.health.fail("the reason")
@@ -169,7 +169,7 @@ def test_a_failure_ends_a_wait_between_the_hosts(pools):
 
 
 def leaver_is_found():
-    with overlap.Runtime(device="cpu") as runtime:
+    with new_runtime(device="cpu") as runtime:
         health = runtime.group.health
         health.begin("the exchange that both made")
         meet()
@@ -190,7 +190,7 @@ def test_a_wait_in_nccl_can_ask_who_has_left(pools):
 
 def disagree():
     with pytest.raises(ConfigError, match="disagree on chunks: 2 on rank 0, 3 on rank 1"):
-        overlap.Runtime(device="cpu", chunks=2 + dist.get_rank())
+        new_runtime(device="cpu", chunks=2 + dist.get_rank())
     with pytest.raises(ConfigError, match=r"disagree on .*hidden_size: 8 on rank 0, 9 on rank 1"):
         overlap.MoE(8 + dist.get_rank(), 8, 4, 2, shared_runtime(device="cpu"))
 
@@ -201,7 +201,7 @@ def test_different_settings_are_an_error_at_start_up(pools):
 
 def test_a_closed_mirror_leaves_no_file_and_no_thread(device):
     def run():
-        with overlap.Runtime(device=device, mirror=2) as runtime:
+        with new_runtime(device=device, mirror=2) as runtime:
             case = Case().on(runtime)
             forward(case, build(case, runtime))()
 
@@ -218,7 +218,7 @@ def test_a_closed_mirror_leaves_no_file_and_no_thread(device):
 
 def fifty_runtimes(settings):
     def run():
-        with overlap.Runtime(**settings) as runtime:
+        with new_runtime(**settings) as runtime:
             warm_layer(runtime)
 
     def in_use():

@@ -140,7 +140,7 @@ def test_weights_are_quantised_once_a_step(pools, wrapper):
 
 
 def one_row(layer):
-    """A change that leaves the diagonals as they are."""
+    """A change that leaves the samples as they are."""
     change = torch.zeros_like(layer.experts.down_proj)
     change[:, 5] = 1
     change.view(-1)[:: change.shape[2] - 1] = 0
@@ -173,6 +173,40 @@ def test_weights_never_go_stale(device, change):
     fresh.load_state_dict(layer.state_dict())
     assert torch.equal(layer(x), fresh(x)) and not torch.equal(layer(x), before)
     assert torch.equal(copy.deepcopy(layer)(x), fresh(x))
+
+
+def test_a_block_that_is_pruned_through_data_is_seen():
+    layer = overlap.MoE(512, 128, 2, 2, shared_runtime(device="cpu"), expert_dtype="fp8")
+    x = torch.randn(4, 512)
+    for block in (slice(0, 128), slice(256, 384)):
+        before = layer(x)
+        layer.experts.gate_up_proj.data[1, :128, block] = 0
+        assert not torch.equal(layer(x), before)
+
+
+def test_a_teachers_pass_between_forward_and_backward(device):
+    layer = small_layer(shared_runtime(device=device))
+    x = torch.randn(12, layer.experts.hidden_size).to(layer.experts.down_proj).requires_grad_()
+    (want,), y = torch.autograd.grad(layer(x).sum(), x), layer(x)
+    layer.experts.down_proj.data.mul_(-2)
+    with torch.no_grad():
+        assert not torch.equal(layer(x), y)
+    layer.experts.down_proj.data.div_(-2)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], want)
+
+
+def test_backward_keeps_no_cast_copy_of_the_weights_and_a_copy_no_cache():
+    layer, sizes = small_layer(shared_runtime(device="cpu")), []
+
+    def keep(tensor):
+        sizes.append(tensor.untyped_storage().nbytes() * (tensor.dtype == torch.bfloat16))
+        return tensor
+
+    with torch.autocast("cpu"), torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
+        layer(torch.randn(2, 16))
+    assert 0 < max(sizes) < layer.experts.down_proj.numel()
+    assert layer.experts._overlap.quantized._quantized
+    assert not copy.deepcopy(layer).experts._overlap.quantized._quantized
 
 
 def test_bad_settings_are_named():

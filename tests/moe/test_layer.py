@@ -11,7 +11,7 @@ import overlap
 from overlap.errors import ConfigError, InputError
 from overlap.experiments.reference import worst_row
 from tests.cases import TOLERANCE, Case, assert_matches, build, expected, forward, matches
-from tests.ranks import shared_runtime
+from tests.ranks import new_runtime, shared_runtime
 
 UNEVEN_EXPERTS = ((1,),) + ((2,),) * 63 + ((3,),) * 129
 
@@ -82,7 +82,7 @@ def test_gpus_without_our_kernels_match(pools):
 
 
 def ragged(settings):
-    with overlap.Runtime(**settings) as runtime:
+    with new_runtime(**settings) as runtime:
         for tokens in ((5, 4095), (4097, 3)):
             case = Case(tokens=tokens, hidden=256).on(runtime)
             assert_matches(forward(case, build(case, runtime))(), case, runtime)
@@ -183,7 +183,7 @@ def test_frozen_experts_under_activation_checkpointing(on_ranks):
 
 @pytest.mark.parametrize("transport", ["peer", "host"])
 def test_training_after_inference(device, transport):
-    with overlap.Runtime(device=device, mirror=2, transport=transport) as runtime:
+    with new_runtime(device=device, mirror=2, transport=transport) as runtime:
         case = Case(tokens=(3000,), hidden=256, bias=True).on(runtime)
         layer = build(case, runtime)
         with torch.inference_mode():

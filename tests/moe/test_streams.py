@@ -14,7 +14,7 @@ import overlap
 from overlap.cuda import kernel
 from overlap.experiments import reference
 from tests.cases import Case, build, forward
-from tests.ranks import shared_runtime
+from tests.ranks import new_runtime, shared_runtime
 
 CASE = Case(tokens=(700,), hidden=512, intermediate=256, experts=8, top_k=3, dtype=torch.bfloat16)
 LINKS = pytest.mark.parametrize("transport", ["peer", "host"])
@@ -117,7 +117,7 @@ def test_a_new_token_count_compiles_nothing():
 def test_offsets_past_32_bits(settings):
     if torch.cuda.mem_get_info()[0] < 45 * 2**30:
         pytest.skip("needs 45 GiB of free GPU memory")
-    with overlap.Runtime(**settings) as runtime:
+    with new_runtime(**settings) as runtime:
         experts = overlap.MoE(4096, 64, 8, 8, runtime, dtype=torch.bfloat16).experts
         x, grad = torch.randn(2, 65_600, 4096, device="cuda", dtype=torch.bfloat16)
         ids, weights = torch.rand(65_600, 8, device="cuda").argsort(), torch.rand(65_600, 8).cuda()

@@ -16,7 +16,7 @@ from overlap.a2a import memory
 from overlap.errors import DeviceError
 from tests.cases import Case, assert_matches, build, forward, matches
 from tests.cli.nodes import ENVIRONMENT
-from tests.ranks import Pool, shared_runtime
+from tests.ranks import Pool, new_runtime, shared_runtime
 
 
 def crossing(settings):
@@ -86,7 +86,7 @@ def test_buffers_larger_than_a_small_dev_shm():
 
 
 def short_of_memory(settings):
-    with overlap.Runtime(**settings, ranks_per_node=2) as runtime:
+    with new_runtime(**settings, ranks_per_node=2) as runtime:
         case = Case(tokens=(3000,) * 4, hidden=128, top_k=4).on(runtime)
         layer, free = build(case, runtime), 2**20 if runtime.rank == 3 else 2**40
         message = (

@@ -7,6 +7,7 @@ from overlap.errors import ConfigError
 from overlap.sm_partition import Lanes
 from overlap.sm_partition.partition import granted_sms
 from tests.cases import Case, assert_matches, build, forward
+from tests.ranks import new_runtime
 
 CASE = Case(tokens=(2048,), hidden=512, intermediate=128, experts=8, dtype=torch.bfloat16)
 
@@ -33,7 +34,7 @@ def test_no_budget_needs_no_partition():
 @pytest.mark.parametrize("asked", [1, 7, 20])
 def test_the_lanes_never_share_an_sm(asked, transport):
     total = torch.cuda.get_device_properties().multi_processor_count
-    with overlap.Runtime(comm_sms=asked, mirror=4, transport=transport) as runtime:
+    with new_runtime(comm_sms=asked, mirror=4, transport=transport) as runtime:
         partition = runtime.partition
         assert partition.asked_sms == asked <= partition.comm_sms
         assert partition.comm_sms + partition.compute_sms == total
@@ -62,7 +63,7 @@ def test_the_whole_gpu_is_refused():
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["cap", "off"])
 def test_plain_streams_match_too(mode):
-    with overlap.Runtime(comm_sms=8, partition=mode, mirror=4) as runtime:
+    with new_runtime(comm_sms=8, partition=mode, mirror=4) as runtime:
         total = torch.cuda.get_device_properties().multi_processor_count
         assert runtime.partition.compute_sms == (total - 8 if mode == "cap" else total)
         assert_matches(forward(CASE, build(CASE, runtime))(), CASE, runtime)

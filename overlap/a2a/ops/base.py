@@ -29,6 +29,9 @@ class Gate:
     blocks_done: Tensor | None = None
     round: int = 0
     relative: bool = False
+    signature: int = 0
+    #: [ranks, 2]: the words beside the flags, which kernels find by themselves.
+    signatures: Flags | None = None
 
 
 #: For work that involves no other rank.
@@ -41,6 +44,7 @@ class Alarm:
 
     fault: NDArray[np.int32]
     failed: Flags | None = None
+    posted: NDArray[np.int32] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,8 @@ struct Gate {
   u32* blocks_done;    // zero between kernels
   u32 round;           // the value that `raised` gets
   int ranks;
-  int relative;  // it gets one more than it has instead, as a graph's replay needs
+  int relative;   // it gets one more than it has instead, as a graph's replay needs
+  u32 signature;  // if relative: of the call, left beside the flag for the other ranks to compare
 
   // False if a rank has failed. The awaited flags may then have been forced, with no data behind.
   DEVICE bool enter() const {
@@ -39,7 +40,15 @@ struct Gate {
     fence_acq_rel_sys();
     if (atomicInc(blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
     fence_acq_rel_sys();
-    st_release_sys(raised, relative ? ld_acquire_sys(raised) + 1 : round);
+    const u32 next = relative ? ld_acquire_sys(raised) + 1 : round;
+    if (relative) raised[1 + next % 2] = signature;
+    st_release_sys(raised, next);
+  }
+
+  // What `other` has left with the round of `awaited` that `rank` has raised last.
+  DEVICE u32 signature_of(int other, int rank) const {
+    const u32 round = ld_acquire_sys(awaited + rank * kFlagStride);
+    return ld_acquire_sys(awaited + other * kFlagStride + 1 + round % 2);
   }
 };
 

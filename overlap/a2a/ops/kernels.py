@@ -33,11 +33,12 @@ class _Gate(ctypes.Structure):
         *((name, c_void_p) for name in ("awaited", "failed", "raised", "blocks_done")),
         ("round", c_uint32),
         *((name, c_int) for name in ("ranks", "relative")),
+        ("signature", c_uint32),
     )
 
 
 class _Alarm(ctypes.Structure):
-    _fields_ = (("fault", c_void_p), ("failed", c_void_p))
+    _fields_ = tuple((name, c_void_p) for name in ("fault", "failed", "posted"))
 
 
 class _Early(ctypes.Structure):
@@ -142,11 +143,13 @@ def _at(flags: np.ndarray | None) -> int:
 def _gate(gate: Gate) -> _Gate:
     ranks = 0 if gate.failed is None else len(gate.failed)
     flags = (_at(gate.awaited), _at(gate.failed), _at(gate.raised))
-    return _Gate(*flags, address(gate.blocks_done), gate.round, ranks, gate.relative)
+    return _Gate(
+        *flags, address(gate.blocks_done), gate.round, ranks, gate.relative, gate.signature
+    )
 
 
 def _alarm(alarm: Alarm) -> _Alarm:
-    return _Alarm(_at(alarm.fault), _at(alarm.failed))
+    return _Alarm(_at(alarm.fault), _at(alarm.failed), _at(alarm.posted))
 
 
 def _early(early: Early | None) -> _Early:

@@ -68,21 +68,49 @@ DEVICE void place(const Args& args, int chunk, int pieces, int target, bool fits
   }
 }
 
+// Reports are counted source by source.
+DEVICE i64 bad_id_in(const Args& args, int report) {
+  const volatile i64* first = args.reports + i64(report / args.pieces) * args.stride;
+  return first[report % args.pieces * (2 + args.ranks + args.experts) + 1];
+}
+
+DEVICE bool found_fault(const Args& args, int first_bad, const int* totals, const int* fullest) {
+  const auto found = [&](Problem problem, int rank, i64 value, int limit) {
+    args.alarm.raise(problem, args.layer, rank, min(max(value, -0x7fffffffll), 0x7fffffffll),
+                     limit);
+    return true;
+  };
+  if (first_bad < args.sources * args.pieces) {
+    return found(kBadId, first_bad / args.pieces, bad_id_in(args, first_bad), args.experts);
+  }
+  for (int rank = 0; rank < args.ranks; ++rank) {
+    if (totals[rank] > args.picks) return found(kFull, rank, totals[rank], args.picks);
+    if (fullest[rank] > args.chunk_picks)
+      return found(kChunkFull, rank, fullest[rank], args.chunk_picks);
+  }
+  return false;
+}
+
 extern "C" __global__ void __launch_bounds__(1024, 1)
     lay_out(const __grid_constant__ Args args, const Status status) {
   extern __shared__ int totals[];  // [ranks], then the same for each one's fullest chunk
-  __shared__ int first_bad;
+  __shared__ int first_bad, first_stranger;
   int* fullest = totals + args.ranks;
   const int reports = args.sources * args.pieces, pieces = args.pieces / args.chunks;
   status.mark_sm();
   for (int i = threadIdx.x; i < 2 * args.ranks; i += blockDim.x) totals[i] = 0;
-  if (threadIdx.x == 0) first_bad = reports;
-  const bool healthy = args.gate.enter();
+  if (threadIdx.x == 0) first_bad = reports, first_stranger = args.sources;
+  const bool entered = args.gate.enter();
+  // A graph's replay has no host to compare its tags.
+  for (int other = threadIdx.x; other < args.gate.ranks; other += blockDim.x) {
+    if (args.gate.signature_of(other, args.rank) != args.gate.signature)
+      atomicMin(&first_stranger, other);
+  }
+  __syncthreads();
+  const bool healthy = entered && first_stranger == args.sources;
 
   for (int i = threadIdx.x; i < reports; i += blockDim.x) {
-    const i64* report = args.reports + i64(i / args.pieces) * args.stride;
-    const volatile i64* bad_id = report + i % args.pieces * (2 + args.ranks + args.experts) + 1;
-    if (*bad_id != 0) atomicMin(&first_bad, i);
+    if (bad_id_in(args, i) != 0) atomicMin(&first_bad, i);
   }
   for (int task = warp_index(); task < args.chunks * args.ranks; task += blockDim.x / 32) {
     const int chunk = task / args.ranks, target = task % args.ranks;
@@ -92,16 +120,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   }
   __syncthreads();
 
-  if (threadIdx.x > 0 || !healthy) return;
-  if (const int source = first_bad / args.pieces; first_bad < reports) {
-    const int id = reported(args, source, first_bad % args.pieces, 1);
-    return args.alarm.raise(kBadId, args.layer, source, id, args.experts);
-  }
-  for (int rank = 0; rank < args.ranks; ++rank) {
-    if (totals[rank] > args.picks)
-      return args.alarm.raise(kFull, args.layer, rank, totals[rank], args.picks);
-    if (fullest[rank] > args.chunk_picks) {
-      return args.alarm.raise(kChunkFull, args.layer, rank, fullest[rank], args.chunk_picks);
-    }
-  }
+  if (threadIdx.x > 0) return;
+  if (entered && !healthy) args.alarm.raise(kOutOfStep, args.layer, args.rank, first_stranger, 0);
+  if (!healthy || found_fault(args, first_bad, totals, fullest)) args.alarm.wait_until_posted();
 }

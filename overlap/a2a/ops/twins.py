@@ -20,7 +20,18 @@ def _healthy(gate: Gate) -> bool:
 
 def _leave(gate: Gate) -> None:
     if gate.raised is not None:
-        gate.raised[:1] = gate.raised[:1] + 1 if gate.relative else gate.round
+        value = (int(gate.raised[0]) + 1) % 2**32 if gate.relative else gate.round
+        if gate.relative and gate.signatures is not None:
+            gate.signatures[0, value % 2] = gate.signature
+        gate.raised[0] = value
+
+
+def _stranger(gate: Gate, rank: int) -> int | None:
+    """The first rank that has left another signature."""
+    if gate.awaited is None or gate.signatures is None:
+        return None
+    differs = np.flatnonzero(gate.signatures[:, gate.awaited[rank] % 2] != gate.signature)
+    return int(differs[0]) if len(differs) else None
 
 
 def _poison(rows: Rows) -> None:
@@ -109,12 +120,10 @@ class Twins:
         placing: Placing,
         layout: Layout,
     ) -> None:
+        entered, stranger = _healthy(gate), _stranger(gate, placing.rank)
+        healthy = entered and stranger is None
         with stream.use():
-            counts, ranks, healthy = (
-                reports.cpu().clone().numpy(),
-                layout.first.shape[1],
-                _healthy(gate),
-            )
+            counts, ranks = reports.cpu().clone().numpy(), layout.first.shape[1]
             capacity, pieces = placing.capacity, counts.shape[1] // placing.chunks
             picks = picks_by_rank(counts, ranks, placing.chunks)
             first, remote = _packed_places(counts, ranks, placing)
@@ -125,8 +134,10 @@ class Twins:
         for source, piece in np.argwhere(counts[:, :, BAD_ID])[:1]:
             bad_id, experts = counts[source, piece, BAD_ID], counts.shape[2] - HEADER - ranks
             fault = Fault(Problem.BAD_ID, placing.layer, source, bad_id, experts)
-        if fault and healthy and not alarm.fault[0]:
-            alarm.fault[:] = np.array(fault).astype(np.int32)
+        if stranger is not None:
+            fault = Fault(Problem.OUT_OF_STEP, placing.layer, placing.rank, stranger, 0)
+        if fault and entered and not alarm.fault[0]:
+            alarm.fault[:] = np.clip(fault, 1 - 2**31, 2**31 - 1)
             if alarm.failed is not None:
                 alarm.failed[0] = 1
 

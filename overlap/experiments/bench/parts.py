@@ -75,7 +75,6 @@ class Transfers:
             self._tokens,
             layer=-1,
             experts=self._experts,
-            chunks=1,
             grad=False,
             fp8_experts=self._fp8_experts,
             stream=self._lanes.comm,

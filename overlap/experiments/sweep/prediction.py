@@ -11,6 +11,7 @@ from overlap.a2a import Format
 from overlap.a2a.shared import box_bytes
 from overlap.config import Config
 from overlap.experiments import routing
+from overlap.schedulers import costs
 
 #: Larger groups are sampled, with at least this many tokens for each rank.
 _SAMPLE, _LEAST_EACH = 2**16, 256
@@ -71,7 +72,8 @@ def _predict(config: Config, size: int) -> Prediction:
 
     loads = owners.flatten().bincount(minlength=size).double()
     relayed = int(outer.sum(1).max()) * (nodes > 1)
-    leaving = int(_busiest(outer)) // config.runtime.chunks
+    chunks = costs.CHUNKS[-1] if config.runtime.chunks == "auto" else config.runtime.chunks
+    leaving = int(_busiest(outer)) // chunks
     passes = 3 if config.runtime.schedule == "paired" else 2
     return Prediction(
         size,

@@ -18,9 +18,15 @@ from overlap.experiments.bench.workload import Workload
 from overlap.runtime import Runtime
 
 #: The keys of `runtime:` that change how a step runs, but neither its work nor its link.
-KNOBS = ("comm_sms", "partition", "schedule", "chunks", "bytes_in_flight", "confine_dense")
-#: The `comm_sms` that the default sweep and the search try.
-BUDGETS = [2, 4, 8, 12, 16, 20, 24, 32]
+KNOBS = (
+    "comm_sms",
+    "partition",
+    "schedule",
+    "chunks",
+    "bytes_in_flight",
+    "confine_dense",
+    "gemm_tile",
+)
 
 
 def without_knobs(config: Config) -> Config:

@@ -11,7 +11,8 @@ from overlap.config import Config
 from overlap.errors import ExchangeError, OverlapError
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.bench.timing import interleave
-from overlap.experiments.sweep.rig import BUDGETS, Rig
+from overlap.experiments.sweep.rig import Rig
+from overlap.schedulers.costs import BUDGETS
 
 #: A candidate has to be this much faster, so that noise does not decide.
 _MARGIN = 0.005
@@ -36,8 +37,12 @@ class Trial:
 def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
     """Each key with its values in order, in the order in which they are searched."""
     on_gpu, transport = rig.base.device.type == "cuda", rig.base.transport
-    budgets = [("comm_sms", BUDGETS)] * on_gpu
+    budgets = [("comm_sms", list(BUDGETS))] * on_gpu
+    tiles = [("gemm_tile", [256, 128])] * (
+        rig.experts.path.name == "hopper" and not rig.workload.fp8_experts
+    )
     if transport.ranks == 1:
+        yield from tiles
         return
     yield from budgets
     yield "chunks", [1, 2, 4, 8, 16]
@@ -48,6 +53,7 @@ def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
         yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
     if on_gpu and "blocks" in rig.config.bench.tables:
         yield "confine_dense", [False, "auto", True]
+    yield from tiles
     yield from budgets  # the best one depends on the rest
     yield "schedule", ["serial", "paired"]
 
@@ -69,6 +75,7 @@ class Search:
     def trials(self) -> Iterator[Trial]:
         """Climb each ladder downwards from the best so far, and then upwards."""
         with ExitStack() as self._held:
+            self._settle_automatic_choices()
             _, self._step = self._held.enter_context(self._rig.running(self.best))
             self.checked = True
             for key, values in _ladders(self._rig):
@@ -76,6 +83,17 @@ class Search:
                 at = values.index(start) if start in values else len(values) // 2
                 for direction in (values[at::-1], values[at + 1 :]):
                     yield from self._climb(key, direction)
+
+    def _settle_automatic_choices(self) -> None:
+        """The search starts from what the model picks for this workload."""
+        asked = self.best.runtime
+        if "auto" not in (asked.comm_sms, asked.chunks):
+            return
+        with self._rig.running(self.best) as (runtime, _):
+            picks = (runtime.partition.asked_sms, runtime.engine.automatic.overlapped_chunks)
+        sms, chunks = self._rig.base.group.gather(picks, "agree where to start")[0]
+        self.best = self.best.updated({"runtime.comm_sms": sms, "runtime.chunks": chunks})
+        self._tried = [self.best]
 
     def _climb(self, key: str, values: list[Any]) -> Iterator[Trial]:
         misses = 0

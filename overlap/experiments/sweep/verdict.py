@@ -69,7 +69,7 @@ def judge(results: Sequence[Result]) -> Verdict:
         )
         return Verdict(fastest, "Use runtime.schedule=serial", reason)
     tied = [result for result in winners if not beats(fastest, result)]
-    best = min(tied, key=lambda r: (r.config["runtime"]["comm_sms"], r.step.median))
+    best = min(tied, key=lambda r: (_budget(r), r.step.median))
     name, serial = label(knobs(best)) or "these settings", best.times["serial"].median
     reason = f"A step takes {best.step.median:.2f} ms against serial's {serial:.2f}"
     reason += f" ({best.speed_up:.2f}x)"
@@ -80,6 +80,11 @@ def judge(results: Sequence[Result]) -> Verdict:
     elif len(measured) > 1 and all(beats(best, r) for r in measured if r is not best):
         reason += " Every other point is slower by more than the noise."
     return Verdict(best, f"Use {name}", reason)
+
+
+def _budget(result: Result) -> int:
+    asked = result.config["runtime"]["comm_sms"]
+    return result.setting["comm_sms"] if asked == "auto" else asked
 
 
 def caveats(result: Result) -> list[str]:

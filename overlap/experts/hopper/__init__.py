@@ -1,7 +1,12 @@
 """The fused experts for sm_90a."""
 
 from overlap.experts.hopper.kernels import MAX_EXPERTS, MAX_TOP_K
-from overlap.experts.hopper.passes import HopperBackward, HopperForward
+from overlap.experts.hopper.passes import (
+    HopperBackward,
+    HopperForward,
+    NarrowBackward,
+    NarrowForward,
+)
 from overlap.experts.hopper.passes_fp8 import Fp8Backward, Fp8Forward
 from overlap.experts.hopper.quantizers import quantize_weights
 
@@ -12,5 +17,7 @@ __all__ = [
     "Fp8Forward",
     "HopperBackward",
     "HopperForward",
+    "NarrowBackward",
+    "NarrowForward",
     "quantize_weights",
 ]

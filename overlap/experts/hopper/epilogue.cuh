@@ -10,6 +10,9 @@
 #include "experts/hopper/swiglu.cuh"
 #include "experts/hopper/wgmma.cuh"
 
+// A narrow tile is only a left half.
+constexpr int kHalves = kTileN / 128;
+
 // A warp's part of the panel: 16 rows of 128 columns.
 struct Strip {
   u32 base;
@@ -149,7 +152,7 @@ struct SwiGluGradWriter : GatedStrip<16> {
   DEVICE void prefetch(const Args& args, const Tile& tile, u32 slice) const {
     const Spot s = spot(args, tile, slice / kSlices, slice % kSlices);
     const char* from = args.preactivation + s.offset(2 * args.n) + lane_index() % 2 * 2 * args.n;
-    if (s.real && slice < 2 * kSlices) prefetch_l2(from);
+    if (s.real && slice < kHalves * kSlices) prefetch_l2(from);
   }
 
   DEVICE void begin(const Args& args, const Tile& tile) const {
@@ -204,14 +207,14 @@ class Epilogue {
   static constexpr int kSlices = Writer::kSlices;
 
  public:
-  static constexpr int kAllSlices = 2 * kSlices;
+  static constexpr int kAllSlices = kHalves * kSlices;
 
   DEVICE Epilogue(u32 panel, int warp) : writer_(panel, warp) {}
 
   DEVICE bool busy() const { return slice_ < kAllSlices; }
 
   // Takes a finished tile over. The one before must have been written.
-  DEVICE void begin(const Args& args, const Tile& tile, const Accumulators& sums) {
+  DEVICE void begin(const Args& args, const Tile& tile, const float* sums) {
     tile_ = tile, slice_ = 0;
     writer_.begin(args, tile);
     round(args, sums);
@@ -220,7 +223,7 @@ class Epilogue {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) write_slice(args);
     }
-    round(args, sums + 64);
+    if constexpr (kHalves == 2) round(args, sums + 64);
     if constexpr (kFp8) show();
   }
 
@@ -229,7 +232,7 @@ class Epilogue {
   }
 
   DEVICE void write_slice(const Args& args) {
-    if (!kFp8 && slice_ == kSlices) show();
+    if (!kFp8 && kHalves == 2 && slice_ == kSlices) show();
     writer_.write(args, tile_, slice_ / kSlices, slice_ % kSlices);
     ++slice_;
   }

@@ -1,7 +1,7 @@
 // A grouped GEMM over the experts: one of the products in problem.cuh.
 //
 // It is persistent, in clusters of two blocks. In each block, warpgroup 0 finds work and loads it,
-// and warpgroups 1 and 2 each multiply 64 rows of a 128 x 256 tile.
+// and warpgroups 1 and 2 each multiply 64 rows of a tile of 128 x TILE_N.
 //
 //   tile_posted   block 0's scheduler has written this block's next tile
 //   tile_taken    every reader in both blocks has copied it, so the next can be posted
@@ -64,8 +64,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
     mbarrier_init(shared.tile_posted(), 1);
     mbarrier_init(shared.tile_taken(), 2 * kTileReaders);
     for (int stage = 0; stage < kStages; ++stage) {
-      mbarrier_init(shared.stage_loaded(stage),
-                    kGathers ? kGatherThreads + kGatherThreads / 32 : 1);
+      mbarrier_init(shared.stage_loaded(stage), kGathers ? kGatherThreads + kBoxesOfB : 1);
       mbarrier_init(shared.stage_used(stage), 2 * kMultiplyingWarps);
     }
     fence_mbarrier_init_cluster();

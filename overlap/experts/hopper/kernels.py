@@ -20,7 +20,7 @@ SORT_BLOCKS = 64
 
 _SORT_WARPS = _SUM_WARPS = 16
 _GEMM_THREADS = 384
-#: Four stages, two panels, the tiles and barriers, and FP8's scales (`Shared` in `problem.cuh`).
+#: The stages, two panels, the tiles and barriers, and FP8's scales (`Shared` in `problem.cuh`).
 GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256 + 4 * 640
 
 
@@ -65,9 +65,9 @@ def sum_source(dtype: torch.dtype) -> Source:
 
 
 @functools.cache
-def gemm_source(product: str, dtype: torch.dtype) -> Source:
+def gemm_source(product: str, dtype: torch.dtype, tile: int = 256) -> Source:
     """The variant of `gemm.cu`."""
-    defines = (("PRODUCT", product), ("ELEMENT", ELEMENTS[dtype]))
+    defines = (("PRODUCT", product), ("ELEMENT", ELEMENTS[dtype]), ("TILE_N", tile))
     return Source("experts/hopper/gemm.cu", "gemm", _GemmArgs, defines)
 
 
@@ -119,7 +119,9 @@ def sum_picks(
     launch(sum_source(out.dtype), arguments, stream, blocks=blocks, threads=32 * _SUM_WARPS)
 
 
-def gemm(stream: Stream, product: str, picks: Sorted, *, out: Tensor, **fields: Any) -> None:
+def gemm(
+    stream: Stream, product: str, picks: Sorted, *, out: Tensor, tile: int = 256, **fields: Any
+) -> None:
     """Run one of the `PRODUCTS` on the stream's SMs. `fields` are those of its `Args`."""
     chunks, bounds = picks.offsets.shape
     fields = {"row_of": picks.row_of, "weight_of": picks.weight_of, **fields}
@@ -135,7 +137,7 @@ def gemm(stream: Stream, product: str, picks: Sorted, *, out: Tensor, **fields: 
         },
     )
     launch(
-        gemm_source(product, out.dtype),
+        gemm_source(product, out.dtype, tile),
         arguments,
         stream,
         blocks=stream.sms // 2 * 2,

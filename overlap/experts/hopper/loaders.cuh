@@ -31,7 +31,7 @@ DEVICE void load_b(const Args& args, const Tile& tile, Corner corner, int box, u
   const auto [x, y, z] = corner;
   if (!tile.shares_b) {
     tma_load(b + box * kBoxBytes, args.b, x, y, z, loaded);
-  } else if (box / 2 == cluster_rank()) {
+  } else if (box / (kBoxesOfB / 2) == cluster_rank()) {
     tma_load_both(b + box * kBoxBytes, args.b, x, y, z, loaded);
   }
 }
@@ -55,7 +55,7 @@ DEVICE void load_stage(const Args& args, const Tile& tile, const PickCursor& pic
   const u32 loaded = shared.stage_loaded(stage);
   mbarrier_arrive_expect(loaded, kStageBytes + (kFp8 ? kScaleBytes : 0));
 #pragma unroll
-  for (int box = 0; box < 4; ++box) {
+  for (int box = 0; box < kBoxesOfB; ++box) {
     load_b(args, tile, b_corner(args, tile, picks, step, box), box, shared.b(stage), loaded);
   }
 #pragma unroll
@@ -196,7 +196,7 @@ DEVICE void load(const Args& args, Shared shared, const Status& status, int warp
         const u32 loaded = shared.stage_loaded(ring.stage);
         gatherer.copy(args, tile, step, shared, ring.stage);
         cp_async_arrive(loaded);
-        if (elect_one()) {
+        if (warp < kBoxesOfB && elect_one()) {
           const Corner corner = b_corner(args, tile, picks, step, warp);
           mbarrier_arrive_expect(loaded, kBoxBytes);
           load_b(args, tile, corner, warp, shared.b(ring.stage), loaded);

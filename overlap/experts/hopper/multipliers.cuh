@@ -40,7 +40,7 @@ class PlainMultiplier {
 // The tensor cores keep only about 14 bits of an FP8 sum. So they multiply half a stage from zero,
 // and the threads scale that and add it up in fp32, while the other warpgroup has the tensor cores.
 struct Fp8Sums {
-  Accumulators sums;
+  float sums[128];
 
   DEVICE void begin() {
 #pragma unroll
@@ -53,7 +53,7 @@ struct Fp8Sums {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      wgmma(part, a + i * kNextSlice<true>, b + i * kNextSlice<true>, i > 0);
+      wgmma_fp8(part, a + i * kNextSlice<true>, b + i * kNextSlice<true>, i > 0);
     wgmma_commit();
   }
 

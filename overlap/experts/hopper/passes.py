@@ -25,6 +25,7 @@ class HopperForward(Forward):
     """Keeps the pre-activation [P, 2I] and the sort, and nothing else."""
 
     needs_counts = False
+    tile = 256
 
     def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
         super().__init__(weights, batch, stream)
@@ -63,12 +64,12 @@ class HopperForward(Forward):
         weights, stream = self.weights, self.stream
         _, hidden, intermediate = weights.down.shape
         gemm(
-            stream, "Up", picks, next_work=self._next_work,
+            stream, "Up", picks, tile=self.tile, next_work=self._next_work,
             gathered=self.batch.x, b=matrices(weights.gate_up), n=intermediate, k=hidden,
             out=preactivation, activation=self._activation,
         )  # fmt: skip
         gemm(
-            stream, "Down", picks, next_work=self._next_work,
+            stream, "Down", picks, tile=self.tile, next_work=self._next_work,
             a=matrices(self._activation[: len(preactivation)]), b=matrices(weights.down),
             n=hidden, k=intermediate, out=self._results,
         )  # fmt: skip
@@ -76,6 +77,8 @@ class HopperForward(Forward):
 
 class HopperBackward(Backward):
     """Holds the gate's gradient and the activation of every chunk until the weight gradients."""
+
+    tile = 256
 
     def __init__(
         self,
@@ -105,13 +108,13 @@ class HopperBackward(Backward):
         if len(picks.row_of):
             gate_grad = self._gate_grad[shifted]
             gemm(
-                stream, "GateGrad", picks, next_work=self._next_work,
+                stream, "GateGrad", picks, tile=self.tile, next_work=self._next_work,
                 gathered=self.grad, b=matrices(weights.down), n=intermediate, k=hidden,
                 preactivation=self._preactivation[span], out=gate_grad, dots=self._dots,
                 activation=None if self._activation is None else self._activation[shifted],
             )  # fmt: skip
             gemm(
-                stream, "InputGrad", picks, next_work=self._next_work,
+                stream, "InputGrad", picks, tile=self.tile, next_work=self._next_work,
                 a=matrices(gate_grad), b=matrices(weights.gate_up),
                 n=hidden, k=2 * intermediate, out=self._results,
             )  # fmt: skip
@@ -126,7 +129,19 @@ class HopperBackward(Backward):
         ):
             if out is not None and wide is not None:
                 gemm(
-                    self.stream, product, self._sorted, next_work=self._next_work,
+                    self.stream, product, self._sorted, tile=self.tile, next_work=self._next_work,
                     gathered=gathered, b=windows(wide), m=gathered.shape[1], n=wide.shape[1],
                     out=out, scale=scale,
                 )  # fmt: skip
+
+
+class NarrowForward(HopperForward):
+    """Twice as many tiles, for work that would leave SMs idle. The results have the same bits."""
+
+    tile = 128
+
+
+class NarrowBackward(HopperBackward):
+    """The same."""
+
+    tile = 128

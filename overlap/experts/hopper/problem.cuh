@@ -1,6 +1,6 @@
 // The six products of the experts, and the shapes that all of them share.
 //
-//   product       out              A (128 wide)         B (256 wide)      sums over
+//   product       out              A (128 wide)         B (TILE_N wide)   sums over
 //   Up            [picks, 2I]      x, gathered          gate_up           H
 //   Down          [picks, H]       activation           down              I
 //   GateGrad      [picks, 2I]      grad, gathered       down              H
@@ -30,14 +30,15 @@ constexpr bool kAAlongK = !kOverPicks || kFp8;
 constexpr bool kBAlongK = kProduct == Product::Up || kProduct == Product::Down || kFp8;
 
 // Operands are loaded in boxes of 64 lines. A line is 128 bytes, whose 16-byte units are swizzled
-// by the line's number. A stage is two boxes of A and four of B. To the TMA, two FP8 values are
-// one.
+// by the line's number. A stage is two boxes of A and two or four of B. To the TMA, two FP8 values
+// are one.
 constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
 constexpr int kStep = kFp8 ? 2 * kBox : kBox;  // along the summed dimension
-constexpr int kTileM = 128, kTileN = 256;
-constexpr int kStages = 4, kStageBytes = 6 * kBoxBytes;
+constexpr int kTileM = 128, kTileN = TILE_N, kBoxesOfB = kTileN / kBox;
+constexpr int kStages = 24 / (2 + kBoxesOfB), kStageBytes = (2 + kBoxesOfB) * kBoxBytes;
 constexpr int kPanelBytes = 2 * kBoxBytes, kScaleBytes = 5 * kTile;
-// A tile of Up holds 128 gate columns and the same 128 up columns.
+static_assert(kTileN == 256 || (kTileN == 128 && !kFp8));
+// Half of a tile of Up is gate columns, and half the same up columns.
 constexpr int kTileColumns = kProduct == Product::Up ? kTileN / 2 : kTileN;
 
 DEVICE u32 swizzled(int unit, int line) { return (unit ^ (line & 7)) * 16; }

@@ -1,4 +1,4 @@
-// A warpgroup's matrix product, with both operands in shared memory: 64 x 256 x 16, or in FP8
+// A warpgroup's matrix product, with both operands in shared memory: 64 x TILE_N x 16, or in FP8
 // 64 x 128 x 32.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 // Thread t of warp w holds rows 16 w + t / 4 and 8 below it. Of each 8 columns j it holds columns
 // 2 (t % 4) and the next: the upper row's in [4 j] and [4 j + 1], the lower row's after them.
-using Accumulators = float[128];
+using Accumulators = float[kTileN / 2];
 
 // An operand in boxes with the 128-byte swizzle: groups of 8 lines lie 1024 bytes apart, and, if
 // its lines do not run along k, groups of 64 columns lie a box apart.
@@ -44,7 +44,7 @@ DEVICE void settle(float (&d)[Count]) {
 #define REGISTERS_64(i) \
   REGISTERS_16(i), REGISTERS_16(i + 16), REGISTERS_16(i + 32), REGISTERS_16(i + 48)
 
-DEVICE void wgmma(Accumulators& d, u64 a, u64 b, bool accumulate) {
+DEVICE void wgmma(float (&d)[128], u64 a, u64 b, bool accumulate) {
   asm volatile(
       "{ .reg .pred accumulate; setp.ne.b32 accumulate, %130, 0;"
       "wgmma.mma_async.sync.aligned.m64n256k16.f32" PTX_TYPE(ELEMENT) PTX_TYPE(ELEMENT) " {"
@@ -61,15 +61,26 @@ DEVICE void wgmma(Accumulators& d, u64 a, u64 b, bool accumulate) {
       : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!kAAlongK)), "n"(int(!kBAlongK)));
 }
 
+#define NARROW_SUMS \
+  " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, " \
+  "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}"
+
 DEVICE void wgmma(float (&d)[64], u64 a, u64 b, bool accumulate) {
   asm volatile(
       "{ .reg .pred accumulate; setp.ne.b32 accumulate, %66, 0;"
-      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
-      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "
-      "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "
-      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63 "
-      "}, %64, %65, accumulate, 1, 1; }"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32" PTX_TYPE(ELEMENT) PTX_TYPE(ELEMENT) NARROW_SUMS
+      ", %64, %65, accumulate, 1, 1, %67, %68; }"
+      : REGISTERS_64(0)
+      : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!kAAlongK)), "n"(int(!kBAlongK)));
+}
+
+DEVICE void wgmma_fp8(float (&d)[64], u64 a, u64 b, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred accumulate; setp.ne.b32 accumulate, %66, 0;"
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3" NARROW_SUMS
+      ", %64, %65, accumulate, 1, 1; }"
       : REGISTERS_64(0)
       : "l"(a), "l"(b), "r"(int(accumulate)));
 }

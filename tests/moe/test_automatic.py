@@ -1,0 +1,101 @@
+"""`comm_sms: auto` and `chunks: auto`."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import overlap
+from overlap import schedulers
+from overlap.schedulers import costs
+from tests import cases
+from tests.cases import Case, matches
+from tests.integrations.test_microbatches import SIZES, like_the_loop
+from tests.ranks import shared_runtime
+
+AUTO = {"comm_sms": "auto", "chunks": "auto"}
+HEADLINE = costs.Layer(7168, 2048, 8, 8, 4, 14336, 14336, fp8=False)
+
+
+def test_only_a_fast_link_and_little_maths_get_many_sms():
+    assert costs.best_budget(HEADLINE, costs.HOST, 8192, None, 32) == 4
+    light = HEADLINE._replace(intermediate=256, ranks=8)
+    assert costs.best_budget(light, costs.HOST, 8192, None, 32) == 4
+    assert costs.best_budget(light, costs.PEERS, 8192, None, 32) == 8
+    assert costs.best_budget(light, costs.PEERS, 8192, None, 7) == 4
+
+
+def test_small_calls_and_free_links_do_not_overlap():
+    assert costs.best_chunks(HEADLINE, costs.HOST, 8192, 4) == 4
+    assert costs.overlap_pays(HEADLINE, costs.HOST, 8192, 4)
+    assert not costs.overlap_pays(HEADLINE, costs.HOST, 16, 4)
+    assert not costs.overlap_pays(HEADLINE, costs.OWN_MEMORY, 8192, 8)
+
+
+@pytest.mark.parametrize("transport", ["host", "peer"])
+def test_sixteen_tokens_run_as_serial_does(device, transport):
+    with mock.patch.object(schedulers, "chunked", side_effect=AssertionError):
+        matches({"device": device, "mirror": 4, "transport": transport, **AUTO}, Case(tokens=(16,)))
+
+
+def test_a_budget_that_was_asked_for_is_used_whatever_the_size(device):
+    with mock.patch.object(schedulers, "serial", side_effect=AssertionError):
+        matches({"device": device, "mirror": 4, **AUTO, "comm_sms": 8}, Case(tokens=(16,)))
+
+
+@pytest.mark.gpu
+def test_the_first_call_settles_the_budget():
+    with overlap.Runtime(mirror=4) as runtime:
+        layer = overlap.MoE(7168, 2048, 8, 8, runtime, dtype=torch.bfloat16)
+        for tokens in (16, 4096, 16):
+            layer(torch.randn(tokens, 7168, device="cuda").bfloat16()).sum().backward()
+        used = runtime.partition.sms_used()
+        assert len(used["comm"]) == runtime.partition.comm_sms < 20
+        assert not used["comm"] & used["compute"]
+
+
+def ranks_that_choose_differently(settings, tokens, most, **more):
+    """Here a rank wants a chunk for each ten tokens, and runs alone with one."""
+    runtime = shared_runtime(**settings, **AUTO, **more)
+    case = Case(tokens=tokens, experts=8).on(runtime)
+    with (
+        mock.patch.object(costs, "best_chunks", lambda *call: max(1, call[2] // 10)),
+        mock.patch.object(costs, "best_budget", return_value=4),
+        mock.patch.object(costs, "overlap_pays", lambda *call: call[2] >= 20),
+        mock.patch.object(schedulers, "chunked", wraps=schedulers.chunked) as chunked,
+    ):
+        cases.assert_matches(cases.forward(case, cases.build(case, runtime))(), case, runtime)
+    assert [call.args[0] for call in chunked.call_args_list] == [most] * 2 * (most > 1)
+
+
+@pytest.mark.parametrize(("tokens", "most"), [((3, 45), 4), ((21, 0), 2), ((5, 7), 1)])
+def test_a_call_gets_the_most_chunks_that_any_rank_wants(on_ranks, tokens, most):
+    on_ranks(2, ranks_that_choose_differently, tokens, most)
+
+
+def test_the_same_with_a_capacity(on_ranks):
+    on_ranks(2, with_a_capacity)
+
+
+def with_a_capacity(settings):
+    ranks_that_choose_differently(settings, (3, 25), 2, capacity_factor=2)
+
+
+@pytest.mark.quick(settings="peer")
+def test_the_same_over_two_hops(on_ranks):
+    on_ranks(4, over_two_hops)
+
+
+def over_two_hops(settings):
+    ranks_that_choose_differently(settings, (3, 0, 9, 25), 2, ranks_per_node=2)
+
+
+def test_paired_microbatches_and_recomputation(device):
+    like_the_loop({"device": device, "mirror": 2, **AUTO}, SIZES[:3])
+    layer = overlap.MoE(64, 32, 4, 2, shared_runtime(device=device, mirror=2, **AUTO))
+    x = torch.randn(3, 9, 64, device=device)
+    losses = overlap.forward_backward(
+        layer, lambda x: checkpoint(layer, x, use_reentrant=False).sum(), x
+    )
+    torch.testing.assert_close(torch.stack(losses), layer(x).sum((1, 2)))
