@@ -51,7 +51,10 @@ def draw(seed, device):
         replace(case, seed=number, tokens=tuple(pick([0, 1, 9, 70]) for _ in range(size)))
         for number in range(pick([1, 2, 3]))
     ]
-    return size, settings, microbatches, pick(list(WRAPPERS)) if size > 1 else "none"
+    wrapper = pick(list(WRAPPERS)) if size > 1 else "none"
+    settings |= pick([{}, {}, {"comm_sms": "auto", "chunks": "auto"}])
+    settings |= pick([{}, {}, {"capacity_factor": 4}])  # which no routing on four ranks exceeds
+    return size, settings, microbatches, wrapper
 
 
 class Model(nn.Module):

@@ -7,7 +7,7 @@ from overlap.cuda.compiler import PACKAGE
 from overlap.experiments import kernels
 
 PAGE = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
-PORTABLE = ["plan", "dispatch", "copy", "combine", "throttle"]
+PORTABLE = ["plan", "lay_out", "catch_up", "dispatch", "copy", "combine", "throttle"]
 
 
 def test_every_kernel_is_in_the_catalogue():
@@ -20,7 +20,9 @@ def test_the_list_has_each_kernels_resources(overlap_command):
     rows = re.findall(r"^ (\w+) +(\d+) +\d+ .* (\d+) $", output, re.M)
     assert status == 0 and [row[0] for row in rows] == PORTABLE
     for name, registers, spilled in rows:
-        assert (0 if name == "throttle" else 16) < int(registers) < 256 and spilled == "0"
+        assert (0 if name in ("throttle", "catch_up") else 16) < int(
+            registers
+        ) < 256 and spilled == "0"
 
 
 def test_the_docs_follow_the_real_code(overlap_command):

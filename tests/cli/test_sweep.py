@@ -159,19 +159,22 @@ def test_sweep_and_tune_can_take_whole_blocks(overlap_command):
     schedule = "serial" if ", kept" in output else "paired"
     with overlap.Runtime.from_yaml("o/tuned.yaml") as runtime:
         started = config_file.load("o/config.yaml")
-        assert runtime.config == started.updated({"runtime.schedule": schedule}).runtime
+        settled = {"runtime.schedule": schedule, "runtime.comm_sms": 2, "runtime.chunks": 1}
+        assert runtime.config == started.updated(settled).runtime
 
 
 def test_tune_goes_on_when_a_candidate_runs_out_of_memory(overlap_command):
     with mock.patch.object(tuner, "interleave", side_effect=torch.OutOfMemoryError("no room")):
-        status, output, _ = overlap_command("tune", *QUICK, "--out=o")
+        status, output, _ = overlap_command(
+            "tune", *QUICK, "runtime.comm_sms=20", "runtime.chunks=4", "--out=o"
+        )
     assert status == 0 and output.count("no room") == 5
     assert config_file.load("o/tuned.yaml") == config_file.load("o/config.yaml")
 
 
 def search(wrong_chunks=None):
     """Against made-up times that are best at two chunks."""
-    config, current = Config().updated(TINY), {}
+    config, current = Config().updated(TINY | {"runtime.comm_sms": 20, "runtime.chunks": 4}), {}
     combine = Twins.combine
 
     def timed(variants, *_):
@@ -179,8 +182,8 @@ def search(wrong_chunks=None):
         return {name: Timing.of([ms]) for name, ms in cost.items()}
 
     def checked(self, runtime, check=Rig.checked_step):
-        current["chunks"] = runtime.engine.chunks
-        chunks_of[step := check(self, runtime)] = runtime.engine.chunks
+        current["chunks"] = runtime.config.chunks
+        chunks_of[step := check(self, runtime)] = runtime.config.chunks
         return step
 
     def faulty(self, stream, gate, out, *rest):

@@ -13,7 +13,7 @@ from overlap.cuda import Stream
 from overlap.errors import ConfigError, OverlapError
 from overlap.experiments import reference, timeline
 from overlap.experiments.bench.parts import Compute
-from overlap.experiments.bench.step import fastest_serial
+from overlap.experiments.bench.step import fastest_of_each_kind, fastest_serial
 from overlap.experiments.bench.table import Row, Table, hidden_share
 from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload, parts
@@ -109,6 +109,8 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         "chunked": {"schedule": "chunked"},
         "paired": {"schedule": "paired", "confine_dense": False},
     }
+    if on_gpu and runtime.config.chunks != "auto":  # pairs do best with fewer chunks
+        changes["chunked auto"] = {"schedule": "chunked", "chunks": "auto"}
     if on_gpu:
         changes["confined"] = {"schedule": "paired", "confine_dense": True}
     asked = "confined" if runtime.engine.confines_dense else "paired"
@@ -120,7 +122,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         blocks.check(runtimes)
         steps: dict[str, Variant] = {"compute": blocks.without_transfers}
         steps |= {name: blocks.step_on(one) for name, one in runtimes.items()}
-        times = interleave(steps, config.bench, runtime)
+        times = fastest_of_each_kind(interleave(steps, config.bench, runtime))
         tokens = count * config.bench.tokens
         rows = [Row(name, ms, {"tokens/s": ms.per_second(tokens)}) for name, ms in times.items()]
         for row in rows:

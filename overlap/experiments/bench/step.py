@@ -44,7 +44,7 @@ def fastest_serial(workload: Workload, config: BenchConfig, stack: ExitStack) ->
     return runtimes[best]
 
 
-def _fastest_of_each_kind(measured: dict[str, Timing]) -> dict[str, Timing]:
+def fastest_of_each_kind(measured: dict[str, Timing]) -> dict[str, Timing]:
     """A variant's kind is the first word of its name."""
     times: dict[str, Timing] = {}
     for name, timing in measured.items():
@@ -69,7 +69,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         compute = Compute(workload)
         variants: dict[str, Variant] = {"compute": partial(compute, Stream.current(runtime.device))}
         variants.update({name: partial(workload.step, layer) for name, layer in layers.items()})
-        times = _fastest_of_each_kind(interleave(variants, config.bench, runtime))
+        times = fastest_of_each_kind(interleave(variants, config.bench, runtime))
         traced = timeline.of(variants["overlapped"], runtime)
 
     serial, overlapped = times["serial"].median, times["overlapped"].median
