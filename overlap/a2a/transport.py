@@ -96,16 +96,28 @@ class Dispatch(ABC):
         """On the compute lane: complete the chunk's `rows` with the rank's own."""
         rank = self.transport.rank
         only_here = [self.rows if other == rank else None for other in range(self.transport.ranks)]
-        for piece in self.plan.chunks[chunk].pieces:
-            if piece.sent[rank]:
-                self.transport.ops.dispatch(
-                    self.lanes.compute,
-                    OPEN,
-                    self.tokens[piece.tokens],
-                    self.plan.routes[piece.tokens],
-                    Places(only_here, piece.first),
-                    self.plan.experts_per_rank,
-                )
+        pieces = [
+            piece
+            for piece in self.plan.chunks[chunk].pieces
+            if piece.tokens.stop > piece.tokens.start
+        ]
+        if not any(piece.sent[rank] for piece in pieces):
+            return
+        if self.plan.room is None:  # the host knows every piece's place, so one launch will do
+            head, firsts = pieces[0].tokens, [int(piece.first[rank]) for piece in pieces]
+            each = Places(only_here, [0] * len(only_here), pieces=(head.stop - head.start, firsts))
+            launches = [(slice(head.start, pieces[-1].tokens.stop), each)]
+        else:
+            launches = [(piece.tokens, Places(only_here, piece.first)) for piece in pieces]
+        for tokens, places in launches:
+            self.transport.ops.dispatch(
+                self.lanes.compute,
+                OPEN,
+                self.tokens[tokens],
+                self.plan.routes[tokens],
+                places,
+                self.plan.experts_per_rank,
+            )
 
 
 class Combine(ABC):

@@ -1,6 +1,7 @@
 """The layer's results, on every transport."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -56,6 +57,12 @@ def test_one_process_matches_the_reference(device, mirror, name):
 @pytest.mark.parametrize("more", [{"schedule": "serial"}, {"chunks": 3, "expert_grads": "sum"}])
 def test_other_settings_match(on_ranks, more):
     on_ranks(2, matches, Case(tokens=(37, 11)), **more)
+
+
+def test_a_call_of_many_pieces_matches(device):
+    case = Case(tokens=(1203,), hidden=2048, intermediate=8)
+    for settings in ({"mirror": 2, "chunks": 2}, {"kernels": "portable"}):
+        matches({"device": device, **settings}, replace(case, picks=((0, 3), (-1, -1), (2, 3))))
 
 
 def test_four_ranks_match(on_ranks):

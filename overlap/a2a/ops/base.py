@@ -75,6 +75,8 @@ class Places:
     rows: Sequence[Rows | None]
     first: Sequence[int] | Tensor
     early: Early | None = None
+    #: For a dispatch of several pieces to one rank: the tokens of each, and its `first` there.
+    pieces: tuple[int, Sequence[int]] | None = None
 
 
 class Ops(Protocol):

@@ -39,6 +39,8 @@ struct Args {
   const Route* routes;   // [tokens, fanout]
   const int* first;      // null, or for each rank where slot 0 really is; -1 leaves it out
   int tokens, fanout, top_k, experts_per_rank, row_bytes, slice_bytes, slices, paced;
+  // Tokens may come from several pieces, whose slots each count from 0, if they have one target.
+  int piece_tokens, piece_first[16];
   Rows targets[RANKS];  // slot 0 at each rank; a rank with a null `x` is left out
 };
 
@@ -91,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
       if (lanes == 0) continue;
 
       const int token = item / args.slices, at = item % args.slices * args.slice_bytes;
+      route.slot += args.piece_first[u32(token) / args.piece_tokens];
       if (at == 0 && args.ids != nullptr) send_picks(args, token, route, lanes);
       if (target != nullptr) target += i64(route.slot) * args.row_bytes + at;
       mover.move(target, args.x + i64(token) * args.row_bytes + at,

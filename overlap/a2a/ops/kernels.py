@@ -111,7 +111,8 @@ def dispatch_source(bulk: bool, unit: int, ranks: int) -> Source:
             ("gate", _Gate),
             ("early", _Early),
             *((name, c_void_p) for name in ("x", "ids", "weights", "routes", "first")),
-            *((name, c_int) for name in (*sizes, "paced")),
+            *((name, c_int) for name in (*sizes, "paced", "piece_tokens")),
+            ("piece_first", c_int * 16),
             ("targets", _Rows * ranks),
         )
 
@@ -287,11 +288,13 @@ class Kernels:
         most_warps = min(most_warps, most_warps * BULK_SLICE_BYTES // slice_bytes)
         blocks, warps = _spread(stream, most_warps, len(tokens) * slices, allowed)
         source = dispatch_source(bulk, unit, len(targets.rows))
+        piece_tokens, piece_first = targets.pieces or (2**31 - 1, ())
         arguments = source.arguments(
             _gate(gate), _early(targets.early), *_rows(tokens),
             address(routes), _first_on_device(targets),
             len(tokens), routes.shape[1], _top_k(tokens), experts_per_rank,
-            row_bytes, slice_bytes, slices, in_flight > 0, _places(targets),
+            row_bytes, slice_bytes, slices, in_flight > 0,
+            piece_tokens, tuple(piece_first), _places(targets),
         )  # fmt: skip
         shared = bulk * warps * slice_bytes
         launch(source, arguments, stream, blocks=blocks, threads=32 * warps, shared_bytes=shared)

@@ -161,6 +161,8 @@ class Twins:
                 if first is None or first < 0:
                     continue
                 chosen, slots = _slots(routes, rank, first)
+                if targets.pieces:
+                    slots += slots.new_tensor(targets.pieces[1])[chosen // targets.pieces[0]]
                 sent = tokens[chosen]
                 target.x[slots] = sent.x
                 if sent.ids is not None and sent.weights is not None:
