@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
+import overlap
 from overlap.config import Config
 
 ROOT = Path(__file__).parents[1]
@@ -16,6 +18,25 @@ def test_the_examples_run(page):
     names = {}
     exec("\n".join(blocks), names)
     assert names["y"].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_the_graph_example_runs():
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/graphs.md").read_text(), re.S)
+    names = {"torch": torch, "overlap": overlap}
+    exec(block, names)
+    assert names["moe"].experts.down_proj.grad.abs().sum() > 0
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            names = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in names, (page.name, file, anchor)
 
 
 def test_every_setting_is_documented():

@@ -101,6 +101,22 @@ def test_one_host_wait_forward_and_none_backward(settings, dtype):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) in (1, 2)
 
 
+def backward_runs_ahead(settings):
+    layer = overlap.MoE(512, 256, 8, 3, shared_runtime(**settings), dtype=torch.bfloat16)
+    x = torch.randn(300, 512, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    for cycles in (0, 0, 2_000_000_000):
+        y = layer(x)
+        torch.cuda._sleep(cycles)
+        asleep = torch.cuda.current_stream().record_event()
+        y.sum().backward()
+    return not asleep.query()
+
+
+@pytest.mark.gpu
+def test_nccl_does_not_hold_the_host_in_backward(pools):
+    assert all(pools(2, "cuda").run(backward_runs_ahead, {"transport": "collective"}))
+
+
 @pytest.mark.gpu
 def test_a_new_token_count_compiles_nothing():
     layer = overlap.MoE(512, 256, 8, 3, shared_runtime(mirror=4), dtype=torch.bfloat16)
