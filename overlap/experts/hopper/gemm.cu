@@ -8,7 +8,6 @@
 //   stage_loaded  the TMA's bytes and the gatherers' copies have landed
 //   stage_used    the tensor cores of both blocks have read the stage. Both, because a block's
 //                 TMA also writes into the other's stage
-//   turn          in FP8, the other warpgroup has queued its matrix instructions
 //
 // Blocks wait only within their cluster, which the hardware makes resident together. Each tile is
 // summed by one block in a fixed order, so the result does not depend on who draws it.
@@ -40,12 +39,12 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
     // theirs in turn: while one writes, the other has the tensor cores.
     const int spacing = max(1, tile.steps / Epilogue::kAllSlices);
     int next_slice = warp / 4 * (spacing / 2);
-    multiplier.begin(tile);
+    multiplier.begin();
     for (int step = 0; step < tile.steps; ++step, ring.advance()) {
       mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
       const bool writes = step == next_slice && epilogue.busy();
       if (writes) epilogue.fetch_slice(args);
-      multiplier.add(shared, ring.stage, step, warp, status);
+      multiplier.add(shared, ring.stage, step, warp);
       if (writes) epilogue.write_slice(args), next_slice += spacing;
     }
     multiplier.end(shared, tile.steps);
@@ -68,7 +67,6 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
       mbarrier_init(shared.stage_loaded(stage), kGathers ? kGatherThreads + kBoxesOfB : 1);
       mbarrier_init(shared.stage_used(stage), 2 * kMultiplyingWarps);
     }
-    for (int group = 0; kFp8 && group < 2; ++group) mbarrier_init(shared.turn(group), 4);
     fence_mbarrier_init_cluster();
   }
   cluster_sync();

@@ -12,9 +12,9 @@ class PlainMultiplier {
  public:
   Accumulators sums = {};
 
-  DEVICE void begin(const Tile&) {}
+  DEVICE void begin() {}
 
-  DEVICE void add(Shared shared, int stage, int step, int warp, const Status&) {
+  DEVICE void add(Shared shared, int stage, int step, int warp) {
     const u64 a = describe(shared.a(stage) + warp / 4 * kBoxBytes), b = describe(shared.b(stage));
     wgmma_fence();
 #pragma unroll
@@ -42,17 +42,12 @@ class PlainMultiplier {
 struct Fp8Sums {
   float sums[128];
 
-  DEVICE void begin(const Tile& tile) {
-    in_turns_ = tile.rows > kBox;
+  DEVICE void begin() {
 #pragma unroll
     for (float& sum : sums) sum = 0;
   }
 
-  // The warpgroups take turns. Left alone they can fall into step, and then both add up at once.
-  DEVICE void start_half(float (&part)[64], Shared shared, int stage, int half, int warp,
-                         const Status& status) const {
-    const int mine = warp / 4;
-    if (in_turns_) mbarrier_wait_acquire_cta(shared.turn(mine), half ^ mine ^ 1, status);
+  static DEVICE void start_half(float (&part)[64], Shared shared, int stage, int half, int warp) {
     const u64 a = describe(shared.a(stage) + warp / 4 * kBoxBytes);
     const u64 b = describe(shared.b(stage)) + half * (2 * kBoxBytes / 16);
     wgmma_fence();
@@ -60,25 +55,21 @@ struct Fp8Sums {
     for (int i = 0; i < 4; ++i)
       wgmma_fp8(part, a + i * kNextSlice<true>, b + i * kNextSlice<true>, i > 0);
     wgmma_commit();
-    if (in_turns_ && lane_index() == 0) mbarrier_arrive(shared.turn(mine ^ 1));
   }
 
   static DEVICE u32 upper_row(int warp) { return warp * 16 + lane_index() / 4; }
   // Whether an accumulator belongs to the thread's upper row or to its lower one.
   static constexpr DEVICE int row_of(int i) { return i / 2 % 2; }
-
- private:
-  u32 in_turns_;
 };
 
 // Each row has a scale, and all columns of a half share one.
 class RowsMultiplier : public Fp8Sums {
  public:
-  DEVICE void add(Shared shared, int stage, int step, int warp, const Status& status) {
+  DEVICE void add(Shared shared, int stage, int step, int warp) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float part[64];
-      start_half(part, shared, stage, half, warp, status);
+      start_half(part, shared, stage, half, warp);
       if (half == 0) read_exponents(shared.scales(stage), upper_row(warp), step);
       const float wide = power_of_two(halves_[half] & 255);
       const float scales[] = {power_of_two(rows_[0] & 255) * wide,
@@ -119,17 +110,17 @@ class PicksMultiplier : public Fp8Sums {
   static constexpr int kRange = 48;
 
  public:
-  DEVICE void begin(const Tile& tile) {
-    Fp8Sums::begin(tile);
+  DEVICE void begin() {
+    Fp8Sums::begin();
     units_[0] = units_[1] = least_[0] = least_[1] = 1;
   }
 
-  DEVICE void add(Shared shared, int stage, int, int warp, const Status& status) {
+  DEVICE void add(Shared shared, int stage, int, int warp) {
     float ratios[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float part[64];
-      start_half(part, shared, stage, half, warp, status);
+      start_half(part, shared, stage, half, warp);
       if (half == 0) change_units(shared.scales(stage) + upper_row(warp), ratios);
       Unit<16> pairs[4];
 #pragma unroll

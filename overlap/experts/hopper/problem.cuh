@@ -85,7 +85,6 @@ struct Shared {
   DEVICE u32 tile_taken() const { return tile_posted() + 8; }  // used in block 0 only
   DEVICE u32 stage_loaded(int stage) const { return tile_taken() + 8 + 8 * stage; }
   DEVICE u32 stage_used(int stage) const { return stage_loaded(kStages) + 8 * stage; }
-  DEVICE u32 turn(int warpgroup) const { return stage_used(kStages) + 8 * warpgroup; }
   // Fp8Rows, in every fourth step: four steps' exponents for each row, then for each half of B.
   // Fp8Picks: the `exponents` of A's SlotScales, then the `pairs` of B's two.
   DEVICE u32 scales(int stage) const { return panel(2) + 256 + stage * kScaleBytes; }
