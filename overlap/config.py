@@ -60,10 +60,21 @@ def _integer(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.strip().isdigit() else value
 
 
-def _auto_or(kind: Any) -> PlainValidator:
+def _auto_or(kind: Any, name: str = "integer") -> PlainValidator:
     """Unlike a union, it gives the errors of `kind` alone."""
     other = TypeAdapter(kind).validate_python
-    return PlainValidator(lambda value: "auto" if _word(value) == "auto" else other(value))
+
+    def validate(value: Any) -> Any:
+        if _word(value) == "auto":
+            return "auto"
+        try:
+            return other(value)
+        except ValidationError as error:
+            if error.errors()[0]["type"].endswith("_parsing"):
+                raise ValueError(f"must be auto or a valid {name}") from None
+            raise
+
+    return PlainValidator(validate)
 
 
 def _several(value: Any) -> Any:
@@ -104,7 +115,7 @@ class RuntimeConfig(Section):
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
     dispatch_dtype: Annotated[Literal["auto", "bf16", "fp8"], Word] = "auto"
     capacity_factor: Annotated[float, Field(ge=1)] | None = None
-    confine_dense: Annotated[bool | Literal["auto"], _auto_or(bool)] = "auto"
+    confine_dense: Annotated[bool | Literal["auto"], _auto_or(bool, "boolean")] = "auto"
     ep_size: Count | None = None
     pp_size: Count | None = None
     ranks_per_node: Count | None = None

@@ -69,8 +69,11 @@ def test_means_what_the_writer_meant(load, content, meant):
         ("train:\n\tlr: 1", "c.yaml:2: lr: YAML does not allow a tab here; use spaces"),
         ("runtime:\n  chunks: 65", "c.yaml:2: runtime.chunks: must be less than or equal to 64"),
         ("runtime:\n  chunks: 0", "c.yaml:2: runtime.chunks: must be greater than or equal to 1"),
-        ("runtime: {chunks: 2.5}", "c.yaml:1: runtime.chunks: must be a valid integer, not '2.5'"),
-        ("runtime: {chunks: true}", "runtime.chunks: must be a valid integer"),
+        (
+            "runtime: {chunks: 2.5}",
+            "c.yaml:1: runtime.chunks: must be auto or a valid integer, not '2.5'",
+        ),
+        ("runtime: {chunks: true}", "runtime.chunks: must be auto or a valid integer"),
         ("runtime: {partition: gren}", "'gren' is not one of green, cap, off; did you mean green?"),
         ("runtime: {device: gpu}", "c.yaml:1: runtime.device: must be auto, cpu, cuda or cuda:N"),
         ("train: {lr: nan}", "train.lr: must be a finite number"),
@@ -135,6 +138,12 @@ def test_the_packaged_defaults_are_the_shipped_configs():
     assert config_file.load(DEFAULTS / "bench_gpu.yaml") == config_file.load(
         CONFIGS / "headline.yaml"
     )
+
+
+def test_auto_is_offered_where_it_would_do(load):
+    assert load("runtime: {chunks: AUTO, confine_dense: off}").runtime.chunks == "auto"
+    with pytest.raises(overlap.OverlapError, match="must be auto or a valid integer, not 'atuo'"):
+        load("runtime: {comm_sms: atuo}")
 
 
 def test_python_callers_get_the_same_checks():
