@@ -4,99 +4,33 @@ import contextlib
 import copy
 import gc
 import threading
-from functools import partial
 from unittest import mock
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import overlap
 from overlap.a2a import Stage
 from overlap.errors import ExchangeError, InputError
 from tests.integrations import models
+from tests.integrations.loops import (
+    SIZES,
+    batches,
+    both_ways,
+    like_the_loop,
+    make,
+    plain_loop,
+    square,
+)
 from tests.integrations.models import WRAPPERS, gradients
 from tests.integrations.test_transformers import stock
 from tests.ranks import new_runtime, shared_runtime
-
-SIZES = (9, 1, 30, 4, 17, 2, 12, 6)
-
-
-class Block(nn.Module):
-    def __init__(self, runtime, reentrant):
-        super().__init__()
-        self.dense, self.dropout, self.reentrant = nn.Linear(16, 16), nn.Dropout(0.2), reentrant
-        self.moe = overlap.MoE(16, 8, 4, 2, runtime, shared_experts=1, bias_step=0.01)
-
-    def body(self, x):
-        return x + self.dropout(self.moe(self.dropout(self.dense(x))))
-
-    def forward(self, x):
-        if self.reentrant is None:
-            return self.body(x)
-        if self.reentrant == "selective":
-            saved = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
-            return checkpoint(self.body, x, use_reentrant=False, context_fn=saved)
-        return checkpoint(self.body, x, use_reentrant=self.reentrant)
-
-
-def make(runtime, reentrant=None, layers=3):
-    torch.manual_seed(0)
-    blocks = (Block(runtime, reentrant) for _ in range(layers))
-    return nn.Sequential(nn.Linear(16, 16), *blocks).to(runtime.device)
-
-
-def batches(runtime, sizes):
-    random = torch.Generator().manual_seed(runtime.rank)
-    return [torch.randn(n + runtime.rank, 16, generator=random).to(runtime.device) for n in sizes]
-
-
-def plain_loop(model, loss_fn, microbatches):
-    losses = []
-    for batch in microbatches:
-        losses.append(loss_fn(batch))
-        losses[-1].backward()
-    return [loss.detach() for loss in losses]
-
-
-def both_ways(build, loss_of, microbatches, exact=False, **options):
-    """Two steps. Compares the losses, raw gradients, routers' loads and the next random number."""
-    results = []
-    for run in (plain_loop, lambda *all: overlap.forward_backward(*all, **options)):
-        model, seen = build(), []
-        optimizer = torch.optim.SGD(overlap.param_groups(model), lr=0.1)
-        torch.manual_seed(1)
-        for _ in range(2):
-            losses = run(model, lambda batch, m=model: loss_of(m, batch), iter(microbatches))
-            loads = [m.router.load for m in model.modules() if isinstance(m, overlap.MoE)]
-            seen += [losses, gradients(model), loads, torch.rand(1, device=losses[0].device)]
-            optimizer.step()
-            optimizer.zero_grad()
-        results.append(seen)
-    torch.testing.assert_close(*results, rtol=0 if exact else 1e-3, atol=0 if exact else 1e-5)
-
-
-def square(model, batch):
-    return model(batch).square().mean()
-
-
-def like_the_loop(settings, sizes, wrapper="none", reentrant=None, **options):
-    runtime = shared_runtime(**settings)
-    exact = wrapper == "none" and runtime.device.type == "cpu"
-
-    def build():
-        return WRAPPERS[wrapper](make(runtime, reentrant), runtime)
-
-    both_ways(build, square, batches(runtime, sizes), exact, **options)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 8])
@@ -148,11 +82,6 @@ def two_hops(settings):
 def test_wrappers_and_activation_checkpointing(pools, device, wrapper, reentrant):
     settings = {"device": device, "ep_size": 2, "chunks": 2}
     pools(4, device).run(like_the_loop, settings, SIZES[:3], wrapper, reentrant)
-
-
-def test_fsdp_can_reduce_in_each_backward(pools, device):
-    settings = {"device": device, "ep_size": 2, "chunks": 2}
-    pools(4, device).run(like_the_loop, settings, SIZES[:3], "fsdp", reduce_each=True)
 
 
 def converted(settings, family, count, wrapper, checkpointing):
@@ -209,22 +138,6 @@ def test_a_loss_that_switches_the_model_for_a_reference_pass(device):
     both_ways(build, distance, batches(runtime, SIZES[:3]))
 
 
-def gathered_in_one_microbatch():
-    runtime = shared_runtime(device="cpu")
-    model = overlap.fully_shard(make(runtime), runtime)
-
-    def loss_fn(x):
-        loss = square(model, x)
-        assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
-        return loss
-
-    overlap.forward_backward(model, loss_fn, batches(runtime, (4,)))
-
-
-def test_fsdp_reshards_as_usual_when_there_is_no_pair(pools):
-    pools(2, "cpu").run(gathered_in_one_microbatch)
-
-
 def own_experts(settings):
     runtime = shared_runtime(**settings)
     both_ways(lambda: models.make(runtime, "ddp"), square, batches(runtime, SIZES[:3]))
@@ -239,75 +152,6 @@ def own_experts(settings):
 @pytest.mark.quick(settings="peer")
 def test_dispatch_and_combine_of_the_users_own(on_ranks):
     on_ranks(2, own_experts)
-
-
-class Collectives(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names += [function.name()] * (function.namespace == "c10d")
-        return function(*args, **kwargs or {})
-
-
-def reductions(settings, wrapper, **options):
-    """How many collectives of each kind a step makes, by its number of micro-batches."""
-    runtime = shared_runtime(**settings)
-    model, counts = WRAPPERS[wrapper](make(runtime, layers=2), runtime), []
-    for count in (1, 1, 1, 4):  # DDP arranges its buckets in the first two
-        with Collectives() as seen:
-            microbatches = batches(runtime, SIZES[:count])
-            overlap.forward_backward(model, lambda x: square(model, x), microbatches, **options)
-        counts.append([sum(kind in name for name in seen.names) for kind in ("reduce", "gather")])
-    sharded = all(isinstance(parameter, DTensor) for parameter in model.parameters())
-    assert sharded == (wrapper == "fsdp")
-    return counts[2:]
-
-
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_gradients_are_reduced_once_and_weights_gathered_once(pools, wrapper):
-    settings = {"device": "cpu", "ep_size": 2, "transport": "peer"}
-    one, four = pools(4, "cpu").run(reductions, settings, wrapper)[0]
-    # A single micro-batch reshards as usual, and so gathers twice.
-    assert four == [one[0], one[1] // 2] and one[0] > 0 and (one[1] > 0) == (wrapper == "fsdp")
-    if wrapper == "fsdp":
-        each = pools(4, "cpu").run(reductions, settings, wrapper, reduce_each=True)[0][1]
-        assert each == [4 * one[0], four[1]]
-
-
-def users_settings(wrapper):
-    runtime = shared_runtime(device="cpu", ep_size=2)
-    mixed = MixedPrecisionPolicy(torch.float64, torch.float64)
-    options = {"mp_policy": mixed} if wrapper == "fsdp" else {"find_unused_parameters": True}
-    model = make(runtime)
-    model[0].unused = nn.Parameter(torch.ones(4))
-    model, data, results = WRAPPERS[wrapper](model, runtime, **options), batches(runtime, SIZES), []
-
-    def run(part):
-        torch.manual_seed(part)
-        overlap.forward_backward(model, lambda x: square(model, x), data[part : part + 2])
-
-    for sync in (True, False):
-        with contextlib.nullcontext() if sync or wrapper == "fsdp" else model.no_sync():
-            if wrapper == "fsdp":
-                model.set_requires_gradient_sync(sync)
-            run(0)
-        first = next(model.parameters()).grad
-        if wrapper == "fsdp":
-            assert (first is not None) == sync
-            model.set_requires_gradient_sync(True)
-        else:
-            assert (len(set(runtime.group.gather(float(first.sum()), "test"))) == 1) == sync
-        run(2)
-        results.append(gradients(model))
-        model.zero_grad()
-    torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_the_users_own_accumulation_holds(pools, wrapper):
-    pools(4, "cpu").run(users_settings, wrapper)
 
 
 def test_the_order_of_exchanges(device):

@@ -11,7 +11,7 @@ from overlap import schedulers
 from overlap.schedulers import costs
 from tests import cases
 from tests.cases import Case, matches
-from tests.integrations.test_microbatches import SIZES, like_the_loop
+from tests.integrations.loops import SIZES, like_the_loop
 from tests.ranks import shared_runtime
 
 AUTO = {"comm_sms": "auto", "chunks": "auto"}

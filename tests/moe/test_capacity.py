@@ -13,7 +13,7 @@ from overlap.errors import ConfigError, ExchangeError, InputError, OverlapError
 from overlap.moe.sharding import local
 from tests import cases
 from tests.cases import Case, matches
-from tests.integrations.test_microbatches import SIZES, like_the_loop
+from tests.integrations.loops import SIZES, like_the_loop
 from tests.ranks import new_runtime, shared_runtime
 
 CASES = {

@@ -9,7 +9,7 @@ import torch
 import overlap
 from overlap.schedulers import executor
 from overlap.sm_partition import Lanes
-from tests.integrations.test_microbatches import batches, make
+from tests.integrations.loops import batches, make
 from tests.races import Detector
 from tests.ranks import shared_runtime
 
