@@ -1,9 +1,9 @@
 // Makes the FP8 operands that have a row for each pick, a slot at a time (slots.cuh).
 //
-//   job          reads                                 writes packed rows of    and transposed
-//   Activation   the pre-activation                    the activation
-//   GateGrad     the same, the activation's gradient   the gate's gradient      that, the
-//   activation Arrived      packed rows, gathered                                          the same
+//   job         reads                            writes packed rows   and transposed
+//   Activation  pre-activation                   activation
+//   GateGrad    that, the activation's gradient  gate gradient        that, the activation
+//   Arrived     packed rows, gathered                                 the same
 //
 // The BF16 products do the first two in their epilogues. The FP8 ones have no time to spare there,
 // and the transposes need this pass over the rows anyway.
