@@ -5,10 +5,16 @@ turns. The threads issue each step together, because streams of one process can 
 queue, but the GPU runs far behind them and at each rank's own pace.
 """
 
+import gc
+import mmap
 import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +25,7 @@ from overlap.a2a.shared import SharedTransport
 from overlap.cuda import Stream, driver
 from overlap.sm_partition import Lanes, green
 
-HIDDEN, TOP_K, CHUNKS, ROUNDS_A_PLAN = 1024, 3, 2, 25
+TOP_K, CHUNKS = 3, 2
 
 
 class ThreadGroup(Group):
@@ -52,80 +58,132 @@ def slices(device, ranks):
         ]
 
 
-def one_round(transport, plan, lanes, tag, tokens, together, pause):
-    """Each rank adds its number to the rows that it gets. Returns the sums at home."""
-    compute, comm = lanes.compute, (lanes.send, lanes.receive)
+class Rank:
+    """It adds its number to the rows that it gets, and counts the wrong sums at home."""
 
-    def step(action, after=()):
-        for stream in comm if after == (compute,) else [compute] * bool(after):
-            for other in after:
+    def __init__(self, group, lanes, name, ops, *, hidden, most_tokens, most_cycles):
+        self.group, self.lanes, self.device = group, lanes, lanes.compute.device
+        self.row, self._dice = Format(torch.float32, hidden, TOP_K), random.Random(group.rank)
+        self._most_tokens, self._most_cycles = most_tokens, most_cycles
+        with self.current():
+            counters = Counters(group.size, [])
+            self.transport = SharedTransport(name, ops, self.device, group, counters)
+            self._wrong = torch.zeros((), dtype=torch.int64, device=self.device)
+        self._calls = self._rounds = 0
+
+    @contextmanager
+    def current(self):
+        with driver.context(self.device), self.lanes.compute.use():
+            yield
+
+    def plan(self, tokens=None):
+        """For random tokens and picks, or for so many tokens that each go everywhere."""
+        ranks = torch.arange(self.group.size, device=self.device)
+        count = tokens or self._dice.randrange(self._most_tokens)
+        ids = torch.randint(-1, len(ranks), (count, TOP_K), device=self.device)
+        if tokens:
+            ids[:, : len(ranks)] = ranks
+        goes = (ids[:, :, None] == ranks).any(1).float()
+        self._copies, self._added = goes.sum(1, keepdim=True), (goes * ranks).sum(1, keepdim=True)
+        self._calls += 1
+        self._tag = Tag.first(0, self._calls, False, len(ranks), self.row)
+        rows = Rows(self.row.empty(count, self.device).x, ids)
+        self._plan = self.transport.plan(Request(rows, self._tag, CHUNKS, self.lanes.compute))
+
+    def _pause(self):
+        if self._dice.random() >= (0.2 if self.group.rank == 1 else 0.02):
+            return
+        if self.device.type == "cpu":
+            time.sleep(1e-3)
+            return
+        with self._dice.choice([self.lanes.compute, self.lanes.send, self.lanes.receive]).use():
+            torch.cuda._sleep(self._dice.randrange(self._most_cycles))
+
+    def round(self):
+        """Yields after each step, which every rank must issue before any issues the next."""
+        transport, plan, lanes, row = self.transport, self._plan, self.lanes, self.row
+        compute, comm = [lanes.compute], [lanes.send, lanes.receive]
+        # Whole numbers, so that the sums are exact, and new ones in every round.
+        tokens = torch.randint(2**16, (plan.tokens, row.hidden), device=self.device).float()
+        out, back = (
+            self._tag.then(s, row) for s in (Stage.FORWARD_DISPATCH, Stage.FORWARD_COMBINE)
+        )
+        dispatch = transport.dispatch(plan, lanes, Rows(tokens), out)
+        combine = transport.combine(plan, lanes, row, back)
+
+        def experts(chunk):
+            rows = dispatch.rows.x[plan.chunks[chunk].rows]
+            torch.add(rows, transport.rank, out=combine.reserve(chunk).x)
+            combine.offer(chunk)
+
+        for action, waiting, awaited in (
+            (dispatch.send, comm, compute),
+            (dispatch.receive, [], []),
+            (dispatch.collect, compute, comm),
+            (experts, [], []),
+            (combine.send, comm, compute),
+            (combine.receive, [], []),
+        ):
+            for stream, other in product(waiting, awaited):
                 stream.wait(other.record())
-        pause()
-        for chunk in range(CHUNKS):
-            action(chunk)
-        together()
+            self._pause()
+            for chunk in range(CHUNKS):
+                action(chunk)
+            yield
+        for stream in comm:
+            lanes.compute.wait(stream.record())
+        self._wrong += (combine.result.x != tokens * self._copies + self._added).any(1).sum()
+        self._rounds += 1
 
-    def experts(chunk):
-        rows = dispatch.rows.x[plan.chunks[chunk].rows]
-        torch.add(rows, transport.rank, out=combine.reserve(chunk).x)
-        combine.offer(chunk)
+    def outcome(self):
+        """The rounds, and the wrong rows in them."""
+        self.lanes.compute.synchronize()
+        self.transport.raise_if_failed()
+        return self._rounds, int(self._wrong)
 
-    row = Format(tokens.dtype, HIDDEN, TOP_K)
-    dispatch = transport.dispatch(plan, lanes, Rows(tokens), tag.then(Stage.FORWARD_DISPATCH, row))
-    combine = transport.combine(plan, lanes, row, tag.then(Stage.FORWARD_COMBINE, row))
-    step(dispatch.send, after=(compute,))
-    step(dispatch.receive)
-    step(dispatch.collect, after=comm)
-    step(experts)
-    step(combine.send, after=(compute,))
-    step(combine.receive)
-    for stream in comm:
-        compute.wait(stream.record())
-    return combine.result.x
+    def close(self):
+        self.lanes.compute.synchronize()
+        self.transport.close()
 
 
-def run_rank(group, barrier, lanes, name, ops, rounds):
-    device, ranks = lanes.compute.device, group.size
-    dice, wrong = random.Random(group.rank), []
+@contextmanager
+def ranks_in_threads(count, device, name, ops, **sizes):
+    """Gives the ranks, and a function that calls `work(rank, together)` on a thread for each."""
+    Stream.current(device).synchronize()
+    board, barrier = [None] * count, threading.Barrier(count, timeout=60)
+    groups = [ThreadGroup(rank, board, barrier, device) for rank in range(count)]
 
-    def pause():
-        if dice.random() < (0.2 if group.rank == 1 else 0.02):
-            if device.type == "cpu":
-                return time.sleep(1e-3)
-            with dice.choice([lanes.compute, lanes.send, lanes.receive]).use():
-                torch.cuda._sleep(dice.randrange(4_000_000))
-        return None
+    def run(rank, work):
+        with rank.current():
+            try:
+                return work(rank, barrier.wait)
+            except BaseException:
+                barrier.abort()
+                rank.group.health.fail("the test failed")
+                raise
 
-    with driver.context(device), lanes.compute.use():
-        transport = SharedTransport(name, ops, device, group, Counters(ranks, []))
+    def on_each(work):
+        jobs = [threads.submit(run, rank, work) for rank in ranks]
+        for job in sorted(
+            jobs, key=lambda j: isinstance(j.exception(), threading.BrokenBarrierError)
+        ):
+            job.result()
+        return [job.result() for job in jobs]
+
+    with ThreadPoolExecutor(count) as threads:
+        make = partial(Rank, name=name, ops=ops, **sizes)
+        ranks = list(threads.map(make, groups, slices(device, count)))
         try:
-            for call in range(rounds // ROUNDS_A_PLAN):
-                count = dice.randrange(1200 if device.type == "cuda" else 40)
-                ids = torch.randint(-1, ranks, (count, TOP_K), device=device)
-                goes = (ids[:, :, None] == torch.arange(ranks, device=device)).any(1).float()
-                copies = goes.sum(1, keepdim=True)
-                added = (goes * torch.arange(ranks, device=device)).sum(1, keepdim=True)
-                row = Format(torch.float32, HIDDEN, TOP_K)
-                tag = Tag.first(0, call, False, ranks, row)
-                plan = transport.plan(
-                    Request(Rows(row.empty(count, device).x, ids), tag, CHUNKS, lanes.compute)
-                )
-                for _ in range(ROUNDS_A_PLAN):
-                    # Whole numbers, so that the sums are exact, and new ones in every round.
-                    tokens = torch.randint(2**16, (count, HIDDEN), device=device).float()
-                    sums = one_round(transport, plan, lanes, tag, tokens, barrier.wait, pause)
-                    wrong.append((sums != tokens * copies + added).any(1).sum())
-            lanes.compute.synchronize()
-            transport.raise_if_failed()
-            barrier.wait()
-        except BaseException:
-            barrier.abort()
-            group.health.fail("the test failed")
-            raise
+            yield ranks, on_each
         finally:
-            lanes.compute.synchronize()
-            transport.close()
-        return len(wrong), int(torch.stack(wrong).sum())
+            on_each(lambda rank, _: rank.close())
+
+
+def play(rank, together, rounds, tokens=None):
+    rank.plan(tokens)
+    for _ in range(rounds):
+        for _ in rank.round():
+            together()
 
 
 GPU, HOPPER = pytest.mark.gpu, pytest.mark.hopper
@@ -144,26 +202,52 @@ GPU, HOPPER = pytest.mark.gpu, pytest.mark.hopper
 )
 def test_every_round_is_exact(name, kind, ops, ranks, rounds):
     device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
-    Stream.current(device).synchronize()
-    board, barrier, lanes = (
-        [None] * ranks,
-        threading.Barrier(ranks, timeout=60),
-        slices(device, ranks),
-    )
-    with ThreadPoolExecutor(ranks) as threads:
-        jobs = [
-            threads.submit(
-                run_rank,
-                ThreadGroup(r, board, barrier, device),
-                barrier,
-                lanes[r],
-                name,
-                ops,
-                rounds,
-            )
-            for r in range(ranks)
-        ]
-    for job in sorted(
-        jobs, key=lambda job: isinstance(job.exception(), threading.BrokenBarrierError)
-    ):
-        assert job.result() == (rounds, 0)
+    sizes = {
+        "hidden": 1024,
+        "most_tokens": 1200 if kind == "cuda" else 40,
+        "most_cycles": 4_000_000,
+    }
+    with ranks_in_threads(ranks, device, name, ops, **sizes) as (_, on_each):
+        for _ in range(rounds // 25):
+            on_each(partial(play, rounds=25))
+        assert on_each(lambda rank, _: rank.outcome()) == [(rounds, 0)] * ranks
+
+
+def held_bytes(device):
+    """Of the process, and of PyTorch's allocator."""
+    gc.collect()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * mmap.PAGESIZE, torch.cuda.memory_reserved() if device.type == "cuda" else 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("name", ["peer", "host"])
+@pytest.mark.parametrize(
+    ("kind", "ops", "rounds"),
+    [
+        pytest.param("cpu", Twins(), 5000, id="cpu"),
+        pytest.param("cuda", Kernels(hopper=True), 100_000, id="hopper", marks=[GPU, HOPPER]),
+    ],
+)
+def test_a_soak_gives_no_wrong_row_and_no_growth(name, kind, ops, rounds):
+    """One thread issues both ranks' rounds, which is faster than two that take turns."""
+    device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
+    sizes, held = {"hidden": 256, "most_tokens": 400, "most_cycles": 200_000}, []
+    with ranks_in_threads(2, device, name, ops, **sizes) as (ranks, on_each):
+        on_each(partial(play, rounds=1, tokens=400))  # buffers grow on all ranks at once
+        for done in range(0, rounds, 10):
+            if done == rounds // 5:
+                held.append(held_bytes(device))
+            on_each(lambda rank, _: rank.plan())
+            for _ in range(10):
+                left = {rank: rank.round() for rank in ranks}
+                while left:
+                    for rank, steps in list(left.items()):
+                        with rank.current():
+                            if next(steps, "ended"):
+                                del left[rank]
+        assert on_each(lambda rank, _: rank.outcome()) == [(rounds + 1, 0)] * 2
+        held.append(held_bytes(device))
+    print("bytes of the process and of the allocator, after a fifth and at the end:", held)
+    assert all(after - before <= 4 * 2**20 for before, after in zip(*held, strict=True)), held
