@@ -14,6 +14,7 @@ from overlap.runtime import Runtime
 
 VOCABULARY = 256
 _HEAD_SIZE = 64
+_EMBEDDING_SIZE = 0.1
 
 
 class Attention(nn.Module):
@@ -80,7 +81,9 @@ class _Embedding(nn.Module):
     def __init__(self, length: int, hidden: int) -> None:
         super().__init__()
         self.bytes = nn.Embedding(VOCABULARY, hidden)
-        self.positions = nn.Parameter(0.1 * torch.randn(length, hidden))
+        # Of one size: under larger bytes, attention takes hundreds of steps to see the positions.
+        nn.init.normal_(self.bytes.weight, std=_EMBEDDING_SIZE)
+        self.positions = nn.Parameter(_EMBEDDING_SIZE * torch.randn(length, hidden))
 
     def forward(self, text: Tensor) -> Tensor:
         return self.bytes(text) + self.positions[: text.shape[1]]
