@@ -231,7 +231,17 @@ class TrainConfig(Section):
 
 
 Table = Annotated[
-    Literal["step", "blocks", "transfers", "lanes", "experts", "fp8", "latency", "transformers"],
+    Literal[
+        "step",
+        "blocks",
+        "transfers",
+        "lanes",
+        "experts",
+        "fp8",
+        "latency",
+        "scaling",
+        "transformers",
+    ],
     Word,
 ]
 Shape = Annotated[Literal["model", "dsv3", "qwen3", "mixtral", "fine"], Word]

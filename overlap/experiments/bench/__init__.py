@@ -4,7 +4,17 @@ from collections.abc import Iterator
 
 from overlap.config import Config
 from overlap.errors import ConfigError
-from overlap.experiments.bench import blocks, experts, fp8, lanes, latency, model, step, transfers
+from overlap.experiments.bench import (
+    blocks,
+    experts,
+    fp8,
+    lanes,
+    latency,
+    model,
+    scaling,
+    step,
+    transfers,
+)
 from overlap.experiments.bench.table import Table
 from overlap.runtime import Runtime
 
@@ -18,6 +28,7 @@ _TABLES = {
     "experts": experts.measure,
     "fp8": fp8.measure,
     "latency": latency.measure,
+    "scaling": scaling.measure,
     "transformers": model.measure,
 }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from overlap.config import Config
 from overlap.errors import ConfigError, OverlapError
 from overlap.experiments.bench.table import Row, Table
-from overlap.experiments.bench.timing import interleave
+from overlap.experiments.bench.timing import interleave, peak_bytes
 from overlap.integrations.hf import parallelize, require_transformers
 from overlap.runtime import Runtime
 
@@ -52,11 +52,8 @@ def _step(model: Any, text: Tensor) -> tuple[Tensor, ...]:
 
 def _peak_bytes(model: Any, text: Tensor) -> int:
     """The model's weights, and the most that its step adds to them."""
-    torch.cuda.reset_peak_memory_stats(text.device)
-    before = torch.cuda.memory_allocated(text.device)
-    _step(model, text)
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    return weights + torch.cuda.max_memory_allocated(text.device) - before
+    return weights + peak_bytes(partial(_step, model, text), text.device)
 
 
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:

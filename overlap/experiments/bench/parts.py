@@ -1,6 +1,9 @@
 """The halves of a step on their own: the experts without transfers, and the reverse."""
 
+from copy import copy
 from dataclasses import replace
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,6 +15,7 @@ from overlap.experiments.bench.workload import Tokens, Workload
 from overlap.moe.function import batch_of
 from overlap.runtime import Runtime
 from overlap.schedulers import Phase, execute, transfer
+from overlap.sm_partition import Lanes
 
 
 class Compute:
@@ -25,12 +29,21 @@ class Compute:
             self._grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
         self._ids, self._pick_weights = got.topk_ids.int(), got.topk_weights
         x, top_k, kernels = got.x, got.topk_ids.shape[1], runtime.config.kernels
-        self.path = experts.choose(self._weights, top_k, kernels, fp8=workload.fp8_experts)
+        self._choose = partial(
+            experts.choose, self._weights, top_k, kernels, fp8=workload.fp8_experts
+        )
+        self.path = self._choose(tile=runtime.config.gemm_tile)
         if self.path.quantize:
             x, self._grad = fp8.pack(x), fp8.pack(self._grad)
             quantized = self.path.quantize(self._weights.gate_up, self._weights.down)
             self._weights = replace(self._weights, quantized=quantized)
         self._batch = batch_of(got._call.plan, x)
+
+    def with_tile(self, tile: int) -> Self:
+        """The same with another `gemm_tile`."""
+        other = copy(self)
+        other.path = self._choose(tile=tile)
+        return other
 
     @torch.no_grad()
     def __call__(self, stream: Stream) -> list[Tensor | None]:
@@ -46,6 +59,12 @@ class Compute:
             backward.run(0, out, grad_weights)
             backward.weight_grads(1.0)
         return backward.grads
+
+    def on_lane(self, lanes: Lanes) -> None:
+        """On the compute lane, in the order of the caller's stream."""
+        lanes.follow_caller()
+        self(lanes.compute)
+        Stream.current(lanes.compute.device).wait(lanes.compute.record())
 
 
 class Transfers:

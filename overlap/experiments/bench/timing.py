@@ -1,8 +1,10 @@
-"""Times of variants that take turns, warm and under sustained load."""
+"""Times of variants that take turns, warm and under sustained load, and their memory."""
 
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+
+import torch
 
 from overlap.config import BenchConfig
 from overlap.cuda import Stream
@@ -45,9 +47,20 @@ def interleave(
         Stream.current(runtime.device).synchronize()
         return (time.perf_counter() - start) / runs * 1e3
 
-    samplers = {}
-    for name, variant in variants.items():
+    def runs_of(variant: Variant) -> int:
+        if not config.seconds:
+            return 1
         wall_time(variant, 1)
         once = _slowest(partial(wall_time, variant, 1), runtime)
-        samplers[name] = partial(wall_time, variant, max(1, round(config.seconds * 1e3 / once)))
+        return max(1, round(config.seconds * 1e3 / once))
+
+    samplers = {name: partial(wall_time, one, runs_of(one)) for name, one in variants.items()}
     return rounds(samplers, config, runtime)
+
+
+def peak_bytes(variant: Variant, device: torch.device) -> int:
+    """The most that one run adds to what PyTorch has allocated on a GPU."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    variant()
+    return torch.cuda.max_memory_allocated(device) - before

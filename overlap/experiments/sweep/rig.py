@@ -46,14 +46,14 @@ class Rig:
             if base.ep_size < base.world_size:
                 raise ConfigError("runtime.ep_size: a benchmark is one expert group")
             self.workload = Workload(config, base)
-            self.experts, self.caller = Compute(self.workload), Stream.current(base.device)
+            self.experts = Compute(self.workload)
             self._blocks = (
                 Blocks(config, self.workload, self.experts)
                 if "blocks" in config.bench.tables
                 else None
             )
             #: The step with the transfers left out.
-            self.compute: Variant = partial(self.experts, self.caller)
+            self.compute: Variant = partial(self.experts, Stream.current(base.device))
             if self._blocks is not None:
                 self.compute = self._blocks.without_transfers
             self._stack = stack.pop_all()
@@ -78,20 +78,23 @@ class Rig:
         with self._runtime(config) as runtime:
             yield runtime, self.checked_step(runtime)
 
-    def baselines(self) -> tuple[Variant, float | None]:
-        """The serial step at its best pace, and the milliseconds of plain PyTorch's."""
-        serial = self.checked_step(fastest_serial(self.workload, self.config.bench, self._stack))
+    def serial(self) -> Variant:
+        """The serial step at its best pace."""
+        return self.checked_step(fastest_serial(self.workload, self.config.bench, self._stack))
+
+    def pytorch_ms(self) -> float | None:
+        """The time of plain PyTorch's step, if it can run."""
         if self._blocks is not None or not baseline.can_run(self.workload.local_weights()):
-            return serial, None
+            return None
         layer = baseline.ExpertParallel(self.base)
         step = partial(self.workload.step, layer)
         try:  # it holds a row for each pick, and so runs out of memory before we do
             layer.rehearse(step)
         except baseline.CannotRun as error:
             warnings.warn(f"plain PyTorch is left out: {error}", stacklevel=2)
-            return serial, None
+            return None
         self.workload.check({"pytorch": layer})
-        return serial, interleave({"pytorch": step}, self.config.bench, self.base)["pytorch"].median
+        return interleave({"pytorch": step}, self.config.bench, self.base)["pytorch"].median
 
     def __enter__(self) -> Self:
         return self

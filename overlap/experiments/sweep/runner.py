@@ -30,14 +30,15 @@ class _Bench:
 
     def __init__(self, rig: Rig) -> None:
         self.rig = rig
-        self._serial, self._pytorch_ms = rig.baselines()
+        self._serial, self._pytorch_ms = rig.serial(), rig.pytorch_ms()
 
     def measure(self, config: Config, point: Result) -> Result:
         """The baselines are timed again beside each point, since a GPU's clock drifts."""
         rig, workload = self.rig, self.rig.workload
         with rig.running(config) as (runtime, step):
             variants = {"overlapped": step, "serial": self._serial, "compute": rig.compute}
-            variants["experts"] = partial(_on_compute_lane, rig, runtime)
+            experts = rig.experts.with_tile(config.runtime.gemm_tile)
+            variants["experts"] = partial(experts.on_lane, runtime.engine.lanes)
             if runtime.transport.ranks > 1:
                 transfers = Transfers(workload, runtime, config.model.num_experts)
                 variants["transfers"] = transfers.there_and_back
@@ -52,13 +53,6 @@ class _Bench:
                 "timeline": timeline.of(step, runtime),
             }
         return point.model_copy(update=figures)
-
-
-def _on_compute_lane(rig: Rig, runtime: Runtime) -> None:
-    lanes, caller = runtime.engine.lanes, rig.caller
-    lanes.follow_caller()
-    rig.experts(lanes.compute)
-    caller.wait(lanes.compute.record())
 
 
 def points(config: Config, job: Runtime) -> list[tuple[Config, Result]]:

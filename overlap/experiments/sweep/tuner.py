@@ -18,7 +18,9 @@ from overlap.schedulers.costs import BUDGETS
 _MARGIN = 0.005
 #: Along a ladder, the search turns back after this many steps in a row that gained nothing.
 _PATIENCE = 2
-_ROUNDS = 3
+#: A candidate that leads after the first rounds has to lead again in the second: of many that are
+#: no better, one would lead by chance.
+_ROUNDS = (3, 7)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Search:
         if self.best.runtime.schedule == "serial":  # under which no other setting matters
             self.best = self.best.updated({"runtime.schedule": "paired"})
         self._deadline = time.monotonic() + config.tune.seconds
-        self._timing = config.bench.model_copy(update={"rounds": min(config.bench.rounds, _ROUNDS)})
+        self._heats = [config.bench.model_copy(update={"rounds": count}) for count in _ROUNDS]
         self._tried = [self.best]
         self.out_of_time = False
         #: Whether `best` is known to give right results.
@@ -120,8 +122,11 @@ class Search:
         try:
             with ExitStack() as stack:
                 runtime, step = stack.enter_context(self._rig.running(candidate))
-                times = interleave({"new": step, "old": self._step}, self._timing, runtime)
-                if times["new"].median < times["old"].median * (1 - _MARGIN):
+                for heat in self._heats:
+                    times = interleave({"new": step, "old": self._step}, heat, runtime)
+                    if times["new"].median >= times["old"].median * (1 - _MARGIN):
+                        break
+                else:
                     self._held.close()
                     self._held.push(stack.pop_all())
                     self.best, self._step = candidate, step

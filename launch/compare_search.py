@@ -1,0 +1,93 @@
+"""Holds `overlap tune` and `auto` against a full sweep, on one GPU in mirror mode.
+
+python launch/compare_search.py runs/c configs/sweeps/qwen3.yaml runtime.transport=host
+
+A sweep's points are timed minutes apart, and its fastest is partly a lucky one. So its best few
+are timed again, in turn with what `tune` and `auto` have chosen.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from overlap import Runtime, config_file
+from overlap.cli.sweep import sweep
+from overlap.cli.tune import tune
+from overlap.config import Config
+from overlap.experiments.bench.step import fastest_serial
+from overlap.experiments.bench.timing import interleave
+from overlap.experiments.bench.workload import Workload
+from overlap.experiments.sweep import verdict
+from overlap.experiments.sweep.results import Log
+from overlap.experiments.sweep.rig import KNOBS, Rig
+from overlap.schedulers.costs import BUDGETS
+
+GRID = {"comm_sms": list(BUDGETS), "chunks": [1, 2, 4, 8], "partition": ["green", "cap"]}
+AUTO = {"runtime.comm_sms": "auto", "runtime.chunks": "auto"}
+FINALISTS = 4
+SMALL_CALLS = (16, 128, 1024, 4096)
+
+
+def timing(config: Config, rounds: int, seconds: float) -> Config:
+    return config.updated({"bench.rounds": rounds, "bench.seconds": seconds})
+
+
+def seconds_of(command: Callable[..., None], config: Config, folder: Path) -> float:
+    folder.mkdir(parents=True)  # a sweep that resumed would take no time
+    (folder / "given.yaml").write_text(config_file.dump(config))
+    start = time.perf_counter()
+    command([str(folder / "given.yaml")], out=folder)
+    return time.perf_counter() - start
+
+
+def final(auto: Config, folder: Path) -> None:
+    points = [point for point in Log(folder / "sweep").ended.values() if point.times]
+    best = sorted(points, key=lambda point: point.step.median)[:FINALISTS]
+    finalists = {verdict.label(point.sweep): Config.parse(point.config) for point in best}
+    configs = {**finalists, "tune": config_file.load(folder / "tune/tuned.yaml"), "auto": auto}
+    with Rig(auto) as rig, ExitStack() as stack:
+        steps = {name: stack.enter_context(rig.running(one))[1] for name, one in configs.items()}
+        times = interleave(steps | {"serial": rig.serial()}, timing(auto, 13, 0.08).bench, rig.base)
+    fastest = min(times[name].median for name in finalists)
+    for name, ms in times.items():
+        spread = f"{ms.low:.2f} - {ms.high:.2f}"
+        print(f"{name}: {ms.median:.2f} ms ({spread}), {ms.median / fastest - 1:+.1%}")
+    print("tune chose", {key: getattr(configs["tune"].runtime, key) for key in KNOBS})
+
+
+def small_call(auto: Config, tokens: int) -> None:
+    """Such a step's time is the host's, and varies so much that it takes many rounds."""
+    config = auto.updated({"bench.tokens": tokens, "runtime.expert_grads": "sum"})
+    with ExitStack() as stack:
+        runtime = stack.enter_context(Runtime(**config.runtime.model_dump()))
+        workload = Workload(config, runtime)
+        serial = fastest_serial(workload, timing(config, 3, 0).bench, stack)
+        layers = {"auto": workload.ours(runtime), "serial": workload.ours(serial)}
+        workload.check(layers)
+        steps = {name: partial(workload.step, layer) for name, layer in layers.items()}
+        times = interleave(steps, timing(config, 121 if tokens <= 1024 else 41, 0).bench, runtime)
+    ours, theirs = times["auto"].median, times["serial"].median
+    print(f"{tokens} tokens: auto {ours:.2f} ms, serial {theirs:.2f}, {ours / theirs - 1:+.1%}")
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("out", type=Path, help="a new folder")
+parser.add_argument("config")
+parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+args = parser.parse_args()
+
+auto = config_file.load(args.config, args.settings).updated(AUTO).model_copy(update={"sweep": {}})
+grid = auto.model_copy(update={"sweep": {f"runtime.{key}": GRID[key] for key in GRID}})
+# tune goes first, and so pays for whatever the process does only once.
+tuning, sweeping = (
+    seconds_of(tune, auto, args.out / "tune"),
+    seconds_of(sweep, grid, args.out / "sweep"),
+)
+print(f"\ntune took {tuning:.0f} s and the sweep {sweeping:.0f} s: {tuning / sweeping:.2f}")
+final(auto, args.out)
+for tokens in SMALL_CALLS:
+    if tokens < auto.bench.tokens:
+        small_call(auto, tokens)
