@@ -5,8 +5,11 @@ string of `3e-4`, a boolean of `off` and 8 of `010`.
 """
 
 import itertools
+import json
 import math
 import os
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,11 @@ _YAML = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {
     _YAML + name for name in ("str", "int", "float", "bool", "null", "timestamp", "seq", "map")
 }
+#: The docs write `none`, and Python prints `None`.
+_NOTHING = ("null", "none", "~")
+#: What word processors and input methods put in place of quotes, a minus and a colon.
+_LOOKALIKES = "\u201c\u201e\u2018\u2212\uff1a"
+_COMMENT_OR_QUOTE = re.compile(r"""(?<![^ \t])#|["']""")
 
 KeyPath = tuple[str, ...]
 
@@ -39,6 +47,7 @@ class _Reader:
         self.origins: dict[KeyPath, str] = {}
 
     def read(self, text: str) -> Any:
+        self._check_characters(text)
         try:
             root = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
@@ -48,13 +57,16 @@ class _Reader:
             raise ConfigError(f"{self._place(line)}: {error.reason}; is it a text file?") from None
         except RecursionError:
             raise ConfigError(f"{self._name}: nested more than {MAX_DEPTH} deep") from None
+        except (ValueError, OverflowError):
+            raise ConfigError(f"{self._name}: a \\U escape names no character") from None
         if root is None:
             return None
         values = self._convert(root, (), 0)
         if isinstance(root, yaml.MappingNode):
             # A top-level key that only holds an anchor for use elsewhere is no setting.
             for key, node in root.value:
-                if key.value not in Config.model_fields and self._visits[node] > 1:
+                anchors = self._visits[node] > 1 and node.start_mark.index > key.start_mark.index
+                if anchors and key.value not in Config.model_fields:
                     values.pop(key.value, None)
         return values
 
@@ -65,16 +77,41 @@ class _Reader:
         key = ".".join(path[:3]) + ": " if path else ""
         return ConfigError(f"{self._place(node.start_mark.line)}: {key}{problem}")
 
+    def _check_characters(self, text: str) -> None:
+        """YAML would take these for part of a word, and the error would make no sense."""
+        for number, line in enumerate(text.split("\n")):
+            for one in _COMMENT_OR_QUOTE.split(line, maxsplit=1)[0].rstrip():
+                if one in _LOOKALIKES or (one != " " and unicodedata.category(one) in ("Zs", "Cf")):
+                    raise ConfigError(
+                        f"{self._place(number)}: this line has a {unicodedata.name(one).lower()}, "
+                        "as pasted text often does; retype it, or put a file name in plain quotes"
+                    )
+
+    def _check_commas(self, node: yaml.CollectionNode, path: KeyPath) -> None:
+        """Inside brackets YAML cuts `0,5` and `1,024` in two. `[1,2,4]` is a list all the same."""
+        is_list = isinstance(node, yaml.SequenceNode)
+        items = node.value if is_list else itertools.chain(*node.value)
+        pairs = list(itertools.pairwise(items))
+        tight = [(a, b) for a, b in pairs if b.start_mark.index == a.end_mark.index + 1]
+        for a, b in tight:
+            if not (isinstance(a, yaml.ScalarNode) and isinstance(b, yaml.ScalarNode)):
+                continue
+            number = f"{a.value},{b.value}"
+            if not re.fullmatch(r"\d+,\d[\d.eE+-]*", number):
+                continue
+            if not is_list or len(tight) < len(pairs) or re.match(r"0\d", b.value):
+                advice = "write numbers as 0.5 or 1024, and a space after each comma"
+                raise self._error(a, path, f"{number} may be one value or two; {advice}")
+
     def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> ConfigError:
         number = error.problem_mark.line if error.problem_mark else 0
         line = "".join(text.splitlines()[number : number + 1])
         problem = " ".join(filter(None, (error.context, error.problem)))
-        if "\xa0" in text:
-            number = text.count("\n", 0, text.index("\xa0"))
-            problem = "this line has a no-break space, as pasted text often does; retype it"
+        if "escape" in problem:
+            problem = "a backslash in double quotes starts an escape; use single quotes"
         elif "\t" in line:
             key = line.strip().partition(":")[0]
-            problem = f"{key}: YAML does not allow a tab here; use spaces"
+            problem = f"{key}: " * bool(key) + "YAML does not allow a tab here; use spaces"
         return ConfigError(f"{self._place(number)}: {problem}")
 
     def _convert(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
@@ -86,11 +123,15 @@ class _Reader:
             raise self._error(node, path, f"nested more than {MAX_DEPTH} deep")
         if node.tag not in _PLAIN_TAGS:
             raise self._error(node, path, f"the tag {node.tag} is not allowed")
+        if isinstance(node, yaml.CollectionNode) and node.flow_style:
+            self._check_commas(node, path)
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, path, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth)
-        return None if node.tag == _YAML + "null" else node.value
+        assert isinstance(node, yaml.ScalarNode)
+        nothing = node.tag == _YAML + "null" or (not node.style and node.value.lower() in _NOTHING)
+        return None if nothing else node.value
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -124,17 +165,24 @@ def _decode(path: Path) -> str:
         raise ConfigError(f"{path}: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: a config file may have {MAX_FILE_BYTES} bytes at most")
-    if content.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
-        encoding = "utf-32"
-    elif content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        encoding = "utf-16"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return content.decode(encoding)
+        # YAML tells its encodings apart as JSON does: by a byte-order mark, or by the zeros.
+        return re.sub(r"\r\n?", "\n", content.decode(json.detect_encoding(content))).lstrip(
+            "\ufeff"
+        )
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
+        problem = f"this is not {error.encoding.upper()}; save the file as UTF-8"
+        raise ConfigError(f"{path}:{line}: {problem}") from None
+
+
+def _argument(key: str, text: str) -> Any:
+    """The value of a `key=value`. Only in brackets or quotes is it YAML: a file name may hold #."""
+    if not text:  # as an unset shell variable leaves it
+        raise ConfigError(f"command line: {key}: has no value; give one, or null for none")
+    if text[0] + text[-1] in ("[]", "{}", '""', "''"):
+        return _Reader(f"command line: {key}", numbered=False).read(text)
+    return None if text.lower() in _NOTHING else text
 
 
 def load(path: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -149,17 +197,21 @@ def load(path: str | os.PathLike[str] | None = None, overrides: Sequence[str] = 
     for override in overrides:
         key, equals, text = override.partition("=")
         section, _, name = key.strip().partition(".")
-        if not equals:
+        if not (equals and section):
             raise ConfigError(f"command line: expected key=value, not {override!r}")
-        value = _Reader(f"command line: {key}", numbered=False).read(text)
-        origins[(section, name) if name else (section,)] = "command line"
-        if not name:
-            values[section] = value
+        value = _argument(key.strip(), text.strip())
+        changes = {name: value} if name else value
+        # `train={steps: 7}` keeps the section's other keys. A sweep is replaced as a whole.
+        if not isinstance(changes, dict) or (section, name) == ("sweep", ""):
+            values[section] = {} if value is None else value
+            origins = {at: place for at, place in origins.items() if at[0] != section}
         elif isinstance(values.setdefault(section, {}), dict):
-            values[section][name] = value
-            # Setting a key by hand takes it out of the file's sweep.
-            if isinstance(values.get("sweep"), dict):
-                values["sweep"].pop(key.strip(), None)
+            for name, value in changes.items():
+                values[section][name] = value
+                origins[section, name] = "command line"
+                # Setting a key by hand takes it out of the file's sweep.
+                if isinstance(values.get("sweep"), dict):
+                    values["sweep"].pop(f"{section}.{name}", None)
 
     try:
         config = Config.parse(values)

@@ -42,6 +42,12 @@ def load(tmp_path, monkeypatch):
         ("bench: {tables: step}", {"bench.tables": ["step"]}),
         (b"\xef\xbb\xbftrain:\r\n  steps: 7\r\n", {"train.steps": 7}),
         ("train: {steps: 7}".encode("utf-16"), {"train.steps": 7}),
+        ("train: {steps: 7}".encode("utf-16-le"), {"train.steps": 7}),
+        ("# caf\xe9\rtrain:\r  steps: 7".encode("utf-32-be"), {"train.steps": 7}),
+        ('{"train":{"steps":7,"lr":1e-3,"text":null}}', {"train.steps": 7, "train.lr": 0.001}),
+        ("runtime: {mirror: None}\ntrain: {text: 'none'}", {"train.text": "none"}),
+        ("train: {text: 'a\xa0b'}  # \u201cc\u201d", {"train.text": "a\xa0b"}),
+        ("train:\n  text: C:\\temp\\new.txt", {"train.text": "C:\\temp\\new.txt"}),
         ("model: {top_k: &n 3}\nruntime: {chunks: *n}", {"model.top_k": 3, "runtime.chunks": 3}),
         (
             "base: &base {chunks: 2, comm_sms: 6}\nruntime:\n  chunks: 8\n  <<: *base",
@@ -83,6 +89,16 @@ def test_means_what_the_writer_meant(load, content, meant):
         ),
         ("model:\n  dtype:", "c.yaml:2: model.dtype: has no value"),
         ("model:\n  top_k:\xa02\n  layers: 1", "c.yaml:2: this line has a no-break space"),
+        ("model:\r\xa0 top_k: 2", "c.yaml:2: this line has a no-break space"),
+        ("model: {}\n\ufefftrain: {}", "c.yaml:2: this line has a zero width no-break space"),
+        ("train: {text: \u201ca\u201d}", "c.yaml:1: this line has a left double quotation mark"),
+        ("# a\xa0b\ntrain: {lr: [1", "c.yaml:2: while parsing"),
+        ('train: {text: "C:\\Users"}', "c.yaml:1: a backslash in double quotes"),
+        ('train: {text: "C:\\U20240101"}', "c.yaml: a \\U escape"),
+        ("train: {lr: 0,5}", "c.yaml:1: train: 0,5 may be one value or two"),
+        ("sweep: {bench.tokens: [1,024]}", "sweep.bench.tokens: 1,024 may be one value or two"),
+        ("sweep: {bench.skew: [1,5, 2,5]}", "sweep.bench.skew: 1,5 may be one value or two"),
+        ("base: &base {chunks: 2}\nruntme: *base", "c.yaml:2: runtme: unknown key"),
         ("runtime: 4", "c.yaml:1: runtime: must be a section"),
         ("- a", "c.yaml:1: expected sections"),
         ("train: {lr: [1", "c.yaml:1: while parsing"),
@@ -123,7 +139,30 @@ def test_overrides_win_and_leave_the_sweep(load):
         load(text, "train.step=3")
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    ("argument", "meant"),
+    [
+        ("train.text=part #1.txt", {"train.text": "part #1.txt"}),
+        ("train.text=#1", {"train.text": "#1"}),
+        ("train.text=[old] a: b.txt", {"train.text": "[old] a: b.txt"}),
+        ("train.text='null'", {"train.text": "null"}),
+        ("train.text=None", {"train.text": None}),
+        ("train.steps = 7\r", {"train.steps": 7}),
+        ("train={steps: 7}", {"train.steps": 7}),
+        ("sweep.bench.tokens=[8,192]", {"sweep.bench.tokens": ["8", "192"]}),
+    ],
+)
+def test_an_argument_changes_what_it_names(load, argument, meant):
+    text = "train: {text: a.txt, lr: 1}"
+    assert load(text, argument) == load(text).updated(meant)
+
+
+def test_an_unset_shell_variable_is_not_the_default(load):
+    with pytest.raises(ConfigError, match=r"^command line: train\.text: has no value"):
+        load("", "train.text=")
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.name)
 def test_shipped_configs_load_and_survive_a_round_trip(load, path):
     config = config_file.load(path)
     assert load(config_file.dump(config)) == config
