@@ -1,7 +1,9 @@
 """Training text, as bytes."""
 
 import os
-from pathlib import Path
+import re
+import stat
+import warnings
 
 import numpy as np
 import torch
@@ -9,6 +11,20 @@ from torch import Tensor
 
 from overlap.config import TrainConfig
 from overlap.errors import ConfigError
+
+#: How files begin whose bytes a model could not learn from.
+_PACKED = {
+    "gzip": rb"\x1f\x8b\x08",
+    "bzip2": rb"BZh[1-9]1AY&SY",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "zip": rb"PK\x03\x04",
+    "7z": rb"7z\xbc\xaf\x27\x1c",
+    "Parquet": rb"PAR1\x15",
+}
+#: A byte-order mark, or Latin letters with zeros between them.
+_WIDE = rb"\xff\xfe|(\x00\x00)?\xfe\xff|\x00{0,3}([\t-~]\x00{1,3}){8}"
 
 
 class Text:
@@ -26,16 +42,37 @@ class Text:
             self._bytes = np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
             self._require(len(self._bytes))
             return
-        self.name, path = config.text, Path(os.path.expanduser(config.text))
+        plain = config.text.isprintable() and config.text.strip()
+        self.name = config.text if plain else repr(config.text)
+        path = os.path.expanduser(config.text)
         try:
-            with path.open("rb") as file:
-                self._require(os.fstat(file.fileno()).st_size)
+            status = os.stat(path)  # first, since opening a pipe waits for its writer
+            if not stat.S_ISREG(status.st_mode):
+                kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+                raise ConfigError(f"train.text: {self.name} is {kind}; put the text in one file")
+            with open(path, "rb") as file:
+                self._check_format(file.read(64))
+                self._require(status.st_size)
                 self._bytes = np.memmap(file, np.uint8, "r")
-        except OSError as error:
-            raise ConfigError(f"train.text: cannot read {path}: {error.strerror}") from None
+        except ConfigError:
+            raise
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise ConfigError(f"train.text: cannot read {self.name}: {reason}") from None
 
     def __len__(self) -> int:
         return len(self._bytes)
+
+    def _check_format(self, head: bytes) -> None:
+        for kind, start in _PACKED.items():
+            if re.match(start, head):
+                raise ConfigError(f"train.text: {self.name} is packed as {kind}; extract its text")
+        if re.match(_WIDE, head):
+            warnings.warn(
+                f"train.text: {self.name} looks like UTF-16 or UTF-32. It is read as bytes, whose "
+                "zeros make the loss look low; save it as UTF-8",
+                stacklevel=1,
+            )
 
     def _require(self, size: int) -> None:
         if size <= self._config.seq_len:
