@@ -62,7 +62,7 @@ def small_call(auto: Config, tokens: int) -> None:
     """Such a step's time is the host's, and varies so much that it takes many rounds."""
     config = auto.updated({"bench.tokens": tokens, "runtime.expert_grads": "sum"})
     with ExitStack() as stack:
-        runtime = stack.enter_context(Runtime(**config.runtime.model_dump()))
+        runtime = stack.enter_context(Runtime(**config.runtime.keywords()))
         workload = Workload(config, runtime)
         serial = fastest_serial(workload, timing(config, 3, 0).bench, stack)
         layers = {"auto": workload.ours(runtime), "serial": workload.ours(serial)}

@@ -1,4 +1,7 @@
-"""Hides a Mixture-of-Experts model's communication behind its computation."""
+"""Hides a Mixture-of-Experts model's communication behind its computation.
+
+The public API is what docs/api.md lists: these names and `overlap.errors`. The rest is internal.
+"""
 
 from overlap.errors import OverlapError
 from overlap.integrations import (

@@ -1,6 +1,6 @@
 """Every private PyTorch name that overlap needs, each with the reason.
 
-Those of the pipelining package are in `_torch_pipelining`.
+Those of the pipelining package are in `_torch_pipelining`. `Router` also overrides `Module._apply`.
 """
 
 import functools
@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.utils import _python_dispatch, checkpoint
@@ -73,6 +74,19 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
 def set_timeout(options: Any, timeout: timedelta) -> None:
     """A new group warns unless its backend's options have the timeout that it was given."""
     options._timeout = timeout
+
+
+def default_store() -> Any:
+    """The store that the default process group was started with."""
+    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+
+
+def shard_sizes(metadata: Any) -> dict[str, int]:
+    """The bytes that each file of a distributed checkpoint must have. Its reader does not check."""
+    ends: dict[str, int] = {}
+    for part in metadata.storage_data.values():
+        ends[part.relative_path] = max(ends.get(part.relative_path, 0), part.offset + part.length)
+    return ends
 
 
 def writes_to(tensor: torch.Tensor) -> int:

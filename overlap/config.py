@@ -154,6 +154,10 @@ class RuntimeConfig(Section):
             raise _Conflict("transport", "a mirror needs host or peer")
         return self
 
+    def keywords(self, **changes: Any) -> dict[str, Any]:
+        """For a `Runtime` with these settings, but for the changes."""
+        return self.model_dump() | changes
+
     def packs_rows(self, fp8_experts: bool) -> bool:
         """Whether a dispatch to such experts is in FP8."""
         return fp8_experts if self.dispatch_dtype == "auto" else self.dispatch_dtype == "fp8"
@@ -179,6 +183,15 @@ class RouterConfig(Section):
         if self.top_groups and self.top_groups > self.groups:
             raise _Conflict("top_groups", f"must be at most groups, {self.groups}")
         return self
+
+    def check_groups(self, experts: int, top_k: int) -> None:
+        """Raise unless the groups suit such a layer."""
+        groups, top_groups = self.groups, self.top_groups or self.groups
+        if experts % groups or top_groups * (experts // groups) < top_k:
+            raise ConfigError(
+                f"groups must divide the {experts} experts, and the top_groups must hold "
+                f"top_k of them: got {top_groups} of {groups} groups for top-{top_k}"
+            )
 
 
 class ExpertsConfig(Section):
@@ -310,6 +323,11 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     #: Dotted keys with their values. `overlap sweep` and `bench` run every combination.
     sweep: dict[str, list[Any]] = {}
+
+    def values_of(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Those of some dotted keys, as JSON has them."""
+        values = self.model_dump(mode="json")
+        return {key: values[key.partition(".")[0]][key.partition(".")[2]] for key in keys}
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some dotted keys, such as `runtime.chunks`, changed."""

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import uuid
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,7 @@ _MPI_SIZES = {
     "PMI_SIZE": "PMI_SIZE",
     "PMIX_RANK": "SLURM_STEP_NUM_TASKS",
 }
+_MOST_NAMES = 8
 _POLL_SECONDS = 0.01
 
 
@@ -156,6 +158,14 @@ def fresh(store: dist.Store, rank: int, ranks: int, seconds: float) -> dist.Stor
                 if store.check([key]):
                     store.set(f"answer/{store.get(key).decode()}", name)
         time.sleep(_POLL_SECONDS)
-    names = " and ".join(f"rank {other}" for other in awaited[:8])
-    more = f" and {len(awaited) - 8} more" * (len(awaited) > 8)
-    raise ExchangeError(f"{names}{more} did not come to the start-up within {seconds:g} s")
+    raise ExchangeError(f"{named(awaited)} did not come to the start-up within {seconds:g} s")
+
+
+def named(ranks: Sequence[int], hosts: Mapping[int, str] | None = None) -> str:
+    """The first few ranks, for an error that blames them."""
+    names = [
+        f"rank {rank}" + (f" on {hosts[rank]}" if hosts and rank in hosts else "")
+        for rank in ranks[:_MOST_NAMES]
+    ]
+    more = len(ranks) - len(names)
+    return " and ".join([*names, *[f"{more} more"] * (more > 0)])

@@ -3,12 +3,10 @@
 import atexit
 import os
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -17,7 +15,7 @@ from overlap.a2a import Connector, Group, Health, Seat, Topology, slowest, why_o
 from overlap.config import RuntimeConfig
 from overlap.cuda import driver
 from overlap.errors import ConfigError
-from overlap.moe import Dispatched, exchange, guard, sharding
+from overlap.moe import Dispatched, exchange, guard, own_experts, sharding
 from overlap.moe.engine import Engine
 from overlap.sm_partition import Partition
 
@@ -44,6 +42,7 @@ class Runtime:
         partition: The SMs that were asked for and granted.
         transport: Its `name`, and the `reason` why it was chosen.
         counters: This rank's `bytes_sent` and `bytes_received` by link, and `seconds_waited`.
+        engine: Internal, like any other member that docs/api.md does not list.
     """
 
     def __init__(self, *, mesh: DeviceMesh | None = None, **settings: Any) -> None:
@@ -53,26 +52,25 @@ class Runtime:
             driver.check_extra()
         world.join(device, config.timeout)
         with driver.context(device), ExitStack() as cleanup:
-            self._connect(mesh, cleanup)
-            cleanup.callback(self.group.health.close)  # early, so that nobody waits for us
+            self.engine = self._connect(mesh, cleanup)
+            cleanup.callback(self.transport.health.close)  # early, so that nobody waits for us
             cleanup.callback(self.partition.synchronize)
-            self.engine = Engine(config, device, self.partition, self.transport)
             cleanup.callback(self.engine.turns.close)
             if self.mesh is not None and self.pp_size > 1:
                 self.engine.pipeline = self.mesh["pp"]
-                self.data_parallel()  # now, while all ranks are at the same place
+                world.stage_mesh(device, self.mesh)  # now, while all ranks are at the same place
             self._close = weakref.finalize(
                 self.engine, _close, cleanup.pop_all(), device, os.getpid()
             )
         atexit.register(self._close)  # to run before the process group is destroyed
         guard.watch(self.engine)
 
-    def _connect(self, mesh: DeviceMesh | None, cleanup: ExitStack) -> None:
+    def _connect(self, mesh: DeviceMesh | None, cleanup: ExitStack) -> Engine:
         config, device = self.config, self.device
         health = Health(device, config.timeout)
         cleanup.callback(health.close)
         health.listen(lambda _: rendezvous.end_job_at_exit(1))
-        self.group = everyone = Group(health)
+        everyone = Group(health)
         cleanup.callback(everyone.close)
         self.rank, self.world_size = everyone.rank, everyone.size
         everyone.require_same({**config.model_dump(), "device": device.type})
@@ -82,20 +80,21 @@ class Runtime:
         self.mesh = world.expert_mesh(device, config.ep_size, config.pp_size, mesh)
         teams = [[0]] if self.mesh is None else world.expert_groups(self.mesh)
         seats = everyone.gather(Seat.here(device), "say where it runs")
-        self.topology = topology = Topology.of(seats, teams, config.ranks_per_node)
+        topology = Topology.of(seats, teams, config.ranks_per_node)
         health.peers = peers = next(team for team in teams if self.rank in team)
         health.elsewhere = topology.elsewhere(self.rank)
         self.ep_rank, self.ep_size = peers.index(self.rank), len(peers)
         stages = [[0]] if self.mesh is None else world.stages(self.mesh)
-        self.stage = everyone if len(stages) == 1 else Group(health, stages)
-        cleanup.callback(self.stage.close)
-        self.pp_rank, self.pp_size = stages.index(self.stage.members), len(stages)
+        stage = everyone if len(stages) == 1 else Group(health, stages)
+        cleanup.callback(stage.close)
+        self.pp_rank, self.pp_size = stages.index(stage.members), len(stages)
 
         two_hops = why_one_hop(config, topology, device) is None
         self.partition = Partition(device, config.partition, config.comm_sms, two_hops=two_hops)
         connector = Connector(config, topology, everyone, device, cleanup)
         self.transport = connector.open(self.partition.lanes)
         self.counters = self.transport.counters
+        return Engine(config, device, self.partition, self.transport, everyone, stage, topology)
 
     @property
     def replicas(self) -> DeviceMesh | None:
@@ -105,25 +104,10 @@ class Runtime:
         others = [name for name in self.mesh.mesh_dim_names or () if name not in ("ep", "pp")]
         return self.mesh[others[0]] if others else None
 
-    def data_parallel(self) -> DeviceMesh:
-        """The ranks that hold the same dense layers as this one, on one axis."""
-        return world.stage_mesh(self.device, self.mesh)
-
-    @contextmanager
-    def naming_absent_ranks(self) -> Iterator[None]:
-        """When one of PyTorch's own collectives breaks in this context, say which rank is why."""
-        try:
-            yield
-        except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and "/gloo/" not in str(error):
-                raise
-            with self.group.waiting("a collective of PyTorch's"):
-                raise
-
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
         """Make a runtime from a file's `runtime:` section. Keywords take precedence."""
-        return cls(**{**config_file.load(path).runtime.model_dump(), **settings})
+        return cls(**config_file.load(path).runtime.keywords(**settings))
 
     def dispatch(
         self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, num_experts: int
@@ -151,9 +135,12 @@ class Runtime:
 
         They become `Shard(0)` DTensors that `replicate`, `fully_shard` and checkpoints handle. In
         its `forward` the module sees plain tensors with this rank's experts, and their gradients
-        follow `expert_grads`.
+        follow `expert_grads`. Call it on every rank, also on one that has got no rows.
         """
-        sharding.shard_own_experts(module, self)
+        sharding.shard(module, self)
+        if not any(parameter.is_meta for parameter in module.parameters()):
+            module.to(self.device)
+        own_experts.prepare(module)
         return module
 
     def check(self) -> None:
@@ -162,7 +149,7 @@ class Runtime:
 
     def slowest_rank(self) -> tuple[int, float]:
         """The rank that has held the others up most, and by how many seconds. All ranks call it."""
-        return slowest(self.group.gather(self.counters.seconds_waited, "compare waits"))
+        return slowest(self.engine.group.gather(self.counters.seconds_waited, "compare waits"))
 
     def close(self) -> None:
         """Wait for the lanes and free the buffers. Safe to repeat, and to call alone."""

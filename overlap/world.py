@@ -96,6 +96,12 @@ def stage_mesh(device: torch.device, mesh: DeviceMesh | None) -> DeviceMesh:
     return _mesh(device.type, (dist.get_world_size(),), ("world",), dist.group.WORLD)
 
 
+def stage_group(device: torch.device, mesh: DeviceMesh | None) -> dist.ProcessGroup | None:
+    """Their process group. Without a pipeline it is None, the default one."""
+    piped = mesh is not None and len(stages(mesh)) > 1
+    return stage_mesh(device, mesh).get_group() if piped else None
+
+
 def expert_mesh(
     device: torch.device, ep_size: int | None, pp_size: int | None, given: DeviceMesh | None
 ) -> DeviceMesh | None:

@@ -7,7 +7,7 @@ from overlap.a2a.network import NCCL_OVERRIDES
 from overlap.a2a.plan import Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.select import Connector, why_one_hop
-from overlap.a2a.tag import Stage, Tag
+from overlap.a2a.tag import Exchange, Tag
 from overlap.a2a.throttle import Throttle
 from overlap.a2a.topology import Seat, Topology
 from overlap.a2a.transport import Combine, Dispatch, Request, Transport
@@ -18,6 +18,7 @@ __all__ = [
     "Connector",
     "Counters",
     "Dispatch",
+    "Exchange",
     "Format",
     "Group",
     "Health",
@@ -25,7 +26,6 @@ __all__ = [
     "Request",
     "Rows",
     "Seat",
-    "Stage",
     "Tag",
     "Throttle",
     "Topology",

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from overlap._torch_private import default_store
 from overlap.rendezvous import START_UP_SECONDS, fresh
 
 #: The longest that anyone waits for the store.
@@ -38,11 +39,10 @@ class Board:
     """Posts this rank's entry every `period`, and passes the job's first failure to `hear`."""
 
     def __init__(self, timeout: float, period: float, hear: Callable[[str], None]) -> None:
-        assert dist.group.WORLD is not None
         self._period, self._hear = period, hear
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         # A connection of its own: one serves a single call at a time.
-        store = dist.group.WORLD.get_group_store().clone()  # type: ignore[attr-defined]
+        store = default_store().clone()
         self._store = fresh(store, self._rank, self._size, timeout + START_UP_SECONDS)
         self._beats, self._host, self._closed = itertools.count(), socket.gethostname(), False
         self.progress = 0

@@ -69,8 +69,6 @@ class Control:
         self, group: Group, device: torch.device, ranks: int, counters: Counters, relative: bool
     ) -> None:
         self.relative = relative
-        #: Whether a graph has been captured. Its replays raise flags that the host does not count.
-        self.captured = False
         self.rank, self._size, self._counters = group.rank, group.size, counters
         self._members, self._health = group.members, group.health
         shapes = [
@@ -113,6 +111,11 @@ class Control:
         self.flags[: len(COUNTERS), self.rank] = _FIRST_ROUND
         group.gather(None, "set up its flags")
         self._health.listen(self._fail)
+
+    @property
+    def captured(self) -> bool:
+        """Whether a graph may raise flags that the host does not count."""
+        return self._health.captured
 
     def gate(self, tag: Tag, raises: Flag, awaited: Flag | None = None, signature: int = 0) -> Gate:
         """The gate of the operation that raises this rank's next round of a flag."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from overlap._torch_private import set_timeout
 from overlap.a2a.health import Health
-from overlap.errors import ConfigError, DeviceError, ExchangeError
+from overlap.errors import ConfigError, DeviceError, ExchangeError, OverlapError
 
 T = TypeVar("T")
 
@@ -44,6 +44,17 @@ class Group:
                 self.health.blame(exchange, self.others, str(error).partition("\n")[0])
             self.health.raise_if_failed()
             raise
+
+    @contextmanager
+    def naming_absent_ranks(self) -> Iterator[None]:
+        """When one of PyTorch's own collectives breaks in this context, say which rank is why."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "/gloo/" not in str(error):
+                raise
+            with self.waiting("a collective of PyTorch's"):
+                raise
 
     def new_process_group(
         self, backend: str, timeout: float, options: Any = None
@@ -79,6 +90,8 @@ class Group:
 
     def call(self, collective: Callable[..., Any], *arguments: Any) -> None:
         """Run it over gloo. A failure ends the wait: ranks that have heard of it stay away."""
+        if self.gloo is None:  # which would mean the program's own group
+            raise OverlapError("this runtime is closed")
         # No reference to gloo's group is kept: its connections close with the last one.
         work = collective(*arguments, group=self.gloo, async_op=True)
         while not work.is_completed():

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from overlap.a2a.board import PATIENCE, Board, Entry
 from overlap.errors import ExchangeError
+from overlap.rendezvous import named
 
 _EXCHANGES_KEPT = 1024
-_MOST_NAMES = 8
 #: How long a failure may go without being raised before it is logged.
 _UNHEARD_SECONDS = 5.0
 
@@ -30,6 +30,8 @@ class Health:
         #: How often the threads that keep deadlines look.
         self.period = min(0.2, max(timeout / 10, 0.002))
         self.failure: str | None = None
+        #: Whether a graph has been captured. Its replays make exchanges that the host never sees.
+        self.captured = False
         #: One word, which kernels read to see whether there is a failure.
         pinned = device.type == "cuda"
         self.flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned).numpy()
@@ -163,14 +165,8 @@ class Health:
         return {}, []
 
     def _names(self, ranks: Sequence[int], entries: Mapping[int, Entry]) -> str:
-        several_hosts = len({entry.host for entry in entries.values()}) > 1
-        names = [
-            f"rank {rank}"
-            + (f" on {entries[rank].host}" if several_hosts and rank in entries else "")
-            for rank in ranks[:_MOST_NAMES]
-        ]
-        more = len(ranks) - len(names)
-        return " and ".join([*names, *[f"{more} more"] * (more > 0)])
+        hosts = {rank: entry.host for rank, entry in entries.items()}
+        return named(ranks, hosts if len(set(hosts.values())) > 1 else None)
 
     def close(self) -> None:
         """Tell the others. Needs none of them to take part."""

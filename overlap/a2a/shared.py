@@ -65,7 +65,6 @@ class SharedTransport(Hop):
     ) -> None:
         super().__init__(ops, device, group, counters, mirror)
         self.name, self._group, self.plans_ahead = name, group, plans_ahead
-        #: Whether rows stop half way, in host memory.
         self.staged = name == "host"
         self._on_device = device.type == "cuda" and not self.staged
         self.pieces = _HOST_PIECES if self.staged else 1
@@ -166,13 +165,12 @@ class SharedTransport(Hop):
 
     def _drain(self, box: Flag) -> None:
         """Wait until every rank has released the box."""
-        if self.control.relative and self.device.type == "cuda":
+        if self.plans_ahead and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         self.control.poll_last(box)
 
     def _plan_ahead(self, request: Request, factor: float) -> Plan:
         control, tag, stream = self.control, request.tag, request.stream
-        control.captured |= capturing(self.device)
         control.announce(tag)
         tokens, wishes = control.share_sizes(tag, len(request.tokens), request.chunks)
         self.raise_if_failed()

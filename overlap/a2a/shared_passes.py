@@ -10,7 +10,7 @@ from overlap.a2a.control import Control, Flag
 from overlap.a2a.ops import Early, Gate, Places
 from overlap.a2a.plan import Plan
 from overlap.a2a.rows import Format, Rows
-from overlap.a2a.tag import Stage, Tag
+from overlap.a2a.tag import Exchange, Tag
 from overlap.a2a.throttle import UNSLOWED
 from overlap.a2a.transport import Combine, Dispatch, Request
 from overlap.cuda import Stream
@@ -73,7 +73,7 @@ class EarlySend:
         inboxes: list[Rows],
     ) -> None:
         assert request.lanes is not None
-        control, tag = transport.control, request.tag.then(Stage.FORWARD_DISPATCH, request.row)
+        control, tag = transport.control, request.tag.then(Exchange.FORWARD_DISPATCH, request.row)
         self._ops, self._stream = transport.ops, transport.sending_stream(request.lanes)
         self._held, self._nothing = (request.tokens, routes), inboxes[0][:0]
         self.handshake = _Handshake(control, tag, Flag.SENT, Flag.COLLECTED)

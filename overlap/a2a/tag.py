@@ -14,7 +14,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _DTYPES = (*FLOATS, fp8.PACKED)
 
 
-class Stage(IntEnum):
+class Exchange(IntEnum):
     """The kinds of exchange."""
 
     PLAN = 0
@@ -27,7 +27,7 @@ class Stage(IntEnum):
 class Tag(NamedTuple):
     """Integers only, since tags travel as such."""
 
-    stage: int
+    kind: int
     #: Layers are numbered as they are built; -1 is `Runtime.dispatch`.
     layer: int
     #: Counts a runtime's forward calls. A backward pass has the number of its forward.
@@ -42,16 +42,18 @@ class Tag(NamedTuple):
     def first(cls, layer: int, call: int, needs_grad: bool, experts: int, row: Format) -> Self:
         """The tag of a call's plan."""
         dtype = _DTYPES.index(row.dtype)
-        return cls(Stage.PLAN, layer, call, int(needs_grad), experts, dtype, row.hidden, row.top_k)
+        return cls(
+            Exchange.PLAN, layer, call, int(needs_grad), experts, dtype, row.hidden, row.top_k
+        )
 
-    def then(self, stage: Stage, row: Format) -> Self:
+    def then(self, kind: Exchange, row: Format) -> Self:
         """The tag of a later exchange of the same call."""
-        return self._replace(stage=stage, dtype=_DTYPES.index(row.dtype), hidden=row.hidden)
+        return self._replace(kind=kind, dtype=_DTYPES.index(row.dtype), hidden=row.hidden)
 
     def __str__(self) -> str:
-        stage = Stage(self.stage).name.lower().replace("_", " ")
+        kind = Exchange(self.kind).name.lower().replace("_", " ")
         owner = "runtime.dispatch" if self.layer < 0 else f"layer {self.layer}"
-        return f"the {stage} of {owner} (call {self.call})"
+        return f"the {kind} of {owner} (call {self.call})"
 
     def details(self) -> str:
         """The tag in full."""

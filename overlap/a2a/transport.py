@@ -161,6 +161,8 @@ class Transport(ABC):
     pieces = 1
     #: Fewer bytes of tokens than this cross the link faster than the host can queue them.
     least_piece_bytes = 6 * 2**20
+    #: Whether rows stop half way, in host memory, so that it sends and receives at once.
+    staged = False
     #: Whether it can plan a call of a fixed capacity with no wait for the device.
     plans_ahead = False
 

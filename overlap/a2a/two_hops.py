@@ -30,7 +30,7 @@ class TwoHops(Transport):
     ) -> None:
         super().__init__(outer.ops, outer.device, group, outer.counters)
         self.outer, self.inner = outer, inner
-        self.name = f"two-hop {inner.name}"
+        self.name, self.staged = f"two-hop {inner.name}", inner.staged
         self._places = None
         if order != group.members:  # as when a launcher deals ranks to the nodes in turn
             places = [order.index(rank) for rank in group.members]

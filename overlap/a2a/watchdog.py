@@ -7,6 +7,7 @@ import numpy as np
 
 from overlap.a2a.control import COUNTERS, Control, Flag, behind
 from overlap.a2a.group import Group
+from overlap.rendezvous import named
 
 
 class Watchdog:
@@ -57,9 +58,9 @@ class Watchdog:
                     missing.append(rank)
             if missing:
                 tag = control.tag_of(flag, int(values[missing[0]]) + 1) or "an exchange"
+                who = [self._members[rank] for rank in missing]
                 if closed[missing].all():
-                    who = " and ".join(f"rank {self._members[rank]}" for rank in missing)
-                    self._health.fail(f"{who} closed its runtime before {tag}")
+                    self._health.fail(f"{named(who)} closed its runtime before {tag}")
                 else:
-                    self._health.blame(tag, [self._members[rank] for rank in missing])
+                    self._health.blame(tag, who)
                 return

@@ -63,15 +63,13 @@ def bench(
             console.print(f"{setting['card']}; {runtime}")
             if link := setting.get("mirrored_link"):
                 console.print(f"Mirrored link: {link}. One hop, and no imbalance between ranks.")
-            values = settings.model_dump(mode="json")
-            swept = {key: values[key.partition(".")[0]][key.partition(".")[2]] for key in point}
-            points.append({"sweep": swept, **setting, "tables": []})
+            points.append({"sweep": settings.values_of(point), **setting, "tables": []})
             for table in benchmarks.run(settings, runtime):
                 _show(console, table)
                 points[-1]["tables"].append(asdict(table))
                 del points[-1]["tables"][-1]["timeline"]
                 if trace and table.timeline:
-                    everyones = runtime.group.gather(table.timeline, "collect the traces")
+                    everyones = runtime.engine.group.gather(table.timeline, "collect the traces")
                     name = " ".join([table.name, *(f"{k}={v}" for k, v in point.items())])
                     timelines |= {f"{name}, rank {r}": one for r, one in enumerate(everyones)}
                 if path:

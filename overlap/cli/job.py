@@ -139,7 +139,7 @@ def folder_for(command: str, out: Path | None) -> Path:
 def _require_same(config: Config, runtime: Runtime) -> None:
     # A file may have another name on each node.
     values = config.updated({"train.text": None}).model_dump(mode="json")
-    runtime.group.require_same(
+    runtime.engine.group.require_same(
         {f"{part}.{key}": value for part in values for key, value in values[part].items()}
     )
 
@@ -147,9 +147,9 @@ def _require_same(config: Config, runtime: Runtime) -> None:
 @contextmanager
 def running(config: Config) -> Iterator[Runtime]:
     """The job's runtime. When a rank leaves a collective of PyTorch's, the error names it too."""
-    with Runtime(**config.runtime.model_dump()) as runtime:
+    with Runtime(**config.runtime.keywords()) as runtime:
         _require_same(config, runtime)
-        with runtime.naming_absent_ranks():
+        with runtime.engine.group.naming_absent_ranks():
             yield runtime
 
 

@@ -12,11 +12,11 @@ from overlap.cli import job
 from overlap.config import Config
 from overlap.experiments.sweep import report, runner, verdict
 from overlap.experiments.sweep.results import Result, replace_file, write_csv
-from overlap.schedulers.costs import BUDGETS
+from overlap.schedulers.costs import BUDGETS, CHUNKS
 
 #: What is swept if the config does not say.
 _BUDGETS = {"runtime.comm_sms": list(BUDGETS)}
-_CHUNKS = {"runtime.chunks": [1, 2, 4]}
+_CHUNKS = {"runtime.chunks": list(CHUNKS)}
 _WIDEST = 400
 
 
@@ -45,7 +45,9 @@ def sweep(
         finally:
             if runtime.rank == 0 and work.results:
                 _conclude(console, config, work.results, planned, folder)
-        runtime.group.gather(None, "wait for the report")  # a rank that fails ends the others
+        runtime.engine.group.gather(
+            None, "wait for the report"
+        )  # a rank that fails ends the others
     if not any(result.times for result in work.results):
         raise typer.Exit(1)
 

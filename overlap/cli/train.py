@@ -37,17 +37,19 @@ def train(
 
     with job.running(config) as runtime:
         trainer = Trainer(config, runtime, trace=trace)
-        runtime.group.require_same({"the size of train.text": len(trainer.text)})
-        folder = runtime.group.gather(job.folder_for("train", out), "name the folder")[0]
+        runtime.engine.group.require_same({"the size of train.text": len(trainer.text)})
+        folder = runtime.engine.group.gather(job.folder_for("train", out), "name the folder")[0]
         checkpoint = folder / "checkpoint"
-        if runtime.group.gather((checkpoint / MANIFEST).exists(), "look for a checkpoint")[0]:
+        if runtime.engine.group.gather((checkpoint / MANIFEST).exists(), "look for a checkpoint")[
+            0
+        ]:
             trainer.resume(checkpoint)
         if runtime.rank == 0:
             _lead(trainer, runtime, config, checkpoint)
         else:
             for _ in trainer.run(checkpoint):
                 pass
-        timelines = runtime.group.gather(trainer.timeline, "collect the traces")
+        timelines = runtime.engine.group.gather(trainer.timeline, "collect the traces")
         if runtime.rank == 0 and any(timelines):
             path = folder / timeline.TRACE_FILE
             timeline.write(path, {f"rank {rank}": one for rank, one in enumerate(timelines)})

@@ -29,6 +29,13 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if it is contiguous and aligned to 16 bytes, else a copy that is."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 @functools.cache
 def _load(source: Source, device: torch.device) -> int:
     cupy = driver.require("cupy").cuda.driver

@@ -35,8 +35,7 @@ def _drawn(config: Config, tokens: int, random: torch.Generator) -> Tensor:
     loads = torch.linspace(1, skew, experts)[order].to(device)
     noise = torch.empty(tokens, experts, device=device).exponential_(generator=random)
     if top_groups and top_groups < groups:
-        if experts % groups or top_groups * (experts // groups) < top_k:
-            raise ConfigError(f"router.groups: must divide {experts}, and top_groups hold {top_k}")
+        config.router.check_groups(experts, top_k)
         grouped = noise.view(tokens, groups, -1)
         closed = grouped.amin(2).topk(groups - top_groups).indices
         grouped[torch.arange(tokens, device=device)[:, None], closed] = torch.inf

@@ -12,9 +12,9 @@ TRACE_FILE = "trace.json"
 
 def of(step: Callable[[], object], runtime: Runtime) -> list[Span]:
     """This rank's, for a step that follows another, so that the host is ahead as it usually is."""
-    runtime.group.gather(None, "start a trace")
+    runtime.engine.group.gather(None, "start a trace")
     step()
-    with recording(runtime.device, runtime.transport.name) as trace:
+    with recording(runtime.device, runtime.transport.staged) as trace:
         step()
     runtime.check()
     return trace.spans()

@@ -103,7 +103,7 @@ class Trainer:
         while self.step < last:
             self.step += 1
             if self._trace and self.step == last:
-                with recording(self._runtime.device, self._runtime.transport.name) as trace:
+                with recording(self._runtime.device, self._runtime.transport.staged) as trace:
                     metrics = self._step(self.step)
                 self.timeline = trace.spans()
             else:
@@ -116,7 +116,7 @@ class Trainer:
         """Gradients are averaged over the ranks, whose shares of the batch may differ."""
         total = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
         tokens = self._config.global_batch * self._config.seq_len
-        return total * (self._runtime.stage.size * self._scale / tokens)
+        return total * (self._runtime.engine.stage.size * self._scale / tokens)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._runtime.device.type, self.dtype, self.dtype != torch.float32)
@@ -142,7 +142,7 @@ class Trainer:
     def _step(self, step: int) -> Metrics:
         runtime, scale, start = self._runtime, self._scale, time.perf_counter()
         tokens = self._config.global_batch * self._config.seq_len
-        text = self.text.batch(step, runtime.stage.rank, runtime.stage.size)
+        text = self.text.batch(step, runtime.engine.stage.rank, runtime.engine.stage.size)
         losses = self._gradients(text.to(runtime.device))
         if scale != 1:
             for parameter in self.model.parameters():
@@ -154,7 +154,9 @@ class Trainer:
             self._optimizer.step()
         self._optimizer.zero_grad()
 
-        total = sum(losses, torch.zeros((), device=runtime.device)) / (runtime.stage.size * scale)
+        total = sum(losses, torch.zeros((), device=runtime.device)) / (
+            runtime.engine.stage.size * scale
+        )
         if runtime.world_size > 1:
             dist.all_reduce(total)
         loss = float(total)

@@ -27,12 +27,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 #: Makes the activations [P, I] from the first projection's output, row by row.
-Gate = Callable[[Tensor], Tensor]
+Activation = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Gated:
-    """The usual `Gate`: `activation(gate) * up`, with the gate's columns first."""
+    """The usual `Activation`: `activation(gate) * up`, with the gate's columns first."""
 
     activation: str
 
@@ -52,7 +52,7 @@ class Weights:
     down: Tensor  # [E, H, I]
     gate_up_bias: Tensor | None = None  # [E, 2I]
     down_bias: Tensor | None = None  # [E, H]
-    gate: Gate = SWIGLU
+    gate: Activation = SWIGLU
     #: What `Path.quantize` made of the two matrices, for a forward pass in FP8.
     quantized: tuple[Tensor, ...] = ()
 

@@ -47,8 +47,8 @@ def _obstacle(weights: Weights, kernels: str) -> str | None:
         return "the fused kernels take no biases"
     if hidden % 8 or intermediate % 8:
         return f"the fused kernels take sizes in multiples of 8, not {hidden} x {intermediate}"
-    if experts > hopper.MAX_EXPERTS:
-        return f"the fused kernels take {hopper.MAX_EXPERTS} experts a rank, not {experts}"
+    if experts > hopper.MAX_LOCAL_EXPERTS:
+        return f"the fused kernels take {hopper.MAX_LOCAL_EXPERTS} experts a rank, not {experts}"
     return None
 
 

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from overlap._torch_private import uncompiled_name
+from overlap._torch_private import shard_sizes, uncompiled_name
 from overlap.errors import CheckpointError
 from overlap.integrations.ddp import unwrap
 from overlap.moe.guard import pipeline_of
@@ -221,10 +221,7 @@ def _require_fit(
         size = getattr(stored.get(key), "size", None)
         if size is not None and size != value.shape:
             problems.append(f"its {key} is {list(size)}, but the model's is {list(value.shape)}")
-    ends: dict[str, int] = {}
-    for part in metadata.storage_data.values():
-        ends[part.relative_path] = max(ends.get(part.relative_path, 0), part.offset + part.length)
-    for name, end in ends.items():
+    for name, end in shard_sizes(metadata).items():
         if not (data / name).is_file() or (data / name).stat().st_size < end:
             problems.append(f"the shard {name} is missing or cut short")
     if problems:

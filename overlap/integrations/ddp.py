@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from overlap import world
 from overlap._torch_private import ensure_grad_hook, hide_from_ddp, uncompiled
 from overlap.errors import ConfigError
 from overlap.moe.sharding import expert_modules, expert_parameter_ids, local
@@ -49,11 +50,15 @@ class _ExpertReplicas:
 class Replicated(DistributedDataParallel):
     """DDP for the dense parameters, with the experts averaged over their replicas alone."""
 
+    #: Any DDP without this is refused.
+    spares_experts = True
+
     def __init__(self, module: nn.Module, replicas: _ExpertReplicas, **options: Any) -> None:
         super().__init__(module, **options)
         self.replicas = replicas
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model."""
         self.replicas.before_forward(self.require_backward_grad_sync)
         return super().forward(*args, **kwargs)
 
@@ -67,6 +72,7 @@ class Alone(nn.Module):
         self.require_backward_grad_sync = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model."""
         self.replicas.before_forward(self.require_backward_grad_sync)
         return self.module(*args, **kwargs)
 
@@ -107,19 +113,19 @@ def refuse_adapters_on_experts(model: nn.Module) -> None:
 def replicate(model: nn.Module, runtime: Runtime, **ddp_options: Any) -> nn.Module:
     """Wrap `model` in DDP, which averages each gradient over the ranks that hold its parameter.
 
-    Plain DDP would overwrite every rank's experts with rank 0's. Keywords go to DDP. With one rank
+    Plain DDP takes every parameter for a copy of rank 0's. Keywords go to DDP. With one rank
     the wrapper has DDP's `module` and `no_sync`, and does nothing.
     """
     if "process_group" in ddp_options or "device_mesh" in ddp_options:
         raise ConfigError("replicate uses the runtime's ranks: give the runtime ep_size or mesh")
     replicas = _ExpertReplicas(model, runtime)
-    if runtime.stage.size == 1:
+    if runtime.engine.stage.size == 1:
         return Alone(model, replicas)
     refuse_adapters_on_experts(model)
     experts = expert_parameter_ids(model)
     _hide(model, experts)
     dense = [t for t in (*model.parameters(), *model.buffers()) if id(t) not in experts]
-    group = runtime.data_parallel().get_group() if runtime.pp_size > 1 else None
+    group = world.stage_group(runtime.device, runtime.mesh)
     if any(tensor.requires_grad for tensor in dense):
         return Replicated(model, replicas, process_group=group, **ddp_options)
     _broadcast(dense, group)

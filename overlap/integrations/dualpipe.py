@@ -61,7 +61,7 @@ def dualpipev(
     @contextmanager
     def stepping() -> Iterator[None]:
         try:
-            with runtime.naming_absent_ranks(), pairing.dense_layers():
+            with runtime.engine.group.naming_absent_ranks(), pairing.dense_layers():
                 yield
         except BaseException as error:
             failed(error)

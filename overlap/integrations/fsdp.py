@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import Shard
 
+from overlap import world
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import refuse_adapters_on_experts
 from overlap.moe.sharding import Sharded, expert_modules, local
@@ -45,7 +46,7 @@ def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.M
     if "mesh" in fsdp_options:
         raise ConfigError("fully_shard uses the runtime's ranks: give the runtime ep_size or mesh")
     refuse_adapters_on_experts(model)
-    everyone = runtime.data_parallel()
+    everyone = world.stage_mesh(runtime.device, runtime.mesh)
     replicas = everyone if runtime.mesh is None else runtime.replicas
     if replicas is None:
         raise ConfigError("fully_shard needs a mesh with an axis beside ep, even one of size 1")

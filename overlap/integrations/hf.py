@@ -5,7 +5,6 @@ Any model works whose experts use transformers' experts registry. That gives the
 stay in place, since the auxiliary losses are recorded by their class.
 """
 
-import functools
 import os
 import warnings
 from types import MethodType
@@ -15,14 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from overlap import experts
 from overlap._torch_private import uncompiled_name
 from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError
 from overlap.integrations.checkpoint import on_first_rank
-from overlap.integrations.ddp import Replicated, unwrap
+from overlap.integrations.ddp import unwrap
+from overlap.moe.run import run_experts
 from overlap.moe.sharding import Sharded, count_experts, expert_parameter_ids, local, shard
 from overlap.runtime import Runtime
 
@@ -54,7 +53,7 @@ def _names(module: Any) -> list[str]:
     return matrices + [f"{name}_bias" for name in matrices if module.has_bias]
 
 
-def _gate(module: Any) -> experts.Gate:
+def _activation(module: Any) -> experts.Activation:
     from transformers.activations import ACT2FN
     from transformers.integrations.moe import use_experts_implementation
 
@@ -70,15 +69,13 @@ def _gate(module: Any) -> experts.Gate:
 def _forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    sharded = Sharded.of(module)
-    assert sharded is not None
     tensors = [getattr(module, name) for name in _names(module)]
     first, down, *biases = (
         local(t).mT if module.is_transposed and t.dim() == 3 else t for t in tensors
     )
     first_bias, down_bias = biases or (None, None)
-    weights = experts.Weights(first, down, first_bias, down_bias, module._overlap_gate)
-    y = sharded.run(module, hidden_states, top_k_index, top_k_weights, weights)
+    weights = experts.Weights(first, down, first_bias, down_bias, Sharded.on(module).activation)
+    y = run_experts(module, hidden_states, top_k_index, top_k_weights, weights)
     return y.to(hidden_states.dtype)
 
 
@@ -99,22 +96,6 @@ def _refuse_unsupported(model: nn.Module) -> None:
             )
 
 
-@functools.cache
-def _refuse_plain_ddp() -> None:
-    """Catch DDP as it takes a converted model in, however deeply that is wrapped."""
-
-    def check(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-        plain = isinstance(parent, DistributedDataParallel) and not isinstance(parent, Replicated)
-        if plain and child is not None and any("_overlap_gate" in vars(m) for m in child.modules()):
-            raise ConfigError(
-                "plain DDP, which transformers' Trainer uses on several ranks, cannot train or "
-                "save experts that are spread over the ranks: use overlap.replicate or "
-                "overlap.fully_shard, in a loop of your own"
-            )
-
-    nn.modules.module.register_module_module_registration_hook(check)
-
-
 def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype) -> None:
     precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
     _refuse_unsupported(model)
@@ -130,12 +111,10 @@ def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype
             )
         runtime.engine.local_experts(count_experts(module))
     for module in found:
-        shard(module, runtime, precision)
+        shard(module, runtime, precision).activation = _activation(module)
         # On the instance, not in the config: models share configs, and transformers switches the
         # implementation that a config names while it generates.
-        vars(module).update(forward=MethodType(_forward, module), _overlap_gate=_gate(module))
-    if runtime.world_size > 1:
-        _refuse_plain_ddp()
+        vars(module)["forward"] = MethodType(_forward, module)
     for module in model.modules():
         if runtime.ep_size > 1 and isinstance(module, require_transformers().GenerationMixin):
             vars(module)["generate"] = MethodType(_generate, module)

@@ -118,10 +118,12 @@ class Pairing:
             backward()
             return forward()
         device, turns = self.engines[0].device, self.engines[0].turns
-        for engine in self.engines:
-            engine.turns = turns
         swap = _Sides(device, [*per_side, *_switches(self._modules), *mode_flags()]).swap
-        return turns.run(_like_caller(backward, device), forward, swap, failed)
+        with ExitStack() as undo:
+            for engine in self.engines[1:]:
+                undo.callback(setattr, engine, "turns", engine.turns)
+                engine.turns = turns
+            return turns.run(_like_caller(backward, device), forward, swap, failed)
 
     @contextmanager
     def dense_layers(self) -> Iterator[None]:

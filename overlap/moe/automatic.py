@@ -5,10 +5,7 @@ from typing import NamedTuple
 from overlap.a2a import Transport
 from overlap.config import RuntimeConfig
 from overlap.schedulers import costs
-from overlap.sm_partition import Partition
-
-#: What the model takes for the budget where there is none.
-_NOMINAL_SMS = 20
+from overlap.sm_partition import Partition, usual_sms
 
 
 class Choice(NamedTuple):
@@ -24,10 +21,8 @@ class Choice(NamedTuple):
 def _link(config: RuntimeConfig, transport: Transport) -> costs.Link:
     if set(transport.health.peers) & set(transport.health.elsewhere):
         return costs.NETWORK
-    if transport.name == "host":
-        link = costs.HOST
-    else:
-        link = costs.OWN_MEMORY if config.mirror else costs.PEERS
+    direct = costs.OWN_MEMORY if config.mirror else costs.PEERS
+    link = costs.HOST if transport.staged else direct
     return link._replace(rate=min(link.rate, (config.link_gb_s or link.rate) * 1e9))
 
 
@@ -49,7 +44,7 @@ class Automatic:
         if self._budget_open:
             self._budget_open = False
             partition.divide(costs.best_budget(layer, link, tokens, chunks, partition.sms // 4))
-        sms = partition.asked_sms or _NOMINAL_SMS
+        sms = partition.asked_sms or usual_sms(partition.sms)
         self.overlapped_chunks = chunks or costs.best_chunks(layer, link, tokens, sms)
         if chunks:
             return Choice(chunks)

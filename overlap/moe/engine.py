@@ -10,9 +10,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from overlap import schedulers
-from overlap.a2a import Combine, Dispatch, Format, Plan, Request, Rows, Stage, Tag, Transport
+from overlap.a2a import (
+    Combine,
+    Dispatch,
+    Exchange,
+    Format,
+    Group,
+    Plan,
+    Request,
+    Rows,
+    Tag,
+    Topology,
+    Transport,
+)
 from overlap.config import MAX_EXPERTS, RuntimeConfig
-from overlap.cuda import Stream, capturing, driver, raise_if_stalled
+from overlap.cuda import Stream, aligned, capturing, driver, raise_if_stalled
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
 from overlap.moe.automatic import Automatic, Choice
 from overlap.moe.wire import Wire
@@ -23,7 +35,7 @@ _ONE_CHUNK = Choice()
 
 
 class Engine:
-    """The working part of a `Runtime`."""
+    """The working part of a `Runtime`, and the package's way to what users need not see."""
 
     def __init__(
         self,
@@ -31,7 +43,12 @@ class Engine:
         device: torch.device,
         partition: Partition,
         transport: Transport,
+        group: Group,
+        stage: Group,
+        topology: Topology,
     ) -> None:
+        #: All ranks; those that hold the same layers as this one; and where they all are.
+        self.group, self.stage, self.topology = group, stage, topology
         self.config, self.device = config, device
         self.partition, self.transport = partition, transport
         self.closed = False
@@ -41,8 +58,6 @@ class Engine:
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: Whether a backward exchange has begun since the last check that passed.
         self.ran_backward = False
-        #: Whether a graph has been captured. Its replays may have run one at any time.
-        self.captured = False
         self._layers = self._calls = 0
         self._overlaps = transport.ranks > 1 and config.schedule != "serial"
         #: Whether micro-batches may be paired, and the turns that they then take.
@@ -160,7 +175,7 @@ class Engine:
         if x.dtype not in self.transport.ops.dtypes:
             choices = ", ".join(map(str, self.transport.ops.dtypes))
             raise InputError(f"{name} is {x.dtype}, but must be one of {choices}")
-        return dense(x)
+        return aligned(x)
 
     def tokens(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Rows:
         """Check a call's arguments, and convert them, differentiably, to what is sent."""
@@ -206,7 +221,7 @@ class Engine:
                 "this call waits for the GPU, so a CUDA graph cannot capture it. That needs "
                 "capacity_factor, the fused experts, and one rank or the peer or host transport"
             )
-        self.captured |= in_graph
+        self.transport.health.captured |= in_graph
         wire = Wire(packs, fp8_experts, self.config.kernels)
         row = Format.of(tokens, tokens.ids.shape[1])  # unpacked: several widths pack alike
         with self.running():
@@ -260,30 +275,23 @@ class Call:
         planned, self._planned_lanes = self._planned_lanes, None
         return planned or self.engine.lanes_for(self.choice, tokens)
 
-    def dispatch(self, stage: Stage, lanes: Lanes, tokens: Rows) -> Dispatch:
+    def dispatch(self, kind: Exchange, lanes: Lanes, tokens: Rows) -> Dispatch:
         """Begin to send `tokens` to their experts."""
-        self.engine.ran_backward |= stage is Stage.BACKWARD_DISPATCH
+        self.engine.ran_backward |= kind is Exchange.BACKWARD_DISPATCH
         planned, self._planned = self._planned, None
         tokens = replace(tokens, x=self.wire.depart(tokens.x) if planned is None else planned)
-        tag = self.tag.then(stage, Format.of(tokens, self.plan.top_k))
+        tag = self.tag.then(kind, Format.of(tokens, self.plan.top_k))
         self.engine.transport.health.begin(tag)
         return self.engine.transport.dispatch(self.plan, lanes, tokens, tag)
 
-    def combine(self, stage: Stage, lanes: Lanes, like: Tensor) -> Combine:
+    def combine(self, kind: Exchange, lanes: Lanes, like: Tensor) -> Combine:
         """Begin to sum rows like those of `like`; in a backward pass, their weights too."""
-        backward = stage is Stage.BACKWARD_COMBINE
+        backward = kind is Exchange.BACKWARD_COMBINE
         self.engine.ran_backward |= backward
         row = Format(like.dtype, like.shape[1], self.plan.top_k, weights=backward)
-        tag = self.tag.then(stage, row)
+        tag = self.tag.then(kind, row)
         self.engine.transport.health.begin(tag)
         return self.engine.transport.combine(self.plan, lanes, row, tag)
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """The tensor itself if it is contiguous and aligned to 16 bytes, else a copy that is."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _describe(value: object) -> str:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from overlap.a2a import Rows, Stage
-from overlap.cuda import Stream
+from overlap.a2a import Exchange, Plan, Rows
+from overlap.cuda import Stream, aligned
 from overlap.errors import InputError
-from overlap.moe.engine import Call, Engine, dense
+from overlap.moe.engine import Call, Engine
 from overlap.schedulers import Phase, execute, transfer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dispatched:
     """What `Runtime.dispatch` brought to this rank: a row for each token that picks an expert here.
 
@@ -36,13 +36,18 @@ class Dispatched:
     _link: Tensor = field(repr=False)
 
 
-def _dispatch(call: Call, stage: Stage, tokens: Rows) -> Rows:
+def plan_of(dispatched: Dispatched) -> Plan:
+    """The routes by which it came."""
+    return dispatched._call.plan
+
+
+def _dispatch(call: Call, kind: Exchange, tokens: Rows) -> Rows:
     call.engine.turns.go_last()
     with call.engine.running():
         lanes = call.engine.lanes
-        dispatch = call.dispatch(stage, lanes, tokens)
+        dispatch = call.dispatch(kind, lanes, tokens)
         work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.collect}
-        execute(transfer(Phase.DISPATCH), lanes, work, backward=stage is Stage.BACKWARD_DISPATCH)
+        execute(transfer(Phase.DISPATCH), lanes, work, backward=kind is Exchange.BACKWARD_DISPATCH)
         rows = dispatch.rows
         if rows.x is dispatch.tokens.x:  # a single rank's
             rows = Rows(*(part.clone() for part in rows.tensors()))
@@ -51,11 +56,11 @@ def _dispatch(call: Call, stage: Stage, tokens: Rows) -> Rows:
     return replace(rows, x=x)
 
 
-def _combine(call: Call, stage: Stage, rows: Rows) -> Rows:
+def _combine(call: Call, kind: Exchange, rows: Rows) -> Rows:
     call.engine.turns.go_last()
     with call.engine.running():
         lanes = call.engine.lanes
-        combine = call.combine(stage, lanes, rows.x)
+        combine = call.combine(kind, lanes, rows.x)
 
         def offer(chunk: int) -> None:
             reserved = combine.reserve(chunk)
@@ -65,7 +70,7 @@ def _combine(call: Call, stage: Stage, rows: Rows) -> Rows:
             combine.offer(chunk)
 
         work = {Phase.EXPERTS: offer, Phase.COMBINE: combine.move}
-        execute(transfer(Phase.COMBINE), lanes, work, backward=stage is Stage.BACKWARD_COMBINE)
+        execute(transfer(Phase.COMBINE), lanes, work, backward=kind is Exchange.BACKWARD_COMBINE)
     return combine.result
 
 
@@ -73,7 +78,7 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Any, ...]:
         ctx.call = call
-        rows = _dispatch(call, Stage.FORWARD_DISPATCH, Rows(x, ids, weights))
+        rows = _dispatch(call, Exchange.FORWARD_DISPATCH, Rows(x, ids, weights))
         ctx.mark_non_differentiable(rows.ids)
         return rows.x, rows.ids, rows.weights, x.new_empty(0)
 
@@ -82,7 +87,7 @@ class _Dispatch(torch.autograd.Function):
     def backward(
         ctx: Any, grad_x: Tensor, _: Any, grad_weights: Tensor, __: Any
     ) -> tuple[Any, ...]:
-        grads = _combine(ctx.call, Stage.BACKWARD_COMBINE, Rows(grad_x, None, grad_weights))
+        grads = _combine(ctx.call, Exchange.BACKWARD_COMBINE, Rows(grad_x, None, grad_weights))
         return None, grads.x, None, grads.weights
 
 
@@ -90,12 +95,12 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, rows: Tensor, link: Tensor) -> Tensor:
         ctx.call = call
-        return _combine(call, Stage.FORWARD_COMBINE, Rows(rows)).x
+        return _combine(call, Exchange.FORWARD_COMBINE, Rows(rows)).x
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return None, _dispatch(ctx.call, Stage.BACKWARD_DISPATCH, Rows(dense(grad))).x, None
+        return None, _dispatch(ctx.call, Exchange.BACKWARD_DISPATCH, Rows(aligned(grad))).x, None
 
 
 def dispatch(

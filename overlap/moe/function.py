@@ -10,9 +10,10 @@ from torch.autograd.function import once_differentiable
 
 from overlap import experts
 from overlap.a2a import Plan, Rows
-from overlap.moe.engine import Call, dense
+from overlap.cuda import aligned
+from overlap.moe.engine import Call
 from overlap.moe.passes import Pass
-from overlap.moe.quantized import Quantized
+from overlap.moe.quantized import CallWeights
 from overlap.moe.shared_expert import SharedBackward, SharedForward
 
 #: A set of experts is four arguments, as in `Weights.tensors`.
@@ -27,11 +28,11 @@ class Recipe:
     path: experts.Path
     #: None if there is no shared expert.
     shared_path: experts.Path | None
-    gate: experts.Gate
+    gate: experts.Activation
     #: What the routed experts' gradients are multiplied by.
     grad_scale: float
     #: None unless the routed experts run in FP8.
-    quantized: Quantized | None
+    quantized: CallWeights | None
 
     def weights(self, tensors: Any) -> experts.Weights:
         """Put a set of experts together again."""
@@ -95,7 +96,7 @@ class ExpertParallel(torch.autograd.Function):
         x, *rest = ctx.saved_tensors
         parameters, rest = rest[: ctx.counts[0]], rest[ctx.counts[0] :]
         saved, shared_saved = rest[: ctx.counts[1]], rest[ctx.counts[1] :]
-        grad, wanted = dense(grad), ctx.needs_input_grad[4:]
+        grad, wanted = aligned(grad), ctx.needs_input_grad[4:]
         with recipe.call.engine.running():
             if recipe.quantized:
                 recipe.quantized.restore()

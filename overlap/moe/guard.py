@@ -9,7 +9,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,15 +20,12 @@ from torch.optim.optimizer import (
 )
 
 from overlap.moe.engine import Engine
-from overlap.moe.router import end_step
+from overlap.moe.router import Router, end_step
 from overlap.moe.sharding import forget_quantized
-
-if TYPE_CHECKING:
-    from overlap.moe.layer import MoE
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 #: In the order in which they were built, which is the same on every rank.
-_layers: "weakref.WeakValueDictionary[int, MoE]" = weakref.WeakValueDictionary()
+_layers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -38,7 +35,7 @@ def watch(engine: Engine) -> None:
     _engines.add(engine)
 
 
-def watch_layer(layer: "MoE") -> None:
+def watch_layer(layer: nn.Module) -> None:
     """Tell the layer's router of each optimizer step on the layer."""
     _layers[next(_numbers)] = layer
 
@@ -70,7 +67,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     stepped = _parameters(optimizer)
     for engine in list(_engines):
         # With frozen experts, or the user's own, we cannot tell which gradients came through us.
-        suspect = (engine.ran_backward or engine.captured) and not engine.closed
+        suspect = (engine.ran_backward or engine.transport.health.captured) and not engine.closed
         if suspect or any(_has_any(module, stepped) for module in engine.modules):
             engine.check()
 
@@ -81,4 +78,5 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for engine in list(_engines):
         for module in list(engine.modules):
             forget_quantized(module)
-    end_step([layer.router for layer in list(_layers.values()) if _has_any(layer, stepped)])
+    layers = [layer for layer in list(_layers.values()) if _has_any(layer, stepped)]
+    end_step([part for layer in layers for part in layer.modules() if isinstance(part, Router)])

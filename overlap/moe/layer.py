@@ -12,6 +12,7 @@ from overlap.errors import ConfigError, InputError
 from overlap.moe import guard
 from overlap.moe.init import draw_like_linear
 from overlap.moe.router import Router
+from overlap.moe.run import check_input, run_experts
 from overlap.moe.sharding import Sharded, local, spread
 
 if TYPE_CHECKING:
@@ -66,8 +67,6 @@ class Experts(_Projections):
     has plain tensors with its own experts only.
     """
 
-    _overlap: Sharded
-
     def __init__(
         self,
         hidden_size: int,
@@ -92,7 +91,7 @@ class Experts(_Projections):
     @property
     def path(self) -> experts.Path | None:
         """How the last call ran the experts, and why: `path.name` is `hopper` or `torch`."""
-        return self._overlap.path
+        return Sharded.on(self).path
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -126,6 +125,7 @@ class Experts(_Projections):
         x: Tensor,
         topk_ids: Tensor,
         topk_weights: Tensor,
+        *,
         shared: SharedExperts | None = None,
     ) -> Tensor:
         """For each token, the weighted sum of its experts' outputs.
@@ -137,7 +137,7 @@ class Experts(_Projections):
             shared: The layer's `shared_experts`, to run them while the dispatch is in flight.
         """
         extra = None if shared is None else shared.weights().map(lambda weight: weight[None])
-        return self._overlap.run(self, x, topk_ids, topk_weights, self.weights(), extra)
+        return run_experts(self, x, topk_ids, topk_weights, self.weights(), extra)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x {super().extra_repr()}"
@@ -195,7 +195,7 @@ class MoE(nn.Module):
         config = RouterConfig.parse(router)
         precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
         kind = {"activation": activation, "bias": bias, "expert_dtype": precision}
-        runtime.stage.require_same({**sizes, **kind, **config.model_dump()})
+        runtime.engine.stage.require_same({**sizes, **kind, **config.model_dump()})
         default = torch.get_default_device()
         placement = {
             "device": default if default.type == "meta" else runtime.device,
@@ -235,14 +235,17 @@ class MoE(nn.Module):
         real = None if mask is None else mask.reshape(-1).bool()
         if real is not None:
             tokens = torch.where(real[:, None], tokens, 0)  # padding may hold anything, even NaN
-        picks = self.router(tokens, real)
+        ids, weights = self.router(tokens, real)
         load = self.router.last_load  # now: another micro-batch may be recomputed in between
-        y = self.experts(tokens, *picks, self.shared_experts)
-        self.router.count_in_backward(y, load)
+        y = self.experts(tokens, ids, weights, shared=self.shared_experts)
+        if not weights.requires_grad:  # so the router could not count the pass by them
+            self.router.count_in_backward(y, load)
         return y.view(x.shape)
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
-        self.experts._overlap.check_input(x, self.experts.hidden_size, self.router.weight)
+        check_input(
+            Sharded.on(self.experts).runtime.device, x, self.experts.hidden_size, self.router.weight
+        )
         if mask is not None and (mask.shape != x.shape[:-1] or mask.device != x.device):
             raise InputError(
                 f"mask must be {list(x.shape[:-1])} on {x.device}, not {list(mask.shape)} on "

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from overlap.a2a import Combine, Rows, Stage
+from overlap.a2a import Combine, Exchange, Rows
 from overlap.cuda import Stream
 from overlap.moe.engine import Call
 from overlap.schedulers import Phase, execute
 
-_STAGES = {
-    False: (Stage.FORWARD_DISPATCH, Stage.FORWARD_COMBINE),
-    True: (Stage.BACKWARD_DISPATCH, Stage.BACKWARD_COMBINE),
+_EXCHANGES = {
+    False: (Exchange.FORWARD_DISPATCH, Exchange.FORWARD_COMBINE),
+    True: (Exchange.BACKWARD_DISPATCH, Exchange.BACKWARD_COMBINE),
 }
 
 
@@ -28,7 +28,7 @@ class Pass:
         self._turns, self.lanes = call.engine.turns, call.lanes(tokens)
         self._last = len(call.plan.chunks) - 1
         self._turns.take("inbox")
-        self._dispatch = call.dispatch(_STAGES[backward][0], self.lanes, tokens)
+        self._dispatch = call.dispatch(_EXCHANGES[backward][0], self.lanes, tokens)
         arrived = self._dispatch.rows
         #: The rows that this rank receives, as the experts take them.
         self.rows = replace(arrived, x=call.wire.room(arrived.x, tokens.x))
@@ -37,7 +37,7 @@ class Pass:
 
     def _begin_combine(self) -> Combine:
         self._turns.take("outbox")
-        return self._call.combine(_STAGES[self._backward][1], self.lanes, self._like)
+        return self._call.combine(_EXCHANGES[self._backward][1], self.lanes, self._like)
 
     def run(
         self,

@@ -38,12 +38,12 @@ class QuantizedWeights:
         self._made_for: object = None
         self._samples: Tensor | None = None
 
-    def of(self, module: nn.Module, masters: Weights, path: Path) -> "Quantized":
+    def of(self, module: nn.Module, masters: Weights, path: Path) -> "CallWeights":
         """For these weights, which come from the module's parameters."""
         matrices, device = (masters.gate_up.detach(), masters.down.detach()), masters.down.device
         assert path.quantize is not None
         if capturing(device):  # no sign would reach a replay
-            return Quantized(path.quantize(*matrices), lambda: None)
+            return CallWeights(path.quantize(*matrices), lambda: None)
         writes = [(id(parameter), writes_to(parameter)) for parameter in module.parameters()]
         made_for = (writes, path.name, device, Stream.current(device).queue, masters.down.dtype)
         if made_for != self._made_for:
@@ -56,7 +56,7 @@ class QuantizedWeights:
             if self._calls != call and self._quantized and self._quantized[0] is first():
                 self._update(matrices, path)
 
-        return Quantized(self._quantized, restore)
+        return CallWeights(self._quantized, restore)
 
     # What is made while a model is evaluated may be saved for the next backward pass.
     @torch.inference_mode(False)
@@ -70,7 +70,7 @@ class QuantizedWeights:
         self._samples, self._calls = samples, self._calls + 1
 
 
-class Quantized(NamedTuple):
+class CallWeights(NamedTuple):
     """One call's."""
 
     #: `Weights.quantized`.

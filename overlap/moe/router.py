@@ -8,9 +8,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from overlap import world
 from overlap._torch_private import in_backward_pass
 from overlap.config import RouterConfig
-from overlap.errors import ConfigError, InputError
+from overlap.errors import InputError
 from overlap.moe.init import draw_like_linear
 
 if TYPE_CHECKING:
@@ -39,12 +40,7 @@ class Router(nn.Module):
         **placement: Any,
     ) -> None:
         super().__init__()
-        groups, top_groups = config.groups, config.top_groups or config.groups
-        if num_experts % groups or top_groups * (num_experts // groups) < top_k:
-            raise ConfigError(
-                f"groups must divide the {num_experts} experts, and the top_groups must hold "
-                f"top_k of them: got {top_groups} of {groups} groups for top-{top_k}"
-            )
+        config.check_groups(num_experts, top_k)
         self.top_k, self.config, self.runtime = top_k, config, runtime
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, **placement))
         bias = torch.empty(num_experts, device=self.weight.device, dtype=torch.float32)
@@ -95,7 +91,8 @@ class Router(nn.Module):
         load = picks.new_zeros(scores.shape[1]).scatter_add_(
             0, picks.clamp(min=0), (picks >= 0).long()
         )
-        self._record(load, self._balance_loss(scores, load, mask) if config.balance_loss else None)
+        loss = self._balance_loss(scores, load, mask) if config.balance_loss else None
+        self._record(weights, load, loss)
         return ids, weights
 
     def _choose(self, scores: Tensor) -> Tensor:
@@ -119,8 +116,9 @@ class Router(nn.Module):
         return self.config.balance_loss * even
 
     @torch.compiler.disable
-    def _record(self, load: Tensor, loss: Tensor | None) -> None:
+    def _record(self, weights: Tensor, load: Tensor, loss: Tensor | None) -> None:
         self.last_load = load
+        self.count_in_backward(weights, load)
         if not in_backward_pass():  # a recomputed loss is of use to nobody, and would hold a graph
             self._loss = loss
 
@@ -171,9 +169,8 @@ def end_step(routers: list[Router]) -> None:
             torch.zeros_like(b, dtype=torch.int64) if r.load is None else r.load for r, b in biased
         ]
         everyones = torch.cat(loads)
-        if (runtime := routers[0].runtime).stage.size > 1:
-            group = runtime.data_parallel().get_group() if runtime.pp_size > 1 else None
-            dist.all_reduce(everyones, group=group)
+        if (runtime := routers[0].runtime).engine.stage.size > 1:
+            dist.all_reduce(everyones, group=world.stage_group(runtime.device, runtime.mesh))
         for (router, bias), load in zip(
             biased, everyones.split([len(b) for _, b in biased]), strict=True
         ):

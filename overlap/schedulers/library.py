@@ -77,14 +77,13 @@ def side(
 
 
 @functools.cache
-def pair(chunks: int, *, shared: bool = False, weight_grads: bool = True) -> Schedule:
+def pair(chunks: int, *, shared: bool = False) -> Schedule:
     """What two sides come to for one block, when the backward has the first turn."""
     steps: list[Step] = []
     for backward in (True, False):
         dense = len(steps)
         steps.append(Step(Lane.COMPUTE, Phase.DENSE, None, backward=backward))
-        wanted = backward and weight_grads
-        for step in side(chunks, backward=backward, shared=shared, weight_grads=wanted):
+        for step in side(chunks, backward=backward, shared=shared, weight_grads=backward):
             after = tuple(dense + 1 + other for other in step.after)
             steps.append(replace(step, after=after or (dense,)))
     return check(_reorder(steps, sorted(range(len(steps)), key=lambda at: steps[at].turn)))

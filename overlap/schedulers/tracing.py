@@ -94,13 +94,13 @@ current: Trace | None = None
 
 
 @contextmanager
-def recording(device: torch.device, transport: str) -> Iterator[Trace]:
-    """Trace all that runs in this context, over the transport of this name.
+def recording(device: torch.device, receives: bool) -> Iterator[Trace]:
+    """Trace all that runs in this context.
 
-    Only `host` uses the receiving stream. An idle stream's marks would time the host instead.
+    `receives` is whether the receiving stream is used: an idle one's marks would time the host.
     """
     global current
-    current = trace = Trace(device, () if transport.endswith("host") else (_RECEIVE,))
+    current = trace = Trace(device, () if receives else (_RECEIVE,))
     try:
         yield trace
         trace.enter_layer()

@@ -29,7 +29,7 @@ def granted_sms(asked: int, total: int) -> int:
     return asked + asked % 2
 
 
-def _usual_sms(total: int) -> int:
+def usual_sms(total: int) -> int:
     """DeepSeek-V3's share, 20 of 132, for as long as nothing is known of the layers."""
     return max(LEAST_SMS_FOR_TWO_HOPS, round(total * 10 / 132) * 2) if total else 20
 
@@ -78,7 +78,7 @@ class Partition:
         self.lanes = self.whole = Lanes.inline(device)
         #: One more stream on the compute SMs, for layers that are not ours.
         self.dense = self.lanes.compute
-        self.divide(_usual_sms(self.sms) if comm_sms == "auto" else comm_sms)
+        self.divide(usual_sms(self.sms) if comm_sms == "auto" else comm_sms)
         if device.type != "cuda":
             return
         self.whole = Lanes.of(*_plain_streams(device, self.sms, self.sms, self._queues)[1:])

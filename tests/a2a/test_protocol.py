@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from overlap.a2a import Counters, Format, Group, Health, Request, Rows, Stage, Tag
+from overlap.a2a import Counters, Exchange, Format, Group, Health, Request, Rows, Tag
 from overlap.a2a.ops import Kernels, Twins
 from overlap.a2a.shared import SharedTransport
 from overlap.cuda import Stream, driver
@@ -106,7 +106,7 @@ class Rank:
         # Whole numbers, so that the sums are exact, and new ones in every round.
         tokens = torch.randint(2**16, (plan.tokens, row.hidden), device=self.device).float()
         out, back = (
-            self._tag.then(s, row) for s in (Stage.FORWARD_DISPATCH, Stage.FORWARD_COMBINE)
+            self._tag.then(s, row) for s in (Exchange.FORWARD_DISPATCH, Exchange.FORWARD_COMBINE)
         )
         dispatch = transport.dispatch(plan, lanes, Rows(tokens), out)
         combine = transport.combine(plan, lanes, row, back)

@@ -99,7 +99,7 @@ def users_settings(wrapper):
             assert (first is not None) == sync
             model.set_requires_gradient_sync(True)
         else:
-            assert (len(set(runtime.group.gather(float(first.sum()), "test"))) == 1) == sync
+            assert (len(set(runtime.engine.group.gather(float(first.sum()), "test"))) == 1) == sync
         run(2)
         results.append(gradients(model))
         model.zero_grad()

@@ -12,7 +12,7 @@ import overlap
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import unwrap
 from overlap.moe.sharding import local
-from tests.integrations.models import batch, gradients, make, weights
+from tests.integrations.models import WRAPPERS, batch, gradients, make, weights, whole
 from tests.ranks import shared_runtime
 
 
@@ -75,6 +75,59 @@ def test_frozen_experts(pools, wrapper):
     settings = {"device": "cpu", "ep_size": 2, "transport": "host"}
     results = pools(4, "cpu").run(three_steps, settings, wrapper, frozen=True)
     assert_like_one_process(results, "cpu", frozen=True)
+
+
+class Skipping(nn.Module):
+    """With no rows it uses neither its weights nor its input, and else them in changing order."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (nn.Parameter(torch.full((2, 4), value)) for value in (2.0, 3.0))
+
+    def forward(self, x, flip):
+        first, second = (self.b, self.a) if flip else (self.a, self.b)
+        return x * first[0] * second[0] if len(x) else torch.zeros_like(x)
+
+
+class TwoOfThem(nn.Module):
+    def __init__(self, runtime):
+        super().__init__()
+        self.runtime, self.dense = runtime, nn.Parameter(torch.ones(4))
+        self.one, self.other = (runtime.shard_experts(Skipping()) for _ in range(2))
+
+    def forward(self, x, ids):
+        x = x * self.dense
+        for experts in (self.one, self.other):
+            got = self.runtime.dispatch(x, ids, torch.ones(1, 1), 2)
+            rows = experts(got.x[got.topk_ids[:, 0] == 0], self.runtime.rank).mul_(1)  # in place
+            x = self.runtime.combine(rows.sum(0, keepdim=True), got)
+        return x
+
+
+def a_replica_idles(wrapper):
+    runtime = shared_runtime(device="cpu", ep_size=1)
+    model, seen = WRAPPERS[wrapper](TwoOfThem(runtime), runtime), []
+    for step in range(2):
+        ids = torch.tensor([[int(step == 0 and runtime.rank == 1)]])
+        model(torch.ones(1, 4), ids).sum().backward()
+        seen.append([float(whole(p.grad).flatten()[0]) for p in model.parameters()])
+        model.zero_grad()
+    return seen
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_own_experts_that_one_replica_does_not_use(pools, wrapper):
+    want = [[18, 9, 6, 9, 6], [36, 18, 12, 18, 12]]
+    assert pools(2, "cpu").run(a_replica_idles, wrapper) == [want] * 2
+
+
+def plain_ddp():
+    with pytest.raises(ConfigError, match=r"plain DDP.*overlap\.replicate"):
+        nn.parallel.DistributedDataParallel(make(shared_runtime(device="cpu"), "none"))
+
+
+def test_plain_ddp_is_refused(pools):
+    pools(2, "cpu").run(plain_ddp)
 
 
 def strided_groups(wrapper):

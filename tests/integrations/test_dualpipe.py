@@ -34,7 +34,7 @@ def four_stages(runtime):
 
 def data(runtime):
     whole = torch.randn(2, 8 * MICROBATCHES, 16, generator=torch.Generator().manual_seed(0))
-    return whole.to(runtime.device).chunk(runtime.stage.size, 1)[runtime.stage.rank]
+    return whole.to(runtime.device).chunk(runtime.engine.stage.size, 1)[runtime.engine.stage.rank]
 
 
 def loads(stage):

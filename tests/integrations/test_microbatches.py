@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import overlap
-from overlap.a2a import Stage
+from overlap.a2a import Exchange
 from overlap.errors import ExchangeError, InputError
 from tests.integrations import models
 from tests.integrations.loops import (
@@ -156,11 +156,11 @@ def test_dispatch_and_combine_of_the_users_own(on_ranks):
 
 def test_the_order_of_exchanges(device):
     runtime, order = shared_runtime(device=device, mirror=2), []
-    model, letters = make(runtime, layers=2), dict(zip(Stage, "PDCdc", strict=True))
+    model, letters = make(runtime, layers=2), dict(zip(Exchange, "PDCdc", strict=True))
     first = model[1].moe.experts._overlap.number
 
     def note(tag):
-        order.append(f"{letters[tag.stage]}{tag.layer - first}")
+        order.append(f"{letters[tag.kind]}{tag.layer - first}")
 
     with mock.patch.object(runtime.transport.health, "begin", note):
         overlap.forward_backward(model, lambda x: square(model, x), batches(runtime, (4, 4)))

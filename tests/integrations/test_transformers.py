@@ -85,7 +85,9 @@ def matches_stock(settings, family, wrapper, checkpointing=None):
     want.loss.backward()
     got.loss.backward()
     assert_close(got.logits, mine(want.logits, runtime))
-    assert_close(torch.tensor(runtime.group.gather(got.loss.item(), "test")).mean(), want.loss)
+    assert_close(
+        torch.tensor(runtime.engine.group.gather(got.loss.item(), "test")).mean(), want.loss
+    )
     assert_close(gradients(model), gradients(reference))
 
 

@@ -158,9 +158,9 @@ def fails_during_set_up():
     with new_runtime(device="cpu", timeout=10**4) as runtime:
         if runtime.rank == 1:
             time.sleep(0.3)  # so that the other has begun to wait
-            runtime.group.health.fail("the reason")
+            runtime.engine.group.health.fail("the reason")
         with pytest.raises(ExchangeError, match="the reason"):
-            runtime.group.gather(None, "grow its buffers")
+            runtime.engine.group.gather(None, "grow its buffers")
         meet()
 
 
@@ -170,7 +170,7 @@ def test_a_failure_ends_a_wait_between_the_hosts(pools):
 
 def leaver_is_found():
     with new_runtime(device="cpu") as runtime:
-        health = runtime.group.health
+        health = runtime.engine.group.health
         health.begin("the exchange that both made")
         meet()
         if runtime.rank == 1:

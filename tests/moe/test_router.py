@@ -214,3 +214,14 @@ def test_a_compiled_model_does_not_recompile_as_routing_changes(pools, device):
 def test_wrong_router_settings_are_named(options, message):
     with pytest.raises(ConfigError, match=message):
         layer_of(**options)
+
+
+@pytest.mark.parametrize("how", ["layer", "in two calls", "frozen router"])
+def test_every_way_to_call_the_layer_counts_its_load_once(how):
+    layer = overlap.MoE(8, 8, 4, 2, shared_runtime(device="cpu"), bias_step=0.1)
+    layer.router.requires_grad_(how != "frozen router")
+    x = torch.randn(15, 8)
+    (layer.experts(x, *layer.router(x)) if how == "in two calls" else layer(x)).sum().backward()
+    assert layer.router.load.sum() == 30
+    torch.optim.SGD(layer.parameters(), lr=0).step()
+    assert layer.router.bias.abs().tolist() == pytest.approx([0.1] * 4)

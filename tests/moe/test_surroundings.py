@@ -107,7 +107,7 @@ def test_a_need_that_does_not_fit_is_refused_everywhere_with_the_figures(pools, 
 
 
 def test_a_real_need_beyond_the_machine_is_refused():
-    group = shared_runtime(device="cpu").group
+    group = shared_runtime(device="cpu").engine.group
     with pytest.raises(DeviceError, match=r"the node needs 1073741824 MiB and has \d+ MiB free"):
         memory.HostMemory(group, torch.device("cpu"), 2**50)
 

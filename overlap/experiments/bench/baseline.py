@@ -136,10 +136,10 @@ class ExpertParallel:
 
     def __init__(self, runtime: Runtime) -> None:
         self._ranks, self._mirrored = runtime.transport.ranks, runtime.world_size == 1
-        over_pcie = runtime.device.type == "cuda" and runtime.transport.name == "host"
+        over_pcie = runtime.device.type == "cuda" and runtime.transport.staged
         self._engines = CopyEngines(runtime.device) if self._mirrored and over_pcie else None
         self._link = Throttle(runtime.config.link_gb_s, runtime.device)
-        self._group, self._rehearsing = runtime.group, False
+        self._group, self._rehearsing = runtime.engine.group, False
 
     def rehearse(self, step: Callable[[], object]) -> None:
         """Run a step in which the ranks agree, before each collective, that none has failed."""

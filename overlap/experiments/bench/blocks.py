@@ -90,7 +90,7 @@ class Blocks:
             grads = [part for grad in whole for part in parts(torch.atleast_2d(grad))]
             expected = expected or grads
             error = max(map(reference.worst_row, grads, expected))
-            if not max(runtime.group.gather(error, "compare results")) < _TOLERANCE:
+            if not max(runtime.engine.group.gather(error, "compare results")) < _TOLERANCE:
                 raise OverlapError(f"{name} is wrong: a row of a gradient is off by {error:.3g}")
 
 
@@ -117,7 +117,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     with ExitStack() as stack:
         runtimes = {"serial": fastest_serial(workload, config.bench, stack)}
         for name, change in changes.items():
-            runtimes[name] = stack.enter_context(Runtime(**runtime.config.model_dump() | change))
+            runtimes[name] = stack.enter_context(Runtime(**runtime.config.keywords(**change)))
         workload.check({"paired": workload.ours(runtimes["paired"])})
         blocks.check(runtimes)
         steps: dict[str, Variant] = {"compute": blocks.without_transfers}

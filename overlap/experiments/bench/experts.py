@@ -93,7 +93,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Forward and backward on all SMs, through the layer: planning, sorting and summing count."""
     if runtime.world_size > 1:
         raise ConfigError("bench.tables: the experts table is for one process")
-    with Runtime(**{**config.runtime.model_dump(), "mirror": None, "link_gb_s": None}) as alone:
+    with Runtime(**config.runtime.keywords(mirror=None, link_gb_s=None)) as alone:
         for name in config.bench.shapes:
             changes = dict(zip(_KEYS, SHAPES[name], strict=True)) if name in SHAPES else {}
             yield _measure_shape(name, config.updated(changes), alone)

@@ -83,7 +83,7 @@ def _layers(name: str, config: Config, runtime: Runtime) -> Iterator[Table]:
 
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Each pair is timed in turns. Rows travel in the experts' precision."""
-    settings = {**runtime.config.model_dump(), "dispatch_dtype": "auto"}
+    settings = runtime.config.keywords(dispatch_dtype="auto")
     if runtime.world_size == 1:
         with Runtime(**{**settings, "mirror": None, "link_gb_s": None}) as alone:
             if alone.transport.ops.name == "hopper":

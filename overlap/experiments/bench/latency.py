@@ -23,7 +23,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     if runtime.device.type != "cuda" or not runtime.config.capacity_factor:
         raise ConfigError("bench.tables: latency needs a GPU and runtime.capacity_factor")
     workload = Workload(config, runtime)
-    with Runtime(**{**runtime.config.model_dump(), "capacity_factor": None}) as waiting:
+    with Runtime(**runtime.config.keywords(capacity_factor=None)) as waiting:
         layers = {"no capacity": workload.ours(waiting), "capacity": workload.ours(runtime)}
         workload.check(layers)
         steps: dict[str, Variant] = {n: partial(workload.step, one) for n, one in layers.items()}
@@ -32,7 +32,9 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         with torch.cuda.graph(graph):
             results = workload.step(layers["capacity"])
         graph.replay()
-        if not all(runtime.group.gather(all(map(torch.equal, results, expected)), "compare")):
+        if not all(
+            runtime.engine.group.gather(all(map(torch.equal, results, expected)), "compare")
+        ):
             raise OverlapError("the graph does not give the results of the step that it captured")
         steps["capacity, in a graph"] = graph.replay
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from overlap import experts, fp8
-from overlap.a2a import Stage
+from overlap.a2a import Exchange
 from overlap.cuda import Stream, driver
 from overlap.experiments.bench.workload import Tokens, Workload
+from overlap.moe.exchange import plan_of
 from overlap.moe.function import batch_of
 from overlap.runtime import Runtime
 from overlap.schedulers import Phase, execute, transfer
@@ -37,7 +38,7 @@ class Compute:
             x, self._grad = fp8.pack(x), fp8.pack(self._grad)
             quantized = self.path.quantize(self._weights.gate_up, self._weights.down)
             self._weights = replace(self._weights, quantized=quantized)
-        self._batch = batch_of(got._call.plan, x)
+        self._batch = batch_of(plan_of(got), x)
 
     def with_tile(self, tile: int) -> Self:
         """The same with another `gemm_tile`."""
@@ -104,7 +105,7 @@ class Transfers:
         """Send the tokens, packed beforehand, until they are in the GPU memory of their ranks."""
         with self._runtime.engine.running():
             lanes = self._lanes
-            dispatch = self._call.dispatch(Stage.FORWARD_DISPATCH, lanes, self._sent)
+            dispatch = self._call.dispatch(Exchange.FORWARD_DISPATCH, lanes, self._sent)
             work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.discard}
             execute(transfer(Phase.DISPATCH), lanes, work)
 
@@ -112,7 +113,7 @@ class Transfers:
         """Sum, for each token, whatever its ranks' buffers hold."""
         with self._runtime.engine.running():
             lanes = self._lanes
-            combine = self._call.combine(Stage.FORWARD_COMBINE, lanes, self._tokens.x)
+            combine = self._call.combine(Exchange.FORWARD_COMBINE, lanes, self._tokens.x)
 
             def offer(chunk: int) -> None:
                 combine.reserve(chunk)

@@ -28,7 +28,7 @@ def _check(usual: Workload, large: Workload) -> None:
     for summed, one in zip(got[3:], want[3:], strict=True):
         pairs += zip(parts(summed / _TIMES), parts(one), strict=True)
     error = max(reference.worst_row(*pair) for pair in pairs)
-    if (error := max(runtime.group.gather(error, "compare results"))) > _TOLERANCE:
+    if (error := max(runtime.engine.group.gather(error, "compare results"))) > _TOLERANCE:
         raise OverlapError(f"with {_TIMES} times the tokens, a row is off by {error:.3g}")
 
 

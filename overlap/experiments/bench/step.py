@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 from overlap.a2a.shared import HOST_BYTES_IN_FLIGHT
 from overlap.config import BenchConfig, Config
@@ -16,18 +15,20 @@ from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload
 from overlap.runtime import Runtime
 
+#: With no budget to hold NCCL back.
+SERIAL = {"schedule": "serial", "partition": "off"}
+
 
 def _paces(runtime: Runtime) -> list[int | None]:
     """With no GEMM to disturb, the link may be faster with more in flight. Serial gets the best."""
-    if runtime.transport.name != "host" or runtime.device.type != "cuda":
+    if not runtime.transport.staged or runtime.device.type != "cuda":
         return [None]
     return [HOST_BYTES_IN_FLIGHT * 2 // 3, HOST_BYTES_IN_FLIGHT, 2 * HOST_BYTES_IN_FLIGHT, 0]
 
 
 def _serial_runtimes(runtime: Runtime, stack: ExitStack) -> dict[str, Runtime]:
-    """One for each pace, with no budget to hold NCCL back. Their names start with `serial`."""
-    settings = {**runtime.config.model_dump(), "schedule": "serial", "partition": "off"}
-    paced: list[dict[str, Any]] = [settings | {"bytes_in_flight": p} for p in _paces(runtime)]
+    """One for each pace. Their names start with `serial`."""
+    paced = [runtime.config.keywords(**SERIAL, bytes_in_flight=pace) for pace in _paces(runtime)]
     return {f"serial {n}": stack.enter_context(Runtime(**one)) for n, one in enumerate(paced)}
 
 

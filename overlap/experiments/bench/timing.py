@@ -15,8 +15,8 @@ Variant = Callable[[], object]
 
 
 def _slowest(sampler: Callable[[], float], runtime: Runtime) -> float:
-    runtime.group.gather(None, "start a measurement")
-    return max(runtime.group.gather(sampler(), "end a measurement"))
+    runtime.engine.group.gather(None, "start a measurement")
+    return max(runtime.engine.group.gather(sampler(), "end a measurement"))
 
 
 def rounds(

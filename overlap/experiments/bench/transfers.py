@@ -21,7 +21,7 @@ def _check(tokens: Tokens, runtime: Runtime, experts: int) -> None:
     back = runtime.combine(rows.to(tokens.dtype), got)
     sent = fp8.rounded(tokens.x) if runtime.config.packs_rows(False) else tokens.x
     right = torch.allclose(back, sent, rtol=4 * torch.finfo(tokens.dtype).eps, atol=1e-5)
-    if not all(runtime.group.gather(right, "compare results")):
+    if not all(runtime.engine.group.gather(right, "compare results")):
         raise OverlapError("dispatch and combine did not bring the tokens back")
 
 
@@ -59,11 +59,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         "dispatch": transfers.plan_and_dispatch,
         "combine": transfers.combine,
     }
-    if (
-        runtime.device.type == "cuda"
-        and runtime.transport.name == "host"
-        and not runtime.config.link_gb_s
-    ):
+    if runtime.device.type == "cuda" and runtime.transport.staged and not runtime.config.link_gb_s:
         variants["copy engines"] = _both_ways(transfers.bytes["combine"], runtime.device)
     times = interleave(variants, config.bench, runtime)
 

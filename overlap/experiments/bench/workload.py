@@ -93,7 +93,7 @@ class Workload(Tokens):
         Between two collectives the ranks agree that none has run out of memory, and so none waits.
         """
         rank, ranks = self.runtime.rank, self.runtime.world_size
-        attempt = partial(self.runtime.group.attempt, purpose="work out the reference")
+        attempt = partial(self.runtime.engine.group.attempt, purpose="work out the reference")
         experts = self.local_weights().map(lambda weight: weight.detach().requires_grad_())
         count, fp8_experts = len(experts.down), fp8 and self.fp8_experts
 
@@ -133,7 +133,7 @@ class Workload(Tokens):
                 _RESULTS, self.step(layer), self._expected[fp8], strict=True
             ):
                 error = max(map(reference.worst_row, parts(got), parts(want)))
-                error = max(self.runtime.group.gather(error, "compare results"))
+                error = max(self.runtime.engine.group.gather(error, "compare results"))
                 if error > limit:
                     raise OverlapError(
                         f"{name} is wrong: a row of its {what} is off by {error:.3g}"

@@ -26,7 +26,7 @@ def _partners(runtime: Runtime, link: str) -> list[int]:
     if runtime.config.mirror:
         return list(range(1, runtime.config.mirror)) if link == "node" else []
     members, me = runtime.transport.members, runtime.rank
-    nodes = runtime.topology.by_node(members)
+    nodes = runtime.engine.topology.by_node(members)
     home = next(node for node in nodes if me in node)
     ranks = home if link == "node" else [node[home.index(me) % len(node)] for node in nodes]
     return [members.index(rank) for rank in ranks if rank != me]
@@ -35,7 +35,7 @@ def _partners(runtime: Runtime, link: str) -> list[int]:
 def _round(runtime: Runtime, x: Tensor, ids: Tensor) -> tuple[Tensor, float]:
     """Every rank has one expert, which adds the rank's number. Gives the sums and the seconds."""
     runtime.check()
-    runtime.group.gather(None, "start a round")
+    runtime.engine.group.gather(None, "start a round")
     start, weights = time.perf_counter(), torch.ones_like(ids, dtype=torch.float32)
     got = runtime.dispatch(x, ids, weights, runtime.transport.ranks)
     sums = runtime.combine(got.x + runtime.ep_rank, got)
@@ -49,7 +49,7 @@ def links(runtime: Runtime) -> Iterator[Finding]:
     device, tokens = runtime.device, _TOKENS[runtime.device.type]
     for link in ("node", "network"):
         partners = _partners(runtime, link)
-        if not any(runtime.group.gather(partners, "find its partners")):
+        if not any(runtime.engine.group.gather(partners, "find its partners")):
             continue
         choices = torch.tensor(partners or [runtime.ep_rank], device=device)
         ids = choices[torch.arange(tokens, device=device) % len(choices), None]
@@ -61,7 +61,9 @@ def links(runtime: Runtime) -> Iterator[Finding]:
             sums, seconds = _round(runtime, x, ids)
             exact &= torch.equal(sums, x + added)
             rates.append((runtime.counters.bytes_sent[link] - before) / seconds / 1e9)
-        results = runtime.group.gather((exact, statistics.median(rates[1:])), "compare results")
+        results = runtime.engine.group.gather(
+            (exact, statistics.median(rates[1:])), "compare results"
+        )
 
         topic = "mirrored link" if runtime.config.mirror else f"{link} link"
         if wrong := [rank for rank, (exact, _) in enumerate(results) if not exact]:

@@ -36,7 +36,7 @@ def examine(config: Config) -> Iterator[Finding]:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             # The trials need rows to arrive exactly.
-            runtime = Runtime(**{**config.runtime.model_dump(), "dispatch_dtype": "auto"})
+            runtime = Runtime(**config.runtime.keywords(dispatch_dtype="auto"))
     except (OverlapError, RuntimeError) as error:
         yield from own
         yield _failure(error)
@@ -61,15 +61,15 @@ def _failure(error: Exception) -> Finding:
 
 def _together(config: Config, runtime: Runtime, own: list[Finding]) -> Iterator[Finding]:
     def everyones(*findings: Finding) -> list[Finding]:
-        return merge(runtime.group.gather(findings, "report"))
+        return merge(runtime.engine.group.gather(findings, "report"))
 
     yield from everyones(*own)
     try:
-        runtime.group.require_same(machine.versions())
+        runtime.engine.group.require_same(machine.versions())
     except ConfigError as error:
         yield Finding("versions", str(error), Level.PROBLEM, "Install the same on every node")
 
-    topology, transport = runtime.topology, runtime.transport
+    topology, transport = runtime.engine.topology, runtime.transport
     started = rendezvous.launcher() or "no launcher"
     text = f"{runtime.world_size} on {runtime.device.type}, started by {started}"
     if runtime.config.mirror:

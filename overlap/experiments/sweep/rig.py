@@ -12,7 +12,7 @@ from overlap.errors import ConfigError
 from overlap.experiments.bench import baseline
 from overlap.experiments.bench.blocks import Blocks
 from overlap.experiments.bench.parts import Compute
-from overlap.experiments.bench.step import fastest_serial
+from overlap.experiments.bench.step import SERIAL, fastest_serial
 from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload
 from overlap.runtime import Runtime
@@ -41,7 +41,7 @@ class Rig:
     def __init__(self, config: Config) -> None:
         self.config = without_knobs(config)
         with ExitStack() as stack:
-            base = self._runtime(self.config, schedule="serial", partition="off")
+            base = self._runtime(self.config, **SERIAL)
             self.base = stack.enter_context(base)
             if base.ep_size < base.world_size:
                 raise ConfigError("runtime.ep_size: a benchmark is one expert group")
@@ -61,7 +61,7 @@ class Rig:
     @staticmethod
     def _runtime(config: Config, **changes: Any) -> Runtime:
         # Summed, as the baselines leave them.
-        return Runtime(**{**config.runtime.model_dump(), "expert_grads": "sum", **changes})
+        return Runtime(**config.runtime.keywords(expert_grads="sum", **changes))
 
     def checked_step(self, runtime: Runtime) -> Variant:
         """Raises if its results are wrong."""

@@ -60,14 +60,13 @@ def points(config: Config, job: Runtime) -> list[tuple[Config, Result]]:
     if unused := [key for key in config.sweep if key.startswith(("cluster.", "tune."))]:
         raise ConfigError(f"sweep.{unused[0]}: changes no measurement, so it cannot be swept")
     found = {}
-    card = job.group.gather(setting.card(job.device), "name the card")[0]
+    card = job.engine.group.gather(setting.card(job.device), "name the card")[0]
     for swept, settings in config_file.sweep_points(config):
         values = settings.model_dump(mode="json")
         # Only what differs from the defaults, so that a new key in a later release changes nothing.
         same = settings.model_dump_json(exclude_defaults=True, exclude={"cluster", "tune"})
         key = hashlib.sha256(f"{same} {card} {job.world_size}".encode()).hexdigest()[:16]
-        swept = {name: values[name.partition(".")[0]][name.partition(".")[2]] for name in swept}
-        found[key] = settings, Result(key=key, sweep=swept, config=values)
+        found[key] = settings, Result(key=key, sweep=settings.values_of(swept), config=values)
     by_rig: dict[str, list[tuple[Config, Result]]] = {}
     for settings, point in found.values():
         by_rig.setdefault(without_knobs(settings).model_dump_json(), []).append((settings, point))
@@ -79,7 +78,7 @@ class Sweep:
 
     def __init__(self, config: Config, job: Runtime, folder: Path) -> None:
         self.points, self._job = points(config, job), job
-        log = job.group.gather(Log(folder) if job.rank == 0 else None, "read the results")[0]
+        log = job.engine.group.gather(Log(folder) if job.rank == 0 else None, "read the results")[0]
         assert log is not None
         self._log, self._add = log, log.add if job.rank == 0 else log.note
 
@@ -127,7 +126,7 @@ class Sweep:
                     except KeyboardInterrupt:
                         add(point.model_copy(update={"error": "interrupted"}))
                         raise
-                    errors = self._job.group.gather(result.error, "end a point")
+                    errors = self._job.engine.group.gather(result.error, "end a point")
                     if first := next(filter(None, errors), None):
                         result, bench = point.model_copy(update={"error": first}), None
                         _release(held)

@@ -50,7 +50,7 @@ def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
     yield "chunks", [1, 2, 4, 8, 16]
     if on_gpu:
         yield "partition", ["green", "cap"]
-    if on_gpu and transport.name.endswith("host"):
+    if on_gpu and transport.staged:
         usual = HOST_BYTES_IN_FLIGHT
         yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
     if on_gpu and "blocks" in rig.config.bench.tables:
@@ -93,7 +93,7 @@ class Search:
             return
         with self._rig.running(self.best) as (runtime, _):
             picks = (runtime.partition.asked_sms, runtime.engine.automatic.overlapped_chunks)
-        sms, chunks = self._rig.base.group.gather(picks, "agree where to start")[0]
+        sms, chunks = self._rig.base.engine.group.gather(picks, "agree where to start")[0]
         self.best = self.best.updated({"runtime.comm_sms": sms, "runtime.chunks": chunks})
         self._tried = [self.best]
 
@@ -114,7 +114,9 @@ class Search:
             yield trial
 
     def _is_late(self) -> bool:
-        late = self._rig.base.group.gather(time.monotonic() > self._deadline, "look at the clock")
+        late = self._rig.base.engine.group.gather(
+            time.monotonic() > self._deadline, "look at the clock"
+        )
         self.out_of_time = late[0]
         return self.out_of_time
 

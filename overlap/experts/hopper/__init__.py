@@ -1,6 +1,6 @@
 """The fused experts for sm_90a."""
 
-from overlap.experts.hopper.kernels import MAX_EXPERTS, MAX_TOP_K
+from overlap.experts.hopper.kernels import MAX_LOCAL_EXPERTS, MAX_TOP_K
 from overlap.experts.hopper.passes import (
     HopperBackward,
     HopperForward,
@@ -11,7 +11,7 @@ from overlap.experts.hopper.passes_fp8 import Fp8Backward, Fp8Forward
 from overlap.experts.hopper.quantizers import quantize_weights
 
 __all__ = [
-    "MAX_EXPERTS",
+    "MAX_LOCAL_EXPERTS",
     "MAX_TOP_K",
     "Fp8Backward",
     "Fp8Forward",

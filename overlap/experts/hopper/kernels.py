@@ -13,7 +13,7 @@ from overlap.experts.hopper.tensor_maps import TensorMap
 
 PRODUCTS = ("Up", "Down", "GateGrad", "InputGrad", "DownGrad", "UpGrad", "Fp8Rows", "Fp8Picks")
 #: The sort keeps counts for each warp and expert in shared memory.
-MAX_EXPERTS = 2048
+MAX_LOCAL_EXPERTS = 2048
 #: The sum gives each of a row's picks a lane.
 MAX_TOP_K = 32
 SORT_BLOCKS = 64
@@ -25,6 +25,7 @@ GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256 + 4 * 640
 
 
 def fields_of(kind: type, names: str) -> list[tuple[str, type]]:
+    """Fields of one C type, for a kernel's arguments."""
     return [(name, kind) for name in names.split()]
 
 

@@ -153,6 +153,7 @@ DEVICE void arrived(const Args& args, const Team& team, const Slot& slot, u32 fi
     const char* columns = args.source + square * kTile + Team::first_column();
     uint2 values[kRows] = {};
     u8 exponents[kRows] = {};
+    // No other rank writes here: these rows are a private copy, which an earlier kernel completed.
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (!slot.has(r)) continue;

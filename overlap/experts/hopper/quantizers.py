@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from overlap.cuda import ELEMENTS, Source, Stream, address, driver, launch
+from overlap.cuda import ELEMENTS, Source, Stream, address, aligned, driver, launch
 from overlap.experts.base import Batch
 from overlap.experts.hopper.kernels import Sorted, fields_of
 from overlap.fp8 import TILE
@@ -98,10 +98,7 @@ def quantize_weights(
     quantized = last or tuple(part for like in shapes for part in Operand.of_weights(like))
     operands, stream = Fp8Weights.of(quantized), Stream.current(down.device)
     for matrices, pair in ((gate_up, operands[:2]), (down, operands[2:])):
-        if matrices.dtype not in ELEMENTS:
-            matrices = matrices.float()
-        if matrices.data_ptr() % 16 or not matrices.is_contiguous():
-            matrices = matrices.clone(memory_format=torch.contiguous_format)
+        matrices = aligned(matrices if matrices.dtype in ELEMENTS else matrices.float())
         arguments = _WeightsArgs(
             address(matrices),
             address(changed if last else None),

@@ -40,7 +40,6 @@ struct SwiGluGrad {
   Unit<16> gate, up, activation;
   float weight = 0;  // these columns' part of the routing weight's gradient
 
-  SwiGluGrad() = default;
   DEVICE SwiGluGrad(const Eight& grad, const Eight& gate_in, const Eight& up_in, float weight_in) {
     Eight grad_gate, grad_up, weighted;
 #pragma unroll
