@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import importlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,8 +80,24 @@ def _headers() -> str:
     return "".join(path.read_text() for path in sorted(PACKAGE.rglob("*.cuh")))
 
 
+@functools.cache
+def _bindings() -> Any:
+    """NVRTC, or how to install it. A CUDA build of torch brings it, and a CPU build does not."""
+    try:
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+        nvrtc.nvrtcVersion()  # the first call loads the library
+    except (ImportError, RuntimeError) as error:
+        major = driver.cuda_major()
+        library = "nvidia-cuda-nvrtc-cu12" if major == "12" else f'"nvidia-cuda-nvrtc=={major}.*"'
+        raise DeviceError(
+            f'compiling a kernel needs NVRTC: pip install "cuda-bindings=={major}.*" {library} '
+            "nvidia-cuda-nvdisasm"
+        ) from error
+    return nvrtc
+
+
 def _nvrtc(name: str, *arguments: Any) -> list[Any]:
-    status, *results = getattr(driver.require("cuda.bindings.nvrtc"), name)(*arguments)
+    status, *results = getattr(_bindings(), name)(*arguments)
     if status != 0:
         raise DeviceError(f"{name} failed with {status.name}")
     return results

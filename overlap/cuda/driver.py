@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +14,23 @@ import torch
 from overlap.errors import DeviceError
 
 
-def _extra() -> str:
-    return "cu" + (torch.version.cuda or "13").split(".")[0]
+def cuda_major() -> str:
+    """The CUDA that torch is built for; for a CPU build, that of PyPI's."""
+    return (torch.version.cuda or "13").split(".")[0]
+
+
+def installed(package: str) -> str | None:
+    """The version of a distribution, if it is there."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _install_extra() -> str:
+    """pip knows our name only once we are installed, so a bare checkout goes by its folder."""
+    project = "moe-overlap" if installed("moe-overlap") else Path(__file__).resolve().parents[2]
+    return f'pip install "{project}[cu{cuda_major()}]"'
 
 
 @functools.cache
@@ -23,24 +39,36 @@ def require(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise DeviceError(
-            f'the GPU path needs {name}: pip install "moe-overlap[{_extra()}]"'
-        ) from error
+        raise DeviceError(f"the GPU path needs {name}: {_install_extra()}") from error
+
+
+def mismatch() -> str | None:
+    """Which packages were built for another CUDA than torch's, and the command that mends it."""
+    if torch.version.cuda is None:
+        return None
+    ours = cuda_major()
+    other = "13" if ours == "12" else "12"
+    wrong, overwritten = [], []
+    for package in ("cupy-cuda{}x", "nvidia-nccl-cu{}"):
+        if installed(package.format(other)):
+            wrong.append(package.format(other))
+            # Twins share their files, so removing one breaks the other.
+            overwritten += filter(installed, [package.format(ours)])
+    if (installed("cuda-bindings") or ours).split(".")[0] != ours:
+        wrong.append("cuda-bindings")
+    if not wrong:
+        return None
+    return (
+        f"torch is built for CUDA {torch.version.cuda}, unlike {' and '.join(wrong)}: "
+        f"pip uninstall -y {' '.join(wrong + overwritten)} && "
+        f'{_install_extra()} "cuda-bindings=={ours}.*"'
+    )
 
 
 def check_extra() -> None:
-    """Refuse packages that were built for another CUDA than torch's."""
-    other = {"cu12": "13", "cu13": "12"}.get(_extra())
-    for package in (f"nvidia-nccl-cu{other}", f"cupy-cuda{other}x"):
-        try:
-            importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-        raise DeviceError(
-            f"torch is built for CUDA {torch.version.cuda}, but {package} is installed and "
-            f"overwrites its twin's files: pip uninstall {package} && "
-            f'pip install --force-reinstall "moe-overlap[{_extra()}]"'
-        )
+    """Refuse a CUDA extra that is missing, or is not the one for this torch."""
+    if problem := mismatch():
+        raise DeviceError(problem)
     require("cupy")
 
 

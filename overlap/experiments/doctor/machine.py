@@ -1,6 +1,5 @@
 """What a process can see by itself: its software, its GPUs and its environment."""
 
-import importlib.metadata
 import os
 import platform
 import re
@@ -33,16 +32,12 @@ _HARMFUL = {
 _SHOWN = ("CUDA_", "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTORCH_ALLOC", "PYTORCH_CUDA_ALLOC")
 
 
-def _installed(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def versions() -> dict[str, str]:
     """Those that all ranks should have in common."""
-    found = {"overlap": _installed("moe-overlap") or "from source", "torch": torch.__version__}
+    found = {
+        "overlap": driver.installed("moe-overlap") or "from source",
+        "torch": torch.__version__,
+    }
     if torch.cuda.is_available():
         found["CUDA"] = str(torch.version.cuda)
         found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
@@ -52,8 +47,11 @@ def versions() -> dict[str, str]:
 def software() -> Iterator[Finding]:
     """Versions, and where compiled kernels go."""
     found = {**versions(), "Python": platform.python_version()}
-    found |= {name: version for name in _PACKAGES if (version := _installed(name))}
+    found |= {name: version for name in _PACKAGES if (version := driver.installed(name))}
     yield Finding("versions", ", ".join(f"{name} {version}" for name, version in found.items()))
+    # With a GPU, making the runtime says so. A login node has none, but shares its packages.
+    if not torch.cuda.is_available() and (problem := driver.mismatch()):
+        yield Finding("versions", "a GPU would refuse these packages", Level.NOTE, problem)
     folder = cache.directory()
     if not os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK):
         advice = "Point XDG_CACHE_HOME at a folder that can be written"
