@@ -1,6 +1,7 @@
 """Every setting, with its default and its range. `config_file` reads them from YAML."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -48,6 +49,8 @@ def _whole(value: Any) -> Any:
     """Accepts `1e3`. Refuses `True`, which Python takes for 1."""
     if isinstance(value, bool):
         return str(value)
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}\.000", value.strip()):
+        raise ValueError("must be written without a thousands point")
     if isinstance(value, str) and "e" in value.lower():
         try:
             return float(value)
@@ -124,7 +127,7 @@ class RuntimeConfig(Section):
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
     gemm_tile: Annotated[Literal[128, 256], BeforeValidator(_integer)] = 256
     expert_grads: Annotated[Literal["mean", "sum"], Word] = "mean"
-    timeout: Annotated[float, Field(gt=0)] = 300.0
+    timeout: Annotated[float, Field(gt=0, le=1e6)] = 300.0
     device: str = "auto"
 
     @field_validator("device", mode="before")
@@ -233,7 +236,7 @@ class TrainConfig(Section):
     steps: Count = 50
     global_batch: Count = 8
     seq_len: Count = 128
-    lr: Annotated[float, Field(gt=0)] = 3e-3
+    lr: Annotated[float, Field(gt=0, le=1e6)] = 3e-3
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     text: str | None = None
     #: How many parts a rank's share of the batch is cut into.

@@ -23,3 +23,10 @@ class ExchangeError(OverlapError, RuntimeError):
 
 class CheckpointError(OverlapError, RuntimeError):
     """A checkpoint cannot be written, is damaged, or does not fit the model."""
+
+
+def require_types(**arguments: tuple[object, type]) -> None:
+    """Raise for the first argument that is not of its type."""
+    for name, (value, kind) in arguments.items():
+        if not isinstance(value, kind):
+            raise InputError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")

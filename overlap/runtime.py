@@ -4,7 +4,7 @@ import atexit
 import os
 import weakref
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from overlap import config_file, rendezvous, world
 from overlap.a2a import Connector, Group, Health, Seat, Topology, slowest, why_one_hop
 from overlap.config import RuntimeConfig
 from overlap.cuda import driver
-from overlap.errors import ConfigError
+from overlap.errors import ConfigError, InputError
 from overlap.moe import Dispatched, exchange, guard, own_experts, sharding
 from overlap.moe.engine import Engine
 from overlap.sm_partition import Partition
@@ -168,6 +168,11 @@ class Runtime:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy of a model runs on the same runtime."""
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a runtime, and so a model that uses one, cannot be pickled: use save_checkpoint"
+        )
 
     def __str__(self) -> str:
         transport = self.transport

@@ -136,7 +136,8 @@ class Health:
         if not (missing := closed or silent or last):
             return (
                 f"{exchange} did not end {late}, though every rank came to it: rank {self.rank} "
-                f"still waits for {self._names(awaited, entries)}. A GPU, or a link, is stuck"
+                f"still waits for {self._names(awaited, entries)}. A GPU, or a link, is stuck, "
+                "or the ranks have different numbers of micro-batches"
                 + (f" ({cause})" if cause else "")
             )
         who = self._names(missing, entries)

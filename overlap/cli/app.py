@@ -29,13 +29,23 @@ app.command()(inspect)
 app.command()(doctor)
 
 
+def _is_no_bug(error: Exception) -> bool:
+    """Ours, a file that cannot be written, or a lack of memory, for which a CPU has no class."""
+    if isinstance(error, OSError):
+        return error.filename is not None
+    known = isinstance(error, OverlapError | torch.OutOfMemoryError | MemoryError)
+    return known or "can't allocate memory" in str(error)
+
+
 def main() -> None:
     """Run a command. Our errors are one line: status 2 for a wrong setting, else 1."""
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="overlap")
-    except (OverlapError, torch.OutOfMemoryError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (OverlapError, RuntimeError, MemoryError, OSError) as error:
+        if not _is_no_bug(error):
+            raise
+        print(f"error: {str(error) or repr(error)}", file=sys.stderr)
         status = 2 if isinstance(error, ConfigError) else 1
         rendezvous.end_job_at_exit(status)
         sys.exit(status)

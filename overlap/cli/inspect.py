@@ -48,6 +48,7 @@ def inspect(
         return
 
     table = rich.table.Table(arch, box=rich.box.SIMPLE_HEAD, show_edge=False)
+    table.columns[0].no_wrap = True
     for column in ("registers", "shared bytes", "+ at launch, up to", "spilled bytes"):
         table.add_column(column, justify="right")
     for (name, one), built in zip(chosen.items(), builds, strict=True):

@@ -77,6 +77,7 @@ def count_ranks(nproc: str | None, config: Config) -> int:
 
 def check_division(config: Config, ranks: int) -> None:
     """Refuse now what each of the ranks would refuse later."""
+    config.router.check_groups(config.model.num_experts, config.model.top_k)
     ranks = config.runtime.ep_size or max(1, ranks // (config.runtime.pp_size or 1))
     if config.model.num_experts % ranks:
         raise ConfigError(
@@ -89,6 +90,9 @@ def become_torchrun(
     command: str, ranks: int, arguments: list[str] | None, out: Path | None, trace: bool = False
 ) -> None:
     """Replace this process by torchrun, which starts the same command on each rank."""
+    if out:
+        with _writing(out):  # one line here, and not one from each rank
+            out.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // ranks)))
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     # The first -- keeps torchrun from reading our options as abbreviations of its own.
@@ -169,7 +173,7 @@ def prepare(folder: Path, config: Config, results: str, *, resume: bool = False)
     it and has the same config.
     """
     files = [folder / results, folder / "config.yaml"]
-    try:
+    with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         text, number = config_file.dump(config), 1
         if resume and files[1].exists() and files[1].read_bytes() == text.encode():
@@ -180,6 +184,12 @@ def prepare(folder: Path, config: Config, results: str, *, resume: bool = False)
             if file.exists():
                 file.rename(file.with_suffix(f".{number}{file.suffix}"))
         files[1].write_text(text, encoding="utf-8")
+    return files[0]
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ConfigError(f"--out: cannot write to {folder}: {error.strerror}") from None
-    return files[0]

@@ -36,20 +36,18 @@ def train(
         job.become_torchrun("train", ranks, arguments, out, trace)
 
     with job.running(config) as runtime:
-        trainer = Trainer(config, runtime, trace=trace)
-        runtime.engine.group.require_same({"the size of train.text": len(trainer.text)})
-        folder = runtime.engine.group.gather(job.folder_for("train", out), "name the folder")[0]
+        trainer, group = Trainer(config, runtime, trace=trace), runtime.engine.group
+        group.require_same({"the size of train.text": len(trainer.text)})
+        folder = group.gather(job.folder_for("train", out), "name the folder")[0]
         checkpoint = folder / "checkpoint"
-        if runtime.engine.group.gather((checkpoint / MANIFEST).exists(), "look for a checkpoint")[
-            0
-        ]:
+        if group.gather((checkpoint / MANIFEST).exists(), "look for a checkpoint")[0]:
             trainer.resume(checkpoint)
         if runtime.rank == 0:
             _lead(trainer, runtime, config, checkpoint)
         else:
             for _ in trainer.run(checkpoint):
                 pass
-        timelines = runtime.engine.group.gather(trainer.timeline, "collect the traces")
+        timelines = group.gather(trainer.timeline, "collect the traces")
         if runtime.rank == 0 and any(timelines):
             path = folder / timeline.TRACE_FILE
             timeline.write(path, {f"rank {rank}": one for rank, one in enumerate(timelines)})

@@ -48,7 +48,8 @@ def mismatch() -> str | None:
         return None
     ours = cuda_major()
     other = "13" if ours == "12" else "12"
-    wrong, overwritten = [], []
+    wrong: list[str] = []
+    overwritten: list[str] = []
     for package in ("cupy-cuda{}x", "nvidia-nccl-cu{}"):
         if installed(package.format(other)):
             wrong.append(package.format(other))

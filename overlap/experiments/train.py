@@ -1,6 +1,7 @@
 """The reference trainer."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from overlap.config import Config
+from overlap.config import Config, RouterConfig
 from overlap.errors import ConfigError
 from overlap.experiments.data import Text
 from overlap.experiments.model import byte_transformer
@@ -31,6 +32,14 @@ from overlap.schedulers import Span, recording
 _MAX_GRAD_NORM = 1.0
 #: Keeps fp16 gradients from rounding to zero.
 _FP16_LOSS_SCALE = 1024.0
+#: What changes a run, but fits any checkpoint. The text is known by its size.
+_UNSEEN = (
+    "model.top_k",
+    "model.heads",
+    "train.seed",
+    "train.global_batch",
+    *(f"router.{key}" for key in RouterConfig.model_fields),
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,7 @@ class Trainer:
         self.timeline: list[Span] = []
         check_pipeline(config, runtime.world_size)
         self.text = Text(config.train)
+        self._settings = config.values_of(_UNSEEN) | {"train.text": len(self.text)}
         self.dtype = config.model.torch_dtype(runtime.device)
         self._scale = _FP16_LOSS_SCALE if self.dtype == torch.float16 else 1.0
         torch.manual_seed(config.train.seed)
@@ -93,7 +103,13 @@ class Trainer:
 
     def resume(self, checkpoint: Path) -> None:
         """Continue from a checkpoint of any number of ranks, at the config's learning rate."""
-        self.step = load_checkpoint(checkpoint, self.model, self._optimizer)["step"]
+        extra = load_checkpoint(checkpoint, self.model, self._optimizer)
+        self.step = extra["step"]
+        changed = [key for key, was in extra["settings"].items() if self._settings.get(key) != was]
+        if changed and self._runtime.rank == 0:
+            warnings.warn(
+                f"{checkpoint} was trained with another {', '.join(changed)}", stacklevel=2
+            )
         for group in self._optimizer.param_groups:
             group["lr"] = self._config.lr
 
@@ -110,7 +126,8 @@ class Trainer:
                 metrics = self._step(self.step)
             yield metrics
             if checkpoint and every and (self.step % every == 0 or self.step == last):
-                save_checkpoint(checkpoint, self.model, self._optimizer, {"step": self.step})
+                extra = {"step": self.step, "settings": self._settings}
+                save_checkpoint(checkpoint, self.model, self._optimizer, extra)
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Gradients are averaged over the ranks, whose shares of the batch may differ."""

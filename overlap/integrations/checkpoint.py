@@ -28,7 +28,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from overlap._torch_private import shard_sizes, uncompiled_name
-from overlap.errors import CheckpointError
+from overlap.errors import CheckpointError, require_types
 from overlap.integrations.ddp import unwrap
 from overlap.moe.guard import pipeline_of
 
@@ -93,6 +93,7 @@ def save_checkpoint(
     It replaces the checkpoint in `directory`, which stays whole until the new one is. `extra` is
     rank 0's, and anything that JSON can hold, such as the position in the data.
     """
+    require_types(model=(model, nn.Module))
     folder, model, purpose = Path(directory), unwrap(model), f"save a checkpoint in {directory}"
     state = {f"model/{uncompiled_name(name)}": value for name, value in model.state_dict().items()}
     _of_other_stages(model, set(state))
@@ -150,6 +151,7 @@ def load_checkpoint(
 
     Parts of it are pickles, so load only checkpoints that you trust.
     """
+    require_types(model=(model, nn.Module))
     manifest, model = read_manifest(directory), unwrap(model)
     data, purpose = Path(directory) / manifest["data"], f"load the checkpoint in {directory}"
     with _explained(purpose):
@@ -214,6 +216,10 @@ def _require_fit(
     """Find what would go wrong before any weight is overwritten."""
     stored = metadata.state_dict_metadata
     problems = [f"it has no {key}" for key in sorted(needed - set(stored))]
+    if any(key.startswith("group/") for key in needed) and not any(
+        key.startswith("group/") for key in stored
+    ):
+        problems = ["it was saved without an optimizer"]
     problems += [
         f"the model has no {k}" for k in stored if k.startswith("model/") and k not in needed
     ]

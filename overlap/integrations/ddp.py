@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from overlap import world
 from overlap._torch_private import ensure_grad_hook, hide_from_ddp, uncompiled
-from overlap.errors import ConfigError
-from overlap.moe.sharding import expert_modules, expert_parameter_ids, local
+from overlap.errors import ConfigError, require_types
+from overlap.moe.sharding import Sharded, expert_modules, expert_parameter_ids, local
 from overlap.runtime import Runtime
 
 
@@ -100,6 +101,15 @@ def _hide(model: nn.Module, experts: set[int]) -> None:
     hide_from_ddp(model, [*names, *(f".{name}" for name in names if "." not in name)])
 
 
+def check_wrappable(model: nn.Module, runtime: Runtime, wrappers: tuple[type, ...] = ()) -> None:
+    """Refuse a model that is in DDP or one of the `wrappers`, or is spread over other ranks."""
+    require_types(model=(model, nn.Module), runtime=(runtime, Runtime))
+    if any(isinstance(m, (DistributedDataParallel, Alone, *wrappers)) for m in model.modules()):
+        raise ConfigError("the model is wrapped already: use replicate or fully_shard, once")
+    if any(Sharded.on(experts).runtime.mesh != runtime.mesh for experts in expert_modules(model)):
+        raise ConfigError("the model's experts are spread by another runtime: pass that one")
+
+
 def refuse_adapters_on_experts(model: nn.Module) -> None:
     """PEFT adds such an adapter to the whole weight, which no rank has."""
     for name, module in model.named_modules():
@@ -118,6 +128,7 @@ def replicate(model: nn.Module, runtime: Runtime, **ddp_options: Any) -> nn.Modu
     """
     if "process_group" in ddp_options or "device_mesh" in ddp_options:
         raise ConfigError("replicate uses the runtime's ranks: give the runtime ep_size or mesh")
+    check_wrappable(model, runtime, (FSDPModule,))
     replicas = _ExpertReplicas(model, runtime)
     if runtime.engine.stage.size == 1:
         return Alone(model, replicas)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard
 
 from overlap import world
 from overlap.errors import ConfigError
-from overlap.integrations.ddp import refuse_adapters_on_experts
+from overlap.integrations.ddp import check_wrappable, refuse_adapters_on_experts
 from overlap.moe.sharding import Sharded, expert_modules, local
 from overlap.runtime import Runtime
 
@@ -45,6 +45,7 @@ def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.M
     """
     if "mesh" in fsdp_options:
         raise ConfigError("fully_shard uses the runtime's ranks: give the runtime ep_size or mesh")
+    check_wrappable(model, runtime)
     refuse_adapters_on_experts(model)
     everyone = world.stage_mesh(runtime.device, runtime.mesh)
     replicas = everyone if runtime.mesh is None else runtime.replicas

@@ -18,11 +18,18 @@ from torch.distributed.tensor import DTensor
 from overlap import experts
 from overlap._torch_private import uncompiled_name
 from overlap.config import ExpertsConfig
-from overlap.errors import ConfigError
+from overlap.errors import ConfigError, require_types
 from overlap.integrations.checkpoint import on_first_rank
 from overlap.integrations.ddp import unwrap
 from overlap.moe.run import run_experts
-from overlap.moe.sharding import Sharded, count_experts, expert_parameter_ids, local, shard
+from overlap.moe.sharding import (
+    Sharded,
+    count_experts,
+    expert_modules,
+    expert_parameter_ids,
+    local,
+    shard,
+)
 from overlap.runtime import Runtime
 
 _REGISTRY_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
@@ -128,6 +135,7 @@ def parallelize(
     It works in place. Every rank must pass the same weights. State-dict keys stay as they are.
     `expert_dtype` is as for `MoE`.
     """
+    require_types(model=(model, nn.Module), runtime=(runtime, Runtime))
     _convert(model, runtime, expert_dtype)
     if not any(parameter.is_meta for parameter in model.parameters()):
         model.to(runtime.device)
@@ -145,6 +153,7 @@ def from_pretrained(
 
     `expert_dtype` is as for `MoE`. Other keywords go to transformers' `from_pretrained`.
     """
+    require_types(runtime=(runtime, Runtime))
     for refused in ("device_map", "quantization_config", "tp_plan", "distributed_config"):
         if options.get(refused) is not None:
             raise ConfigError(f"{refused} is not supported: the runtime places the weights")
@@ -200,9 +209,12 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
     Every rank calls it. The weights are gathered one at a time, into rank 0's host memory.
     Keywords go to the model's own `save_pretrained`.
     """
+    require_types(model=(model, nn.Module))
     inner: Any = unwrap(model)
     if not hasattr(inner, "save_pretrained"):
         raise ConfigError(f"{type(inner).__name__} is no transformers model: use save_checkpoint")
+    if any((Sharded.on(m).runtime.config.mirror or 1) > 1 for m in expert_modules(inner)):
+        raise ConfigError("a mirror holds only one rank's experts, so it cannot save the model")
     writes = not dist.is_initialized() or dist.get_rank() == 0
     state, copies = inner.state_dict(keep_vars=True), {}
     if hasattr(inner, "peft_config"):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from overlap.errors import InputError
+from overlap.errors import InputError, require_types
 from overlap.integrations.accumulation import Accumulation
 from overlap.integrations.pairing import Pairing
 
@@ -33,8 +33,9 @@ def forward_backward(
         microbatches: Anything that `loss_fn` takes. They are drawn one at a time.
         reduce_each: Under FSDP2, reduce in every backward, so that gradients stay sharded.
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    require_types(model=(model, nn.Module))
+    if not callable(loss_fn):
+        raise InputError(f"loss_fn must be a function, not {type(loss_fn).__name__}")
     pairing, losses = Pairing(model), list[Tensor]()
     if any(engine.turns.paired for engine in pairing.engines):
         raise InputError("forward_backward cannot be called from its own loss_fn")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from overlap.errors import InputError
+from overlap.errors import InputError, require_types
 from overlap.moe.guard import pipeline_of
 from overlap.moe.sharding import local
 
@@ -19,6 +19,7 @@ def param_groups(model: nn.Module) -> list[dict[str, Any]]:
 
     Those kernels, the default on a GPU, refuse a group that mixes tensors and DTensors.
     """
+    require_types(model=(model, nn.Module))
     groups: dict[Any, list[nn.Parameter]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -36,6 +37,8 @@ def clip_grad_norm_(
     Each parameter counts once: the experts of every rank, one copy of the dense ones, and in a
     pipeline those of every stage. Every rank must call it, and all get the same norm.
     """
+    if isinstance(parameters, nn.Module):
+        raise InputError("parameters must be tensors, such as model.parameters(), not the model")
     if not norm_type > 0:
         raise InputError(f"norm_type must be positive, not {norm_type}")
     listed = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))

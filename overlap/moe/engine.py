@@ -294,5 +294,11 @@ class Call:
         return self.engine.transport.combine(self.plan, lanes, row, tag)
 
 
+def refuse_second_derivative() -> None:
+    """First in each backward pass. `once_differentiable` would often leave terms out in silence."""
+    if torch.is_grad_enabled():
+        raise InputError("the experts have no second derivative: create_graph=True is refused")
+
+
 def _describe(value: object) -> str:
     return str(list(value.shape)) if isinstance(value, Tensor) else type(value).__name__

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from overlap.a2a import Exchange, Plan, Rows
 from overlap.cuda import Stream, aligned
 from overlap.errors import InputError
-from overlap.moe.engine import Call, Engine
+from overlap.moe.engine import Call, Engine, refuse_second_derivative
 from overlap.schedulers import Phase, execute, transfer
 
 
@@ -83,10 +82,10 @@ class _Dispatch(torch.autograd.Function):
         return rows.x, rows.ids, rows.weights, x.new_empty(0)
 
     @staticmethod
-    @once_differentiable
     def backward(
         ctx: Any, grad_x: Tensor, _: Any, grad_weights: Tensor, __: Any
     ) -> tuple[Any, ...]:
+        refuse_second_derivative()
         grads = _combine(ctx.call, Exchange.BACKWARD_COMBINE, Rows(grad_x, None, grad_weights))
         return None, grads.x, None, grads.weights
 
@@ -98,8 +97,8 @@ class _Combine(torch.autograd.Function):
         return _combine(call, Exchange.FORWARD_COMBINE, Rows(rows)).x
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        refuse_second_derivative()
         return None, _dispatch(ctx.call, Exchange.BACKWARD_DISPATCH, Rows(aligned(grad))).x, None
 
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from overlap import experts
 from overlap.a2a import Plan, Rows
 from overlap.cuda import aligned
-from overlap.moe.engine import Call
+from overlap.moe.engine import Call, refuse_second_derivative
 from overlap.moe.passes import Pass
 from overlap.moe.quantized import CallWeights
 from overlap.moe.shared_expert import SharedBackward, SharedForward
@@ -89,8 +88,8 @@ class ExpertParallel(torch.autograd.Function):
         return y.add_(shared.out) if shared else y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         recipe: Recipe = ctx.recipe
         # Before anything is announced: under activation checkpointing this runs a forward pass.
         x, *rest = ctx.saved_tensors

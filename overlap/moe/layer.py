@@ -1,15 +1,19 @@
 """The MoE layer."""
 
+from collections.abc import Iterable
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from overlap import experts
-from overlap.config import ExpertsConfig, RouterConfig, not_one_of
+from overlap.a2a.tag import FLOATS
+from overlap.config import ExpertsConfig, RouterConfig, nearest, not_one_of
 from overlap.errors import ConfigError, InputError
 from overlap.moe import guard
+from overlap.moe.engine import Engine
 from overlap.moe.init import draw_like_linear
 from overlap.moe.router import Router
 from overlap.moe.run import check_input, run_experts
@@ -143,6 +147,26 @@ class Experts(_Projections):
         return f"{self.num_experts} x {super().extra_repr()}"
 
 
+def _check_keywords(runtime: object, dtype: object, router: Iterable[str]) -> None:
+    if not isinstance(getattr(runtime, "engine", None), Engine):
+        raise ConfigError(f"runtime must be an overlap.Runtime, not {type(runtime).__name__}")
+    if dtype not in (None, *FLOATS):
+        raise ConfigError(f"dtype must be one of {', '.join(map(str, FLOATS))}, not {dtype!r}")
+    known = [
+        "activation",
+        "bias",
+        "shared_experts",
+        "dtype",
+        "expert_dtype",
+        *RouterConfig.model_fields,
+    ]
+    for key in router:
+        if key == "device":
+            raise ConfigError("device: a layer is on its runtime's device; give it to Runtime")
+        if key not in known:
+            raise ConfigError(f"{key}: unknown key; did you mean {nearest(key, known)}?")
+
+
 class MoE(nn.Module):
     """An expert-parallel Mixture-of-Experts layer: `[..., hidden]` in, the same shape out.
 
@@ -186,12 +210,16 @@ class MoE(nn.Module):
         }
         for name, size in sizes.items():
             least = int(name != "shared_experts")
-            if not isinstance(size, int) or size < least:
+            if not isinstance(size, Integral) or size < least:
                 raise ConfigError(f"{name} must be an integer of at least {least}, not {size!r}")
+        hidden_size, intermediate_size, num_experts, top_k, shared_experts = map(
+            int, sizes.values()
+        )
         if top_k > num_experts:
             raise ConfigError(f"top_k is {top_k}, but there are only {num_experts} experts")
         if activation not in experts.ACTIVATIONS:
             raise ConfigError(f"activation {not_one_of(activation, experts.ACTIVATIONS)}")
+        _check_keywords(runtime, dtype, router)
         config = RouterConfig.parse(router)
         precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
         kind = {"activation": activation, "bias": bias, "expert_dtype": precision}
@@ -246,6 +274,11 @@ class MoE(nn.Module):
         check_input(
             Sharded.on(self.experts).runtime.device, x, self.experts.hidden_size, self.router.weight
         )
+        if mask is not None and (not isinstance(mask, Tensor) or mask.is_floating_point()):
+            # An additive mask has 0 for the real tokens.
+            raise InputError(
+                "mask must be a tensor of bools or integers, and false or 0 for padding"
+            )
         if mask is not None and (mask.shape != x.shape[:-1] or mask.device != x.device):
             raise InputError(
                 f"mask must be {list(x.shape[:-1])} on {x.device}, not {list(mask.shape)} on "

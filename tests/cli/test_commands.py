@@ -137,7 +137,8 @@ def test_train_resumes_on_another_number_of_ranks(overlap_command, pools, tmp_pa
     arguments = [*(f"{k}={v}" for k, v in DEEPSEEK.items()), "runtime.device=cpu", "--out=."]
     assert "Resuming after step 2" in overlap_command("train", *arguments)[1]
     assert losses(tmp_path) == pytest.approx(curve({"device": "cpu"}, DEEPSEEK)[::2], rel=1e-4)
-    assert "is at step 6" in overlap_command("train", *arguments)[1]
+    with pytest.warns(UserWarning, match=r"trained with another train\.seed$"):
+        assert "is at step 6" in overlap_command("train", *arguments, "train.seed=9")[1]
 
 
 @pytest.mark.parametrize(

@@ -239,6 +239,9 @@ def test_what_cannot_be_converted_is_named(tmp_path):
         overlap.parallelize(overlap.parallelize(stock("olmoe"), runtime), runtime)
     with pytest.raises(ConfigError, match="device_map"):
         overlap.from_pretrained(tmp_path, runtime, device_map="auto")
+    mirrored = overlap.parallelize(stock("olmoe"), shared_runtime(device="cpu", mirror=2))
+    with pytest.raises(ConfigError, match="only one rank's experts"):
+        overlap.save_pretrained(mirrored, tmp_path)
     spread, quantised = stock("olmoe"), stock("olmoe")
     spread.hf_device_map = {"model": 0, "lm_head": "cpu"}
     quantised.config.quantization_config = {"quant_method": "fp8"}
