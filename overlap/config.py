@@ -236,7 +236,7 @@ class TrainConfig(Section):
     steps: Count = 50
     global_batch: Count = 8
     seq_len: Count = 128
-    lr: Annotated[float, Field(gt=0, le=1e6)] = 3e-3
+    lr: Annotated[float, Field(gt=0, le=1e6)] = 1e-3
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     text: str | None = None
     #: How many parts a rank's share of the batch is cut into.

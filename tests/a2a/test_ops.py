@@ -6,6 +6,7 @@ import torch
 from overlap.a2a import Format, Rows
 from overlap.a2a.capacity import Capacity, Layout, Problem
 from overlap.a2a.ops import OPEN, Alarm, Kernels, Places, Placing, Twins
+from overlap.a2a.ops.kernels import _spread
 from overlap.a2a.plan import cut, report_width
 from overlap.cuda import Stream, driver
 
@@ -128,3 +129,14 @@ def test_moving_kernels_equal_their_twins(kernels, in_flight, dtype, hidden, top
 
     for number, (got, want) in enumerate(zip(run(kernels), run(Twins()), strict=True)):
         assert torch.equal(got, want), number
+
+
+def test_a_paced_transfer_is_the_same_on_any_larger_budget():
+    def launches(sms):
+        stream = Stream(torch.device("cpu"), None, sms)
+        return [
+            _spread(stream, most, 9999, n) for most, n in ((32, 6), (16, 42), (32, 640), (32, 0))
+        ]
+
+    assert launches(2) == [(2, 3), (2, 16), (2, 32), (2, 32)]
+    assert launches(10) == [(2, 3), (2, 16), (10, 32), (10, 32)]

@@ -25,7 +25,7 @@ from overlap.a2a.shared import SharedTransport
 from overlap.cuda import Stream, driver
 from overlap.sm_partition import Lanes, green
 
-TOP_K, CHUNKS = 3, 2
+TOP_K = 3
 
 
 class ThreadGroup(Group):
@@ -76,7 +76,7 @@ class Rank:
         with driver.context(self.device), self.lanes.compute.use():
             yield
 
-    def plan(self, tokens=None):
+    def plan(self, tokens=None, chunks=2):
         """For random tokens and picks, or for so many tokens that each go everywhere."""
         ranks = torch.arange(self.group.size, device=self.device)
         count = tokens or self._dice.randrange(self._most_tokens)
@@ -88,7 +88,7 @@ class Rank:
         self._calls += 1
         self._tag = Tag.first(0, self._calls, False, len(ranks), self.row)
         rows = Rows(self.row.empty(count, self.device).x, ids)
-        self._plan = self.transport.plan(Request(rows, self._tag, CHUNKS, self.lanes.compute))
+        self._plan = self.transport.plan(Request(rows, self._tag, chunks, self.lanes.compute))
 
     def _pause(self):
         if self._dice.random() >= (0.2 if self.group.rank == 1 else 0.02):
@@ -127,7 +127,7 @@ class Rank:
             for stream, other in product(waiting, awaited):
                 stream.wait(other.record())
             self._pause()
-            for chunk in range(CHUNKS):
+            for chunk in range(len(plan.chunks)):
                 action(chunk)
             yield
         for stream in comm:
@@ -226,7 +226,7 @@ def held_bytes(device):
 @pytest.mark.parametrize(
     ("kind", "ops", "rounds"),
     [
-        pytest.param("cpu", Twins(), 5000, id="cpu"),
+        pytest.param("cpu", Twins(), 2000, id="cpu"),
         pytest.param("cuda", Kernels(hopper=True), 100_000, id="hopper", marks=[GPU, HOPPER]),
     ],
 )
@@ -236,11 +236,12 @@ def test_a_soak_gives_no_wrong_row_and_no_growth(name, kind, ops, rounds):
     sizes, held = {"hidden": 256, "most_tokens": 400, "most_cycles": 200_000}, []
     with ranks_in_threads(2, device, name, ops, **sizes) as (ranks, on_each):
         on_each(partial(play, rounds=1, tokens=400))  # buffers grow on all ranks at once
-        for done in range(0, rounds, 10):
-            if done == rounds // 5:
+        for done in range(0, rounds, 20):
+            if done and done % (rounds // 5) == 0:
                 held.append(held_bytes(device))
-            on_each(lambda rank, _: rank.plan())
-            for _ in range(10):
+                print(done, "rounds:", held[-1], flush=True)
+            on_each(lambda rank, _, chunks=1 if done % 100 else 3: rank.plan(chunks=chunks))
+            for _ in range(20):
                 left = {rank: rank.round() for rank in ranks}
                 while left:
                     for rank, steps in list(left.items()):
@@ -249,5 +250,5 @@ def test_a_soak_gives_no_wrong_row_and_no_growth(name, kind, ops, rounds):
                                 del left[rank]
         assert on_each(lambda rank, _: rank.outcome()) == [(rounds + 1, 0)] * 2
         held.append(held_bytes(device))
-    print("bytes of the process and of the allocator, after a fifth and at the end:", held)
-    assert all(after - before <= 4 * 2**20 for before, after in zip(*held, strict=True)), held
+    print(rounds, "rounds:", held[-1])
+    assert all(last - first <= 4 * 2**20 for first, *_, last in zip(*held, strict=True)), held

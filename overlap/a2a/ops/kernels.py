@@ -190,10 +190,15 @@ def _top_k(rows: Rows) -> int:
 
 
 def _spread(stream: Stream, most_warps: int, work: int, allowed: int) -> tuple[int, int]:
-    """Blocks and warps a block for `work` items, of which `allowed` (0: all) may run at once."""
-    warps = max(1, min(stream.sms * most_warps, work, allowed or work))
-    each = -(-warps // stream.sms)
-    return min(stream.sms, round(warps / each)), each
+    """Blocks and warps a block for `work` items, of which `allowed` (0: all) may run at once.
+
+    A paced transfer keeps to the SMs that it fills. Spread thinly, it ran up to a third slower
+    beside the other direction, so that a larger budget gave a slower step.
+    """
+    sms = min(stream.sms, max(2, allowed // most_warps)) if allowed else stream.sms
+    warps = max(1, min(sms * most_warps, work, allowed or work))
+    each = -(-warps // sms)
+    return min(sms, round(warps / each)), each
 
 
 def _writes(in_flight: int, bulk: bool) -> int:
