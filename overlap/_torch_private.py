@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
-from torch.utils import _python_dispatch, checkpoint
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 #: The name of an attribute, with the objects that have it.
 Attributes = Sequence[tuple[str, Sequence[Any]]]
@@ -87,6 +87,11 @@ def shard_sizes(metadata: Any) -> dict[str, int]:
     for part in metadata.storage_data.values():
         ends[part.relative_path] = max(ends.get(part.relative_path, 0), part.offset + part.length)
     return ends
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Through tuples, lists, dicts and transformers' outputs. The public pytree needs optree."""
+    return _pytree.tree_map_only(torch.Tensor, function, value)
 
 
 def writes_to(tensor: torch.Tensor) -> int:

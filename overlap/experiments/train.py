@@ -105,7 +105,8 @@ class Trainer:
         """Continue from a checkpoint of any number of ranks, at the config's learning rate."""
         extra = load_checkpoint(checkpoint, self.model, self._optimizer)
         self.step = extra["step"]
-        changed = [key for key, was in extra["settings"].items() if self._settings.get(key) != was]
+        before = extra.get("settings", {})
+        changed = [key for key, was in before.items() if self._settings.get(key) != was]
         if changed and self._runtime.rank == 0:
             warnings.warn(
                 f"{checkpoint} was trained with another {', '.join(changed)}", stacklevel=2

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from overlap._torch_private import map_tensors
 from overlap.moe.exchange import Dispatched
 from overlap.moe.sharding import Sharded, local
 
@@ -76,11 +77,4 @@ def _after(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], res
     for given in (*args, *kwargs.values()):
         parts = (given.x, given.topk_weights) if isinstance(given, Dispatched) else (given,)
         causes += [part for part in parts if isinstance(part, Tensor)]
-
-    def tied(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(tied, value))
-        floats = isinstance(value, Tensor) and value.is_floating_point()
-        return _Tie.apply(value, *causes) if floats else value
-
-    return tied(result)
+    return map_tensors(lambda x: _Tie.apply(x, *causes) if x.is_floating_point() else x, result)

@@ -110,7 +110,7 @@ def test_different_files_on_the_nodes_are_an_error_at_start_up(tmp_path):
     train = [sys.executable, "-m", "overlap", *TRAIN, f"--out={tmp_path}"]
     done = run(["mpiexec", "-n", "1", *train, ":", "-n", "1", *train, "train.lr=0.1"])
     assert done.returncode != 0
-    assert "disagree on train.lr: 0.003 on rank 0, 0.1 on rank 1" in done.stderr
+    assert "disagree on train.lr: 0.001 on rank 0, 0.1 on rank 1" in done.stderr
 
 
 def test_mpi_without_mpi4py_says_what_to_install(monkeypatch):

@@ -90,7 +90,9 @@ def test_what_does_not_fit_is_named(tmp_path):
     refuses(tmp_path, "cannot read .*checkpoint.json")
     model, _, _ = trainee({"device": "cpu"}, "ddp", seed=0)
     overlap.save_checkpoint(tmp_path, model)
-    refuses(tmp_path, "it has no group/0.dense.bias")
+    refuses(tmp_path, "it was saved without an optimizer")
+    with pytest.raises(CheckpointError, match=r"it has no model/2\."):
+        overlap.load_checkpoint(tmp_path, torch.nn.Sequential(*model.module, model.module[0]))
     with pytest.raises(CheckpointError, match=r"the model has no model/1\."):
         overlap.load_checkpoint(tmp_path, model.module[:1])
     (tmp_path / "checkpoint.json").write_text(json.dumps({"version": 2, "data": "save-1"}))

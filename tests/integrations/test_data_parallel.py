@@ -86,7 +86,7 @@ class Skipping(nn.Module):
 
     def forward(self, x, flip):
         first, second = (self.b, self.a) if flip else (self.a, self.b)
-        return x * first[0] * second[0] if len(x) else torch.zeros_like(x)
+        return {"y": x * first[0] * second[0] if len(x) else torch.zeros_like(x)}
 
 
 class TwoOfThem(nn.Module):
@@ -99,7 +99,9 @@ class TwoOfThem(nn.Module):
         x = x * self.dense
         for experts in (self.one, self.other):
             got = self.runtime.dispatch(x, ids, torch.ones(1, 1), 2)
-            rows = experts(got.x[got.topk_ids[:, 0] == 0], self.runtime.rank).mul_(1)  # in place
+            rows = experts(got.x[got.topk_ids[:, 0] == 0], self.runtime.rank)["y"].mul_(
+                1
+            )  # in place
             x = self.runtime.combine(rows.sum(0, keepdim=True), got)
         return x
 
