@@ -47,7 +47,8 @@ def inspect(
             print(f"// {name} for {arch}\n{built.ptx if level == 'ptx' else kernels.sass(built)}")
         return
 
-    table = rich.table.Table(arch, box=rich.box.SIMPLE_HEAD, show_edge=False)
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False)
+    table.add_column(arch, no_wrap=True)
     table.columns[0].no_wrap = True
     for column in ("registers", "shared bytes", "+ at launch, up to", "spilled bytes"):
         table.add_column(column, justify="right")

@@ -25,6 +25,13 @@ def test_the_list_has_each_kernels_resources(overlap_command):
         ) < 256 and spilled == "0"
 
 
+def test_the_list_cuts_no_name_short(overlap_command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    output = overlap_command("inspect", "quantize_picks")[1]
+    names = [name for name in kernels.catalogue("sm_90a") if name.startswith("quantize_picks")]
+    assert re.findall(r"^ (quantize\S+)", output, re.M) == names != []
+
+
 def test_the_docs_follow_the_real_code(overlap_command):
     table = re.findall(r"^\| [^|]+ \| `(.+)` \| (\**)`(.+)`\** \| `(.+)` \|$", PAGE, re.M)
     cuda, ptx, sass = (
