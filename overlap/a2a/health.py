@@ -136,9 +136,9 @@ class Health:
         if not (missing := closed or silent or last):
             return (
                 f"{exchange} did not end {late}, though every rank came to it: rank {self.rank} "
-                f"still waits for {self._names(awaited, entries)}. A GPU, or a link, is stuck, "
-                "or the ranks have different numbers of micro-batches"
+                f"still waits for {self._names(awaited, entries)}. A GPU, or a link, is stuck"
                 + (f" ({cause})" if cause else "")
+                + ". Ranks with different numbers of micro-batches can also end so"
             )
         who = self._names(missing, entries)
         if missing[0] in behind:

@@ -116,7 +116,9 @@ def _read_text(program: Any, what: str) -> str:
 
 def build(source: Source, architecture: str) -> Build:
     """Compile `source` for an architecture such as `sm_90a`."""
-    options = [option.encode() for option in (*source.options(architecture), f"-I{PACKAGE}")]
+    # Where there is a driver, NVRTC has a cache of its own, whose hits leave the log empty.
+    uncached = ["--no-cache"] * (_nvrtc("nvrtcVersion") >= [12, 9])
+    options = [flag.encode() for flag in (*source.options(architecture), *uncached, f"-I{PACKAGE}")]
     text, name = source.text().encode(), source.file.encode()
     (program,) = _nvrtc("nvrtcCreateProgram", text, name, 0, [], [])
     try:

@@ -10,6 +10,7 @@ import mmap
 import random
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -70,6 +71,7 @@ class Rank:
             self.transport = SharedTransport(name, ops, self.device, group, counters)
             self._wrong = torch.zeros((), dtype=torch.int64, device=self.device)
         self._calls = self._rounds = 0
+        self._planned = deque(maxlen=7)
 
     @contextmanager
     def current(self):
@@ -84,11 +86,12 @@ class Rank:
         if tokens:
             ids[:, : len(ranks)] = ranks
         goes = (ids[:, :, None] == ranks).any(1).float()
-        self._copies, self._added = goes.sum(1, keepdim=True), (goes * ranks).sum(1, keepdim=True)
+        copies, added = goes.sum(1, keepdim=True), (goes * ranks).sum(1, keepdim=True)
         self._calls += 1
-        self._tag = Tag.first(0, self._calls, False, len(ranks), self.row)
+        tag = Tag.first(0, self._calls, False, len(ranks), self.row)
         rows = Rows(self.row.empty(count, self.device).x, ids)
-        self._plan = self.transport.plan(Request(rows, self._tag, chunks, self.lanes.compute))
+        plan = self.transport.plan(Request(rows, tag, chunks, self.lanes.compute))
+        self._planned.append((plan, tag, copies, added))
 
     def _pause(self):
         if self._dice.random() >= (0.2 if self.group.rank == 1 else 0.02):
@@ -100,13 +103,17 @@ class Rank:
             torch.cuda._sleep(self._dice.randrange(self._most_cycles))
 
     def round(self):
-        """Yields after each step, which every rank must issue before any issues the next."""
-        transport, plan, lanes, row = self.transport, self._plan, self.lanes, self.row
+        """Yields after each step, which every rank must issue before any issues the next.
+
+        It takes the last few plans in turn, so that the sizes change in every round.
+        """
+        plan, tag, copies, added = self._planned[self._rounds % len(self._planned)]
+        transport, lanes, row = self.transport, self.lanes, self.row
         compute, comm = [lanes.compute], [lanes.send, lanes.receive]
         # Whole numbers, so that the sums are exact, and new ones in every round.
         tokens = torch.randint(2**16, (plan.tokens, row.hidden), device=self.device).float()
         out, back = (
-            self._tag.then(s, row) for s in (Exchange.FORWARD_DISPATCH, Exchange.FORWARD_COMBINE)
+            tag.then(s, row) for s in (Exchange.FORWARD_DISPATCH, Exchange.FORWARD_COMBINE)
         )
         dispatch = transport.dispatch(plan, lanes, Rows(tokens), out)
         combine = transport.combine(plan, lanes, row, back)
@@ -132,7 +139,7 @@ class Rank:
             yield
         for stream in comm:
             lanes.compute.wait(stream.record())
-        self._wrong += (combine.result.x != tokens * self._copies + self._added).any(1).sum()
+        self._wrong += (combine.result.x != tokens * copies + added).any(1).sum()
         self._rounds += 1
 
     def outcome(self):
@@ -226,29 +233,33 @@ def held_bytes(device):
 @pytest.mark.parametrize(
     ("kind", "ops", "rounds"),
     [
-        pytest.param("cpu", Twins(), 2000, id="cpu"),
+        pytest.param("cpu", Twins(), 5000, id="cpu"),
         pytest.param("cuda", Kernels(hopper=True), 100_000, id="hopper", marks=[GPU, HOPPER]),
     ],
 )
 def test_a_soak_gives_no_wrong_row_and_no_growth(name, kind, ops, rounds):
     """One thread issues both ranks' rounds, which is faster than two that take turns."""
     device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
-    sizes, held = {"hidden": 256, "most_tokens": 400, "most_cycles": 200_000}, []
-    with ranks_in_threads(2, device, name, ops, **sizes) as (ranks, on_each):
-        on_each(partial(play, rounds=1, tokens=400))  # buffers grow on all ranks at once
-        for done in range(0, rounds, 20):
-            if done and done % (rounds // 5) == 0:
+    most = 400 if kind == "cuda" else 40
+    sizes, held = {"hidden": 256, "most_tokens": most, "most_cycles": 200_000}, []
+    with (
+        ranks_in_threads(2, device, name, ops, **sizes) as (ranks, on_each),
+        driver.context(device),
+    ):
+        on_each(partial(play, rounds=1, tokens=most))  # buffers grow on all ranks at once
+        for done in range(rounds):
+            if done and done % (rounds // 10) == 0:
                 held.append(held_bytes(device))
-                print(done, "rounds:", held[-1], flush=True)
-            on_each(lambda rank, _, chunks=1 if done % 100 else 3: rank.plan(chunks=chunks))
-            for _ in range(20):
-                left = {rank: rank.round() for rank in ranks}
-                while left:
-                    for rank, steps in list(left.items()):
-                        with rank.current():
-                            if next(steps, "ended"):
-                                del left[rank]
+                print(on_each(lambda rank, _: rank.outcome()), held[-1], flush=True)
+            if done % 100 == 0:
+                on_each(lambda rank, _, chunks=1 if done % 700 else 3: rank.plan(chunks=chunks))
+            left = {rank: rank.round() for rank in ranks}
+            while left:
+                for rank, steps in list(left.items()):
+                    with rank.lanes.compute.use():
+                        if next(steps, "ended"):
+                            del left[rank]
         assert on_each(lambda rank, _: rank.outcome()) == [(rounds + 1, 0)] * 2
         held.append(held_bytes(device))
-    print(rounds, "rounds:", held[-1])
+    print("bytes held after the first tenth, and at the end:", held[0], held[-1])
     assert all(last - first <= 4 * 2**20 for first, *_, last in zip(*held, strict=True)), held

@@ -13,6 +13,7 @@ def test_alone_it_tries_a_mirror(overlap_command, device):
     assert status == 0, output
     for line in ("mirrored link:  exact", "layer:          matches", "torch 2.", "No problems"):
         assert line in output
+    assert ("none of them shared" in output) == (device == "cuda")
 
 
 def test_a_harmful_variable_fails_it_with_advice(overlap_command, monkeypatch):

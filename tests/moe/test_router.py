@@ -81,7 +81,10 @@ def test_the_shared_expert_in_bf16(settings):
     x = torch.randn(500, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     picks = (torch.randint(8, (500, 2), device="cuda"), torch.zeros(500, 2, device="cuda"))
     gate, up = (x @ shared.gate_up_proj.T).chunk(2, 1)
-    got, want = layer.experts(x, *picks, shared), (gate.sigmoid() * gate * up) @ shared.down_proj.T
+    got, want = (
+        layer.experts(x, *picks, shared=shared),
+        (gate.sigmoid() * gate * up) @ shared.down_proj.T,
+    )
     results = [
         [y.detach(), *torch.autograd.grad(y, [x, *shared.parameters()], x)] for y in (got, want)
     ]

@@ -35,8 +35,9 @@ def examine(config: Config) -> Iterator[Finding]:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            # The trials need rows to arrive exactly.
-            runtime = Runtime(**config.runtime.keywords(dispatch_dtype="auto"))
+            # Rows must arrive exactly. And left to `auto`, calls this small would use no lanes.
+            chunks = 2 if config.runtime.chunks == "auto" else config.runtime.chunks
+            runtime = Runtime(**config.runtime.keywords(dispatch_dtype="auto", chunks=chunks))
     except (OverlapError, RuntimeError) as error:
         yield from own
         yield _failure(error)
