@@ -16,7 +16,7 @@ from pathlib import Path
 from overlap import Runtime, config_file
 from overlap.cli.sweep import sweep
 from overlap.cli.tune import tune
-from overlap.config import Config
+from overlap.config import BenchConfig, Config
 from overlap.experiments.bench.step import fastest_serial
 from overlap.experiments.bench.timing import interleave
 from overlap.experiments.bench.workload import Workload
@@ -27,12 +27,14 @@ from overlap.schedulers.costs import BUDGETS
 
 GRID = {"comm_sms": list(BUDGETS), "chunks": [1, 2, 4, 8], "partition": ["green", "cap"]}
 AUTO = {"runtime.comm_sms": "auto", "runtime.chunks": "auto"}
-FINALISTS = 4
+#: And how long each of them runs.
+FINALISTS, FINAL_SECONDS = 4, 1.2
 SMALL_CALLS = (16, 128, 1024, 4096)
 
 
-def timing(config: Config, rounds: int, seconds: float) -> Config:
-    return config.updated({"bench.rounds": rounds, "bench.seconds": seconds})
+def single_steps(config: Config, rounds: int) -> BenchConfig:
+    """The shorter the turns, the more alike the host's speed and the GPU's clock are for all."""
+    return config.updated({"bench.rounds": max(3, rounds), "bench.seconds": 0}).bench
 
 
 def seconds_of(command: Callable[..., None], config: Config, folder: Path) -> float:
@@ -50,10 +52,11 @@ def final(auto: Config, folder: Path) -> None:
     configs = {**finalists, "tune": config_file.load(folder / "tune/tuned.yaml"), "auto": auto}
     with Rig(auto) as rig, ExitStack() as stack:
         steps = {name: stack.enter_context(rig.running(one))[1] for name, one in configs.items()}
-        times = interleave(steps | {"serial": rig.serial()}, timing(auto, 13, 0.08).bench, rig.base)
+        rounds = round(FINAL_SECONDS * 1e3 / best[0].step.median)
+        times = interleave(steps | {"serial": rig.serial()}, single_steps(auto, rounds), rig.base)
     fastest = min(times[name].median for name in finalists)
     for name, ms in times.items():
-        spread = f"{ms.low:.2f} - {ms.high:.2f}"
+        spread = f"{ms.usual_low:.2f} - {ms.usual_high:.2f}"
         print(f"{name}: {ms.median:.2f} ms ({spread}), {ms.median / fastest - 1:+.1%}")
     print("tune chose", {key: getattr(configs["tune"].runtime, key) for key in KNOBS})
 
@@ -64,11 +67,11 @@ def small_call(auto: Config, tokens: int) -> None:
     with ExitStack() as stack:
         runtime = stack.enter_context(Runtime(**config.runtime.keywords()))
         workload = Workload(config, runtime)
-        serial = fastest_serial(workload, timing(config, 3, 0).bench, stack)
+        serial = fastest_serial(workload, single_steps(config, 3), stack)
         layers = {"auto": workload.ours(runtime), "serial": workload.ours(serial)}
         workload.check(layers)
         steps = {name: partial(workload.step, layer) for name, layer in layers.items()}
-        times = interleave(steps, timing(config, 121 if tokens <= 1024 else 41, 0).bench, runtime)
+        times = interleave(steps, single_steps(config, 121 if tokens <= 1024 else 41), runtime)
     ours, theirs = times["auto"].median, times["serial"].median
     print(f"{tokens} tokens: auto {ours:.2f} ms, serial {theirs:.2f}, {ours / theirs - 1:+.1%}")
 
