@@ -81,8 +81,9 @@ def budgets(results: Sequence[Result]) -> str:
     if lost := [result for result in results if against_serial(result) == "loses"]:
         xs, ys = [place[id(r)] for r in lost], [r.step.median for r in lost]
         panels[0].plot(xs, ys, "x", color="black", markersize=9, label="overlap loses")
-    for axes in (panels[0], *panels[2:]):
-        axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    for axes in panels:  # with zero in view, so that noise does not look like a trend
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(0, low) if axes is panels[1] else 0, max(0, 1.08 * high))
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return _svg(figure)
 
