@@ -167,9 +167,8 @@ def _decode(path: Path) -> str:
         raise ConfigError(f"{path}: a config file may have {MAX_FILE_BYTES} bytes at most")
     try:
         # YAML tells its encodings apart as JSON does: by a byte-order mark, or by the zeros.
-        return re.sub(r"\r\n?", "\n", content.decode(json.detect_encoding(content))).lstrip(
-            "\ufeff"
-        )
+        text = content.decode(json.detect_encoding(content))
+        return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         problem = f"this is not {error.encoding.upper()}; save the file as UTF-8"

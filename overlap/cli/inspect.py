@@ -49,7 +49,6 @@ def inspect(
 
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False)
     table.add_column(arch, no_wrap=True)
-    table.columns[0].no_wrap = True
     for column in ("registers", "shared bytes", "+ at launch, up to", "spilled bytes"):
         table.add_column(column, justify="right")
     for (name, one), built in zip(chosen.items(), builds, strict=True):

@@ -45,9 +45,8 @@ def sweep(
         finally:
             if runtime.rank == 0 and work.results:
                 _conclude(console, config, work.results, planned, folder)
-        runtime.engine.group.gather(
-            None, "wait for the report"
-        )  # a rank that fails ends the others
+        # A rank that fails ends the others.
+        runtime.engine.group.gather(None, "wait for the report")
     if not any(result.times for result in work.results):
         raise typer.Exit(1)
 

@@ -59,7 +59,12 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         "dispatch": transfers.plan_and_dispatch,
         "combine": transfers.combine,
     }
-    if runtime.device.type == "cuda" and runtime.transport.staged and not runtime.config.link_gb_s:
+    # Not for two hops, whose bytes cross the network too.
+    if (
+        runtime.device.type == "cuda"
+        and runtime.transport.name == "host"
+        and not runtime.config.link_gb_s
+    ):
         variants["copy engines"] = _both_ways(transfers.bytes["combine"], runtime.device)
     times = interleave(variants, config.bench, runtime)
 
