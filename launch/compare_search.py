@@ -10,16 +10,13 @@ import argparse
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
-from overlap import Runtime, config_file
+from overlap import config_file
 from overlap.cli.sweep import sweep
 from overlap.cli.tune import tune
 from overlap.config import BenchConfig, Config
-from overlap.experiments.bench.step import fastest_serial
 from overlap.experiments.bench.timing import interleave
-from overlap.experiments.bench.workload import Workload
 from overlap.experiments.sweep import verdict
 from overlap.experiments.sweep.results import Log
 from overlap.experiments.sweep.rig import KNOBS, Rig
@@ -63,15 +60,10 @@ def final(auto: Config, folder: Path) -> None:
 
 def small_call(auto: Config, tokens: int) -> None:
     """Such a step's time is the host's, and varies so much that it takes many rounds."""
-    config = auto.updated({"bench.tokens": tokens, "runtime.expert_grads": "sum"})
-    with ExitStack() as stack:
-        runtime = stack.enter_context(Runtime(**config.runtime.keywords()))
-        workload = Workload(config, runtime)
-        serial = fastest_serial(workload, single_steps(config, 3), stack)
-        layers = {"auto": workload.ours(runtime), "serial": workload.ours(serial)}
-        workload.check(layers)
-        steps = {name: partial(workload.step, layer) for name, layer in layers.items()}
-        times = interleave(steps, single_steps(config, 121 if tokens <= 1024 else 41), runtime)
+    config = auto.updated({"bench.tokens": tokens})
+    with Rig(config) as rig, rig.running(config) as (runtime, step):
+        rounds = single_steps(config, 121 if tokens <= 1024 else 41)
+        times = interleave({"auto": step, "serial": rig.serial()}, rounds, runtime)
     ours, theirs = times["auto"].median, times["serial"].median
     print(f"{tokens} tokens: auto {ours:.2f} ms, serial {theirs:.2f}, {ours / theirs - 1:+.1%}")
 

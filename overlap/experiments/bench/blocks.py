@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from overlap.config import Config
 from overlap.cuda import Stream
-from overlap.errors import ConfigError, OverlapError
-from overlap.experiments import reference, timeline
+from overlap.errors import ConfigError
+from overlap.experiments import timeline
 from overlap.experiments.bench.parts import Compute
 from overlap.experiments.bench.step import fastest_of_each_kind, fastest_serial
 from overlap.experiments.bench.table import Row, Table, hidden_share
 from overlap.experiments.bench.timing import Variant, interleave
-from overlap.experiments.bench.workload import Workload, parts
+from overlap.experiments.bench.workload import Workload, require_close
 from overlap.experiments.model import Attention
 from overlap.integrations import forward_backward
 from overlap.moe.sharding import local
@@ -86,12 +86,10 @@ class Blocks:
         """Raise unless all give the first one's gradients."""
         expected = None
         for name, runtime in runtimes.items():
-            whole = self.step_on(runtime)()
-            grads = [part for grad in whole for part in parts(torch.atleast_2d(grad))]
+            grads = [torch.atleast_2d(grad) for grad in self.step_on(runtime)()]
             expected = expected or grads
-            error = max(map(reference.worst_row, grads, expected))
-            if not max(runtime.engine.group.gather(error, "compare results")) < _TOLERANCE:
-                raise OverlapError(f"{name} is wrong: a row of a gradient is off by {error:.3g}")
+            pairs = zip(grads, expected, strict=True)
+            require_close(runtime, pairs, _TOLERANCE, f"{name} is wrong: a row of a gradient")
 
 
 def _activation_bytes(step: Variant, device: torch.device) -> int:

@@ -5,11 +5,10 @@ from copy import copy
 from functools import partial
 
 from overlap.config import Config
-from overlap.errors import ConfigError, OverlapError
-from overlap.experiments import reference
+from overlap.errors import ConfigError
 from overlap.experiments.bench.table import Row, Table
 from overlap.experiments.bench.timing import interleave, peak_bytes
-from overlap.experiments.bench.workload import Workload, parts
+from overlap.experiments.bench.workload import Workload, require_close
 from overlap.runtime import Runtime
 
 _TIMES = 10
@@ -25,11 +24,8 @@ def _check(usual: Workload, large: Workload) -> None:
     pairs = [
         (part, one) for all_, one in zip(got[:3], want, strict=False) for part in all_.chunk(_TIMES)
     ]
-    for summed, one in zip(got[3:], want[3:], strict=True):
-        pairs += zip(parts(summed / _TIMES), parts(one), strict=True)
-    error = max(reference.worst_row(*pair) for pair in pairs)
-    if (error := max(runtime.engine.group.gather(error, "compare results"))) > _TOLERANCE:
-        raise OverlapError(f"with {_TIMES} times the tokens, a row is off by {error:.3g}")
+    pairs += [(summed / _TIMES, one) for summed, one in zip(got[3:], want[3:], strict=True)]
+    require_close(runtime, pairs, _TOLERANCE, f"with {_TIMES} times the tokens, a row")
 
 
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:

@@ -1,6 +1,6 @@
 """A layer with random inputs, and the check of its results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -129,17 +129,20 @@ class Workload(Tokens):
             if fp8 not in self._expected:
                 self._expected[fp8] = self._reference(fp8)
             limit = _FP8_TOLERANCE if fp8 and self.fp8_experts else _TOLERANCE[self.dtype]
-            for what, got, want in zip(
-                _RESULTS, self.step(layer), self._expected[fp8], strict=True
-            ):
-                error = max(map(reference.worst_row, parts(got), parts(want)))
-                error = max(self.runtime.engine.group.gather(error, "compare results"))
-                if error > limit:
-                    raise OverlapError(
-                        f"{name} is wrong: a row of its {what} is off by {error:.3g}"
-                    )
+            pairs = zip(self.step(layer), self._expected[fp8], strict=True)
+            for what, pair in zip(_RESULTS, pairs, strict=True):
+                require_close(self.runtime, [pair], limit, f"{name} is wrong: a row of its {what}")
 
 
-def parts(tensor: Tensor) -> Sequence[Tensor]:
+def require_close(
+    runtime: Runtime, pairs: Iterable[tuple[Tensor, Tensor]], limit: float, which_row: str
+) -> None:
+    """Raise, on every rank, if a row of any (result, expected) pair is off by over `limit`."""
+    error = max(max(map(reference.worst_row, *map(_parts, pair))) for pair in pairs)
+    if (error := max(runtime.engine.group.gather(error, "compare results"))) > limit:
+        raise OverlapError(f"{which_row} is off by {error:.3g}")
+
+
+def _parts(tensor: Tensor) -> Sequence[Tensor]:
     """Expert by expert, so that the comparison needs little memory."""
     return tensor.unbind() if tensor.dim() == 3 else [tensor]
