@@ -215,11 +215,11 @@ def _require_fit(
 ) -> None:
     """Find what would go wrong before any weight is overwritten."""
     stored = metadata.state_dict_metadata
-    problems = [f"it has no {key}" for key in sorted(needed - set(stored))]
-    if any(key.startswith("group/") for key in needed) and not any(
-        key.startswith("group/") for key in stored
-    ):
-        problems = ["it was saved without an optimizer"]
+    missing, problems = needed - set(stored), []
+    groups = {key for key in needed if key.startswith("group/")}
+    if groups and not any(key.startswith("group/") for key in stored):
+        missing, problems = missing - groups, ["it was saved without an optimizer"]
+    problems += [f"it has no {key}" for key in sorted(missing)]
     problems += [
         f"the model has no {k}" for k in stored if k.startswith("model/") and k not in needed
     ]

@@ -1,5 +1,6 @@
 """The MoE layer."""
 
+import inspect
 from collections.abc import Iterable
 from functools import partial
 from numbers import Integral
@@ -152,14 +153,7 @@ def _check_keywords(runtime: object, dtype: object, router: Iterable[str]) -> No
         raise ConfigError(f"runtime must be an overlap.Runtime, not {type(runtime).__name__}")
     if dtype not in (None, *FLOATS):
         raise ConfigError(f"dtype must be one of {', '.join(map(str, FLOATS))}, not {dtype!r}")
-    known = [
-        "activation",
-        "bias",
-        "shared_experts",
-        "dtype",
-        "expert_dtype",
-        *RouterConfig.model_fields,
-    ]
+    known = [*inspect.getfullargspec(MoE).kwonlyargs, *RouterConfig.model_fields]
     for key in router:
         if key == "device":
             raise ConfigError("device: a layer is on its runtime's device; give it to Runtime")

@@ -91,8 +91,11 @@ def test_what_does_not_fit_is_named(tmp_path):
     model, _, _ = trainee({"device": "cpu"}, "ddp", seed=0)
     overlap.save_checkpoint(tmp_path, model)
     refuses(tmp_path, "it was saved without an optimizer")
+    longer = torch.nn.Sequential(*model.module, model.module[0])
     with pytest.raises(CheckpointError, match=r"it has no model/2\."):
-        overlap.load_checkpoint(tmp_path, torch.nn.Sequential(*model.module, model.module[0]))
+        overlap.load_checkpoint(tmp_path, longer)
+    with pytest.raises(CheckpointError, match=r"without an optimizer; it has no model/2\."):
+        overlap.load_checkpoint(tmp_path, longer, torch.optim.SGD(longer.parameters()))
     with pytest.raises(CheckpointError, match=r"the model has no model/1\."):
         overlap.load_checkpoint(tmp_path, model.module[:1])
     (tmp_path / "checkpoint.json").write_text(json.dumps({"version": 2, "data": "save-1"}))

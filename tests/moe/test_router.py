@@ -72,7 +72,7 @@ def test_deepseeks_settings_give_transformers_block(on_ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("settings", [{}, {"mirror": 4}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"mirror": 4}, {"gemm_tile": 128}], ids=str)
 def test_the_shared_expert_in_bf16(settings):
     layer = overlap.MoE(
         256, 64, 8, 2, shared_runtime(**settings), shared_experts=2, dtype=torch.bfloat16
@@ -212,6 +212,7 @@ def test_a_compiled_model_does_not_recompile_as_routing_changes(pools, device):
         ({"groups": 3}, "groups must divide"),
         ({"groups": 4, "top_groups": 1}, "must hold top_k"),
         ({"score": "sigmoid"}, "did you mean scores"),
+        ({"shared_expert": 1}, "did you mean shared_experts"),
     ],
 )
 def test_wrong_router_settings_are_named(options, message):
