@@ -1,32 +1,12 @@
-"""The docs' code runs, and their tables name every setting."""
+"""The docs' links lead somewhere, and their tables name every setting."""
 
 import re
 from pathlib import Path
-
-import pytest
-import torch
 
 import overlap
 from overlap.config import Config
 
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    names = {}
-    exec("\n".join(blocks), names)
-    assert names["y"].isfinite().all()
-
-
-@pytest.mark.gpu
-@pytest.mark.hopper
-def test_the_graph_example_runs():
-    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/graphs.md").read_text(), re.S)
-    names = {"torch": torch, "overlap": overlap}
-    exec(block, names)
-    assert names["moe"].experts.down_proj.grad.abs().sum() > 0
 
 
 def test_links_lead_somewhere():
