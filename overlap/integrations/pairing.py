@@ -19,6 +19,7 @@ from overlap._torch_private import (
 from overlap.cuda import Stream
 from overlap.moe.engine import Engine
 from overlap.moe.sharding import Sharded
+from overlap.schedulers import tracing
 
 T = TypeVar("T")
 
@@ -119,11 +120,17 @@ class Pairing:
             return forward()
         device, turns = self.engines[0].device, self.engines[0].turns
         swap = _Sides(device, [*per_side, *_switches(self._modules), *mode_flags()]).swap
+
+        def second() -> T:
+            if tracing.current is not None:  # the backward has given way inside a layer
+                tracing.current.leave_layer()
+            return forward()
+
         with ExitStack() as undo:
             for engine in self.engines[1:]:
                 undo.callback(setattr, engine, "turns", engine.turns)
                 engine.turns = turns
-            return turns.run(_like_caller(backward, device), forward, swap, failed)
+            return turns.run(_like_caller(backward, device), second, swap, failed)
 
     @contextmanager
     def dense_layers(self) -> Iterator[None]:

@@ -51,8 +51,9 @@ class Trace:
         self._left = None
 
     def leave_layer(self) -> None:
-        """The reverse."""
-        self._left = _mark(Stream.current(self._device))
+        """The program's own work goes on, or the other side of a pair begins with it."""
+        if self._left is None:
+            self._left = _mark(Stream.current(self._device))
 
     @contextmanager
     def step(self, step: Step, lanes: Lanes, backward: bool) -> Iterator[None]:
