@@ -11,7 +11,7 @@ def doctor(arguments: job.Arguments = None, nproc: job.Processes = None) -> None
     """Check this machine, or under a launcher the cluster. Exits with 1 if something is wrong."""
     config = job.read_config(arguments, "doctor.yaml")
     if (ranks := job.count_ranks(nproc, config)) > 1:
-        job.become_torchrun("doctor", ranks, arguments, None)
+        job.run_ranks("doctor", ranks, arguments, None)
 
     levels = []
     for topic, text, level, advice in examine(config):

@@ -2,15 +2,19 @@
 
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import torch
 import typer
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from overlap import config_file, rendezvous
 from overlap.config import Config
@@ -19,6 +23,15 @@ from overlap.runtime import Runtime
 
 DEFAULTS = Path(__file__).parent / "defaults"
 _CPU_RANKS = 2
+#: What the benchmarks read of the other sections. They run neither a router nor an optimizer.
+_ALSO_MEASURED = (
+    "router.groups",
+    "router.top_groups",
+    "train.global_batch",
+    "train.microbatches",
+    "train.seed",
+    "train.seq_len",
+)
 
 Arguments = Annotated[
     list[str] | None,
@@ -86,15 +99,14 @@ def check_division(config: Config, ranks: int) -> None:
         )
 
 
-def become_torchrun(
+def run_ranks(
     command: str, ranks: int, arguments: list[str] | None, out: Path | None, trace: bool = False
-) -> None:
-    """Replace this process by torchrun, which starts the same command on each rank."""
+) -> NoReturn:
+    """Start the same command on each rank, and end as they do."""
     if out:
         with _writing(out):  # one line here, and not one from each rank
             out.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // ranks)))
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     # The first -- keeps torchrun from reading our options as abbreviations of its own.
     ours = [
         "-m",
@@ -105,7 +117,23 @@ def become_torchrun(
         *(["--out", str(out)] if out else []),
         *["--trace"] * trace,
     ]
-    os.execv(sys.executable, [sys.executable, *torchrun, *ours])
+    # A rank that fails has said why, and torchrun's own traceback would bury that.
+    try:
+        torchrun.run(torchrun.parse_args(["--standalone", f"--nproc-per-node={ranks}", *ours]))
+    except SignalException as stop:
+        sys.exit(128 + stop.sigval)
+    except ChildFailedError as error:
+        for rank, failure in error.failures.items():
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
+                print(f"error: rank {rank} was ended by {failure.signal_name()}", file=sys.stderr)
+        sys.exit(max(1, *(failure.exitcode for failure in error.failures.values())))
+    sys.exit(0)
+
+
+def _is_unmeasured(key: str) -> bool:
+    if key.startswith(("model.", "runtime.", "bench.")):
+        return key == "model.shared_experts"
+    return key not in _ALSO_MEASURED
 
 
 def begin_experiment(
@@ -118,12 +146,14 @@ def begin_experiment(
     """The config of `bench`, `sweep` or `tune`, in each of the job's ranks."""
     on_cpu = not torch.cuda.is_available() or "runtime.device=cpu" in (arguments or [])
     config = read_config(arguments, "bench_cpu.yaml" if on_cpu else "bench_gpu.yaml")
+    if command != "tune" and (idle := [key for key in config.sweep if _is_unmeasured(key)]):
+        raise ConfigError(f"sweep.{idle[0]}: changes no measurement, so it cannot be swept")
     real = config.updated({"runtime.mirror": None, "runtime.link_gb_s": None})
     if max(count_ranks(nproc, real), rendezvous.size()) > 1 and not names_file(arguments):
         config = config.updated({"runtime.mirror": None})
     if (ranks := count_ranks(nproc, config)) > 1:
         check_division(config, ranks)
-        become_torchrun(command, ranks, arguments, out, trace)
+        run_ranks(command, ranks, arguments, out, trace)
     return config
 
 

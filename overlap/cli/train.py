@@ -33,7 +33,7 @@ def train(
     if (ranks := job.count_ranks(nproc, config)) > 1:
         check_pipeline(config, ranks)
         job.check_division(config, ranks)
-        job.become_torchrun("train", ranks, arguments, out, trace)
+        job.run_ranks("train", ranks, arguments, out, trace)
 
     with job.running(config) as runtime:
         trainer, group = Trainer(config, runtime, trace=trace), runtime.engine.group

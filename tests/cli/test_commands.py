@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -89,6 +91,37 @@ def test_launchers(tmp_path, launcher):
     assert done.returncode == 0, done.stderr
     assert "2 ranks" in done.stdout and "tokens/s" in done.stdout
     assert losses(tmp_path) == pytest.approx(curve({"device": "cpu"})[::2], rel=1e-3)
+
+
+def interrupt(process):
+    process.send_signal(signal.SIGINT)
+
+
+def kill_a_rank(process):
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    os.kill(int(children[-1]), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("setting", "event", "status", "message"),
+    [
+        ("train.steps=100000", interrupt, 130, ""),
+        pytest.param("train.steps=100000", kill_a_rank, 1, "by SIGKILL", marks=pytest.mark.slow),
+        ("runtime.ranks_per_node=3", None, 2, "ranks_per_node"),
+    ],
+    ids=["interrupted", "killed", "refused"],
+)
+def test_own_ranks_end_without_a_traceback(tmp_path, setting, event, status, message):
+    command = [sys.executable, "-m", "overlap", "train", "--nproc=2", f"--out={tmp_path}"]
+    command += [*ARGUMENTS, "runtime.device=cpu", setting]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
+        if event:
+            next(line for line in process.stdout if line.startswith("step 1/"))
+            event(process)
+        errors = process.communicate()[1]
+    assert process.returncode == status, errors
+    assert message in errors and "Traceback" not in errors
 
 
 @pytest.mark.gpu

@@ -110,8 +110,15 @@ def test_a_single_rank_with_a_key_set_by_hand(overlap_command):
         assert status == 0 and "A single rank sends nothing" in output
     (point,) = Log(Path("o")).ended.values()
     assert point.config["runtime"]["chunks"] == 8
-    status, _, errors = overlap_command("sweep", *QUICK, "sweep.cluster.nodes=[1, 2]")
-    assert status == 2 and "sweep.cluster.nodes: changes no measurement" in errors
+
+
+@pytest.mark.parametrize("command", ["sweep", "bench"])
+@pytest.mark.parametrize(
+    "key", ["cluster.nodes", "tune.seconds", "train.lr", "router.scale", "model.shared_experts"]
+)
+def test_a_key_that_changes_nothing_is_not_swept(overlap_command, command, key):
+    status, _, errors = overlap_command(command, *QUICK, f"sweep.{key}=[1, 2]")
+    assert status == 2 and f"sweep.{key}: changes no measurement" in errors
 
 
 def test_names_from_a_config_stay_text(overlap_command):

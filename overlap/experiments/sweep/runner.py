@@ -11,7 +11,7 @@ import torch
 
 from overlap import config_file, rendezvous
 from overlap.config import Config
-from overlap.errors import ConfigError, OverlapError
+from overlap.errors import OverlapError
 from overlap.experiments import timeline
 from overlap.experiments.bench import setting
 from overlap.experiments.bench.parts import Transfers
@@ -57,8 +57,6 @@ class _Bench:
 
 def points(config: Config, job: Runtime) -> list[tuple[Config, Result]]:
     """Each distinct point, with a result that has no figures yet. Those of one rig are together."""
-    if unused := [key for key in config.sweep if key.startswith(("cluster.", "tune."))]:
-        raise ConfigError(f"sweep.{unused[0]}: changes no measurement, so it cannot be swept")
     found = {}
     card = job.engine.group.gather(setting.card(job.device), "name the card")[0]
     for swept, settings in config_file.sweep_points(config):
