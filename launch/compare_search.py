@@ -17,9 +17,9 @@ from overlap.cli.sweep import sweep
 from overlap.cli.tune import tune
 from overlap.config import BenchConfig, Config
 from overlap.experiments.bench.timing import interleave
-from overlap.experiments.sweep import verdict
+from overlap.experiments.sweep import recommendation
+from overlap.experiments.sweep.harness import KNOBS, Harness
 from overlap.experiments.sweep.results import Log
-from overlap.experiments.sweep.rig import KNOBS, Rig
 from overlap.schedulers.costs import BUDGETS
 
 GRID = {"comm_sms": list(BUDGETS), "chunks": [1, 2, 4, 8], "partition": ["green", "cap"]}
@@ -45,12 +45,16 @@ def seconds_of(command: Callable[..., None], config: Config, folder: Path) -> fl
 def final(auto: Config, folder: Path) -> None:
     points = [point for point in Log(folder / "sweep").ended.values() if point.times]
     best = sorted(points, key=lambda point: point.step.median)[:FINALISTS]
-    finalists = {verdict.label(point.sweep): Config.parse(point.config) for point in best}
+    finalists = {recommendation.label(point.sweep): Config.parse(point.config) for point in best}
     configs = {**finalists, "tune": config_file.load(folder / "tune/tuned.yaml"), "auto": auto}
-    with Rig(auto) as rig, ExitStack() as stack:
-        steps = {name: stack.enter_context(rig.running(one))[1] for name, one in configs.items()}
+    with Harness(auto) as harness, ExitStack() as stack:
+        steps = {
+            name: stack.enter_context(harness.running(one))[1] for name, one in configs.items()
+        }
         rounds = round(FINAL_SECONDS * 1e3 / best[0].step.median)
-        times = interleave(steps | {"serial": rig.serial()}, single_steps(auto, rounds), rig.base)
+        times = interleave(
+            steps | {"serial": harness.serial()}, single_steps(auto, rounds), harness.base
+        )
     fastest = min(times[name].median for name in finalists)
     for name, ms in times.items():
         spread = f"{ms.usual_low:.2f} - {ms.usual_high:.2f}"
@@ -61,9 +65,9 @@ def final(auto: Config, folder: Path) -> None:
 def small_call(auto: Config, tokens: int) -> None:
     """Such a step's time is the host's, and varies so much that it takes many rounds."""
     config = auto.updated({"bench.tokens": tokens})
-    with Rig(config) as rig, rig.running(config) as (runtime, step):
+    with Harness(config) as harness, harness.running(config) as (runtime, step):
         rounds = single_steps(config, 121 if tokens <= 1024 else 41)
-        times = interleave({"auto": step, "serial": rig.serial()}, rounds, runtime)
+        times = interleave({"auto": step, "serial": harness.serial()}, rounds, runtime)
     ours, theirs = times["auto"].median, times["serial"].median
     print(f"{tokens} tokens: auto {ours:.2f} ms, serial {theirs:.2f}, {ours / theirs - 1:+.1%}")
 

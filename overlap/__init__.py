@@ -17,8 +17,8 @@ from overlap.integrations import (
     save_checkpoint,
     save_pretrained,
 )
-from overlap.moe import Dispatched, MoE
-from overlap.runtime import Runtime
+from overlap.moe import MoE
+from overlap.runtime import Dispatched, Runtime
 
 __all__ = [
     "Dispatched",

@@ -5,7 +5,7 @@ exponent as fp32 biases it, at least 1. A tile with an inf or a NaN becomes NaN 
 the exponent 255, so that an overflow is never clipped out of a loss scaler's sight.
 
 A **packed** row is its values, then its exponents, then zeros up to `packed_width`. To a
-transport it is a row like any other. These functions are the twins of `experts/convert.cu`.
+transport it is a row like any other. These functions are the references of `experts/convert.cu`.
 """
 
 from typing import NamedTuple

@@ -7,7 +7,7 @@ import torch
 import overlap
 from overlap.experiments import reference
 from overlap.experts import Gated, Weights
-from overlap.moe.sharding import local
+from overlap.runtime.sharding import local
 from tests.ranks import shared_runtime
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}

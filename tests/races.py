@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from overlap.a2a import control
-from overlap.a2a.ops import twins
+from overlap.a2a.ops import reference as twins
 from overlap.cuda import Stream
 from overlap.sm_partition import Lanes
 

@@ -11,8 +11,8 @@ from multiprocessing.connection import wait
 import torch
 
 import overlap
-from overlap import world
 from overlap.a2a import Transport
+from overlap.distributed import world
 
 _runtimes = {}
 Transport.least_piece_bytes = 2**19  # so that the tests' small calls have several pieces too

@@ -11,15 +11,13 @@ ROWS = [
     ["moe", "runtime"],
     ["schedulers"],
     ["a2a", "experts"],
-    ["sm_partition"],
+    ["sm_partition", "distributed"],
     ["cuda"],
     [
         "config",
         "config_file",
         "errors",
         "fp8",
-        "rendezvous",
-        "world",
         "_torch_private",
         "_torch_pipelining",
     ],
@@ -40,6 +38,6 @@ def test_imports_point_down():
         for path in PACKAGE.rglob("*.py")
         for target in imports(path)
     }
-    assert ("moe", "a2a") in edges
+    assert ("runtime", "a2a") in edges
     assert [edge for edge in edges if ROW_OF[edge[0]] > ROW_OF[edge[1]]] == []
     assert not edges & {("a2a", "experts"), ("experts", "a2a")}

@@ -1,15 +1,12 @@
 """Moving rows between ranks."""
 
 from overlap.a2a.counters import Counters, slowest
-from overlap.a2a.group import Group
-from overlap.a2a.health import Health
 from overlap.a2a.network import NCCL_OVERRIDES
 from overlap.a2a.plan import Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.select import Connector, why_one_hop
 from overlap.a2a.tag import Exchange, Tag
 from overlap.a2a.throttle import Throttle
-from overlap.a2a.topology import Seat, Topology
 from overlap.a2a.transport import Combine, Dispatch, Request, Transport
 
 __all__ = [
@@ -20,15 +17,11 @@ __all__ = [
     "Dispatch",
     "Exchange",
     "Format",
-    "Group",
-    "Health",
     "Plan",
     "Request",
     "Rows",
-    "Seat",
     "Tag",
     "Throttle",
-    "Topology",
     "Transport",
     "slowest",
     "why_one_hop",

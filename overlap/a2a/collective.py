@@ -9,7 +9,6 @@ from torch import Tensor
 
 from overlap.a2a.capacity import overflow_in
 from overlap.a2a.counters import Counters
-from overlap.a2a.group import Group
 from overlap.a2a.network import Network
 from overlap.a2a.ops import OPEN, Gate, Ops, Places
 from overlap.a2a.plan import Counts, Piece, Plan
@@ -17,6 +16,7 @@ from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag, require_same
 from overlap.a2a.transport import Combine, Dispatch, Hop, Request, Transport
 from overlap.cuda import Stream
+from overlap.distributed.group import Group
 from overlap.errors import ExchangeError
 from overlap.sm_partition import Lanes
 

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from overlap.a2a.capacity import Fault
 from overlap.a2a.counters import Counters
-from overlap.a2a.group import Group
 from overlap.a2a.memory import HostMemory
 from overlap.a2a.ops import Alarm, Gate
 from overlap.a2a.ops.kernels import catch_up
@@ -28,6 +27,7 @@ from overlap.a2a.plan import report_width
 from overlap.a2a.tag import Tag, require_same
 from overlap.config import MAX_CHUNKS, MAX_EXPERTS
 from overlap.cuda import Stream, driver
+from overlap.distributed.group import Group
 from overlap.errors import ExchangeError
 
 

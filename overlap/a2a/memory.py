@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overlap.a2a.group import Group
 from overlap.cuda import driver
+from overlap.distributed.group import Group
 from overlap.errors import DeviceError
 
 _REGISTER_PORTABLE_AND_MAPPED = 1 | 2

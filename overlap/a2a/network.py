@@ -21,11 +21,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from overlap.a2a.control import behind
-from overlap.a2a.group import Group, destroy
 from overlap.a2a.rows import Rows
 from overlap.cuda import Stream, driver
+from overlap.distributed.group import Group, destroy
+from overlap.distributed.rendezvous import START_UP_SECONDS
 from overlap.errors import DeviceError, ExchangeError
-from overlap.rendezvous import START_UP_SECONDS
 from overlap.sm_partition import nccl_blocks
 
 #: NCCL puts these before the number of blocks that a communicator was made with.

@@ -10,15 +10,15 @@ import torch
 
 from overlap.a2a.collective import CollectiveTransport
 from overlap.a2a.counters import Counters
-from overlap.a2a.group import Group
 from overlap.a2a.local import LocalTransport
-from overlap.a2a.ops import Kernels, Ops, Twins
+from overlap.a2a.ops import Kernels, Ops, Reference
 from overlap.a2a.shared import SharedTransport
-from overlap.a2a.topology import Team, Topology
 from overlap.a2a.transport import Hop, Transport
 from overlap.a2a.two_hops import TwoHops
 from overlap.config import RuntimeConfig
 from overlap.cuda import driver
+from overlap.distributed.group import Group
+from overlap.distributed.topology import Team, Topology
 from overlap.errors import ConfigError, DeviceError
 from overlap.sm_partition import LEAST_SMS_FOR_TWO_HOPS, Lanes
 
@@ -29,7 +29,7 @@ def _ops(kernels: str, device: torch.device) -> Ops:
         or kernels == "torch"
         or torch.cuda.get_device_capability(device) < (8,)
     ):
-        return Twins()
+        return Reference()
     return Kernels(hopper=kernels == "auto" and driver.architecture(device) == "sm_90a")
 
 

@@ -19,7 +19,6 @@ from torch import Tensor
 from overlap.a2a.capacity import Capacity, fixed_plan
 from overlap.a2a.control import Control, Flag
 from overlap.a2a.counters import Counters
-from overlap.a2a.group import Group
 from overlap.a2a.memory import DeviceMemory, HostMemory, SharedMemory
 from overlap.a2a.ops import OPEN, READS_PER_WRITE, Gate, Ops, Placing
 from overlap.a2a.plan import HEADER, Counts, Plan, report_width
@@ -30,6 +29,7 @@ from overlap.a2a.throttle import Throttle
 from overlap.a2a.transport import Combine, Dispatch, Hop, Request
 from overlap.a2a.watchdog import Watchdog
 from overlap.cuda import Stream, capturing
+from overlap.distributed.group import Group
 from overlap.errors import DeviceError, InputError
 from overlap.sm_partition import Lanes
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from overlap.a2a import plan as planning
 from overlap.a2a.capacity import Layout
 from overlap.a2a.counters import Counters
-from overlap.a2a.group import Group
 from overlap.a2a.ops import OPEN, Ops, Places
 from overlap.a2a.plan import TOKENS, Counts, Plan
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag
 from overlap.cuda import Stream
+from overlap.distributed.group import Group
 from overlap.sm_partition import Lanes
 
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from overlap.a2a.collective import CollectiveTransport
-from overlap.a2a.group import Group
 from overlap.a2a.ops import OPEN
 from overlap.a2a.plan import BAD_ID, HEADER, Counts, Plan, refuse_bad_ids, report_width
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.tag import Tag
 from overlap.a2a.transport import Combine, Dispatch, Hop, Request, Transport
 from overlap.a2a.two_hop_plan import TwoHopPlan, outer_reports, relay_report
+from overlap.distributed.group import Group
 from overlap.sm_partition import Lanes
 
 

@@ -6,8 +6,8 @@ import time
 import numpy as np
 
 from overlap.a2a.control import COUNTERS, Control, Flag, behind
-from overlap.a2a.group import Group
-from overlap.rendezvous import named
+from overlap.distributed.group import Group
+from overlap.distributed.rendezvous import named
 
 
 class Watchdog:

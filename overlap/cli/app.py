@@ -6,13 +6,13 @@ import warnings
 import torch
 import typer
 
-from overlap import rendezvous
 from overlap.cli.bench import bench
 from overlap.cli.doctor import doctor
 from overlap.cli.inspect import inspect
 from overlap.cli.sweep import sweep
 from overlap.cli.train import train
 from overlap.cli.tune import tune
+from overlap.distributed import rendezvous
 from overlap.errors import ConfigError, OverlapError
 
 app = typer.Typer(

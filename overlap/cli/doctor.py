@@ -2,8 +2,8 @@
 
 import typer
 
-from overlap import rendezvous
 from overlap.cli import job
+from overlap.distributed import rendezvous
 from overlap.experiments.doctor import Level, examine
 
 

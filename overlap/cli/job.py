@@ -16,8 +16,9 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from overlap import config_file, rendezvous
+from overlap import config_file
 from overlap.config import Config
+from overlap.distributed import rendezvous
 from overlap.errors import ConfigError
 from overlap.runtime import Runtime
 

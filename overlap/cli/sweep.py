@@ -10,7 +10,7 @@ from rich.console import Console
 
 from overlap.cli import job
 from overlap.config import Config
-from overlap.experiments.sweep import report, runner, verdict
+from overlap.experiments.sweep import recommendation, report, runner
 from overlap.experiments.sweep.results import Result, replace_file, write_csv
 from overlap.schedulers.costs import BUDGETS, CHUNKS
 
@@ -38,7 +38,7 @@ def sweep(
         try:
             for number, result in enumerate(work.run(), planned - left + 1):
                 outcome = result.error or f"{result.step.median:.2f} ms, {result.speed_up:.2f}x"
-                name = verdict.label(result.sweep)
+                name = recommendation.label(result.sweep)
                 console.print(f"[{number}/{planned}] {name}: {outcome.splitlines()[0]}")
                 if runtime.rank == 0:
                     write_csv(folder / "results.csv", work.results)
@@ -61,8 +61,8 @@ def _default(config: Config, arguments: list[str]) -> dict[str, list[int]]:
 def _conclude(
     console: Console, config: Config, results: list[Result], planned: int, folder: Path
 ) -> None:
-    for title, points in verdict.by_workload(results).items():
-        found = verdict.judge(points)
+    for title, points in recommendation.by_workload(results).items():
+        found = recommendation.judge(points)
         grid = report.grid(points, found.choice)
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
         for column in grid.columns:

@@ -5,21 +5,21 @@ from rich.console import Console
 from overlap import config_file
 from overlap.cli import job
 from overlap.experiments.bench import setting
+from overlap.experiments.sweep.harness import KNOBS, Harness
+from overlap.experiments.sweep.recommendation import NOTHING_SENT
 from overlap.experiments.sweep.results import replace_file
-from overlap.experiments.sweep.rig import KNOBS, Rig
 from overlap.experiments.sweep.tuner import Search
-from overlap.experiments.sweep.verdict import NOTHING_SENT
 
 
 def tune(arguments: job.Arguments = None, nproc: job.Processes = None, out: job.Out = None) -> None:
     """Search the SM budget, the chunks, the partition and the pacing, and write tuned.yaml."""
     job.make_room_for_streams()
     config = job.begin_experiment("tune", arguments, nproc, out)
-    with job.coordinating(config) as runtime, Rig(config) as rig:
+    with job.coordinating(config) as runtime, Harness(config) as harness:
         console = Console(markup=False, highlight=False, soft_wrap=True, quiet=runtime.rank > 0)
-        if rig.base.transport.ranks == 1:
+        if harness.base.transport.ranks == 1:
             console.print(NOTHING_SENT)
-        search, card = Search(config, rig), setting.card(runtime.device)
+        search, card = Search(config, harness), setting.card(runtime.device)
         path = (
             job.prepare(job.folder_for("tune", out), config, "tuned.yaml")
             if not runtime.rank

@@ -53,7 +53,7 @@ def mismatch() -> str | None:
     for package in ("cupy-cuda{}x", "nvidia-nccl-cu{}"):
         if installed(package.format(other)):
             wrong.append(package.format(other))
-            # Twins share their files, so removing one breaks the other.
+            # Reference share their files, so removing one breaks the other.
             overwritten += filter(installed, [package.format(ours)])
     if (installed("cuda-bindings") or ours).split(".")[0] != ours:
         wrong.append("cuda-bindings")

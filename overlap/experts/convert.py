@@ -1,4 +1,4 @@
-"""Rows into the FP8 format and out of it, by `convert.cu` or by its twin."""
+"""Rows into the FP8 format and out of it, by `convert.cu` or by its reference."""
 
 import ctypes
 import functools

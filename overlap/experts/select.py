@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from overlap.cuda import driver
-from overlap.experts import hopper, twin, twin_fp8
+from overlap.experts import hopper, reference, reference_fp8
 from overlap.experts.base import SWIGLU, Backward, Forward, Weights
 from overlap.fp8 import TILE
 
@@ -66,12 +66,16 @@ def choose(
         passes = (hopper.Fp8Forward, hopper.Fp8Backward)
         return Path("hopper", "fused FP8 kernels", *passes, hopper.quantize_weights)
     if fp8:
-        twins = (twin_fp8.Fp8Forward, twin_fp8.Fp8Backward, twin_fp8.quantize_weights)
-        return Path("torch", f"FP8's rounding without its speed: {obstacle}", *twins)
+        references = (
+            reference_fp8.Fp8Forward,
+            reference_fp8.Fp8Backward,
+            reference_fp8.quantize_weights,
+        )
+        return Path("torch", f"FP8's rounding without its speed: {obstacle}", *references)
     if obstacle is None and tile == 128:
         return Path(
             "hopper", "fused kernels, narrow tiles", hopper.NarrowForward, hopper.NarrowBackward
         )
     if obstacle is None:
         return Path("hopper", "fused kernels", hopper.HopperForward, hopper.HopperBackward)
-    return Path("torch", obstacle, twin.TorchForward, twin.TorchBackward)
+    return Path("torch", obstacle, reference.TorchForward, reference.TorchBackward)

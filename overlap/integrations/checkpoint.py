@@ -30,7 +30,7 @@ from torch.optim import Optimizer
 from overlap._torch_private import shard_sizes, uncompiled_name
 from overlap.errors import CheckpointError, require_types
 from overlap.integrations.ddp import unwrap
-from overlap.moe.guard import pipeline_of
+from overlap.runtime.guard import pipeline_of
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from overlap import world
 from overlap._torch_private import ensure_grad_hook, hide_from_ddp, uncompiled
+from overlap.distributed import world
 from overlap.errors import ConfigError, require_types
-from overlap.moe.sharding import Sharded, expert_modules, expert_parameter_ids, local
 from overlap.runtime import Runtime
+from overlap.runtime.sharding import Sharded, expert_modules, expert_parameter_ids, local
 
 
 @torch.no_grad()
@@ -106,7 +106,7 @@ def check_wrappable(model: nn.Module, runtime: Runtime, wrappers: tuple[type, ..
     require_types(model=(model, nn.Module), runtime=(runtime, Runtime))
     if any(isinstance(m, (DistributedDataParallel, Alone, *wrappers)) for m in model.modules()):
         raise ConfigError("the model is wrapped already: use replicate or fully_shard, once")
-    if any(Sharded.on(experts).runtime.mesh != runtime.mesh for experts in expert_modules(model)):
+    if any(Sharded.on(experts).engine.mesh != runtime.mesh for experts in expert_modules(model)):
         raise ConfigError("the model's experts are spread by another runtime: pass that one")
 
 

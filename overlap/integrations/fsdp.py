@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import Shard
 
-from overlap import world
+from overlap.distributed import world
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import check_wrappable, refuse_adapters_on_experts
-from overlap.moe.sharding import Sharded, expert_modules, local
 from overlap.runtime import Runtime
+from overlap.runtime.sharding import Sharded, expert_modules, local
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

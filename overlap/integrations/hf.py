@@ -21,8 +21,9 @@ from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.checkpoint import on_first_rank
 from overlap.integrations.ddp import unwrap
-from overlap.moe.run import run_experts
-from overlap.moe.sharding import (
+from overlap.runtime import Runtime
+from overlap.runtime.run import run_experts
+from overlap.runtime.sharding import (
     Sharded,
     count_experts,
     expert_modules,
@@ -30,7 +31,6 @@ from overlap.moe.sharding import (
     local,
     shard,
 )
-from overlap.runtime import Runtime
 
 _REGISTRY_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
 
@@ -118,7 +118,7 @@ def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype
             )
         runtime.engine.local_experts(count_experts(module))
     for module in found:
-        shard(module, runtime, precision).activation = _activation(module)
+        shard(module, runtime.engine, precision).activation = _activation(module)
         # On the instance, not in the config: models share configs, and transformers switches the
         # implementation that a config names while it generates.
         vars(module)["forward"] = MethodType(_forward, module)
@@ -213,7 +213,7 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
     inner: Any = unwrap(model)
     if not hasattr(inner, "save_pretrained"):
         raise ConfigError(f"{type(inner).__name__} is no transformers model: use save_checkpoint")
-    if any((Sharded.on(m).runtime.config.mirror or 1) > 1 for m in expert_modules(inner)):
+    if any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(inner)):
         raise ConfigError("a mirror holds only one rank's experts, so it cannot save the model")
     writes = not dist.is_initialized() or dist.get_rank() == 0
     state, copies = inner.state_dict(keep_vars=True), {}

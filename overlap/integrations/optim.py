@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from overlap.errors import InputError, require_types
-from overlap.moe.guard import pipeline_of
-from overlap.moe.sharding import local
+from overlap.runtime.guard import pipeline_of
+from overlap.runtime.sharding import local
 
 
 def param_groups(model: nn.Module) -> list[dict[str, Any]]:

@@ -17,8 +17,8 @@ from overlap._torch_private import (
     sm_carveout,
 )
 from overlap.cuda import Stream
-from overlap.moe.engine import Engine
-from overlap.moe.sharding import Sharded
+from overlap.runtime.engine import Engine
+from overlap.runtime.sharding import Sharded
 from overlap.schedulers import tracing
 
 T = TypeVar("T")
@@ -94,7 +94,7 @@ class Pairing:
     def __init__(self, *modules: nn.Module) -> None:
         self._modules = modules
         marks = [mark for root in modules for m in root.modules() if (mark := Sharded.of(m))]
-        self.engines: list[Engine] = list(dict.fromkeys(mark.runtime.engine for mark in marks))
+        self.engines: list[Engine] = list(dict.fromkeys(mark.engine for mark in marks))
         self.enabled = (
             bool(marks)
             and all(engine.pairs for engine in self.engines)

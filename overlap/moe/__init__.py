@@ -1,6 +1,5 @@
-"""The layer, its router and its autograd."""
+"""The layer, its experts and its router."""
 
-from overlap.moe.exchange import Dispatched
 from overlap.moe.layer import Experts, MoE
 
-__all__ = ["Dispatched", "Experts", "MoE"]
+__all__ = ["Experts", "MoE"]

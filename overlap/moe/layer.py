@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterable
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,13 @@ from overlap import experts
 from overlap.a2a.tag import FLOATS
 from overlap.config import ExpertsConfig, RouterConfig, nearest, not_one_of
 from overlap.errors import ConfigError, InputError
-from overlap.moe import guard
-from overlap.moe.engine import Engine
+from overlap.moe import balancing
 from overlap.moe.init import draw_like_linear
 from overlap.moe.router import Router
-from overlap.moe.run import check_input, run_experts
-from overlap.moe.sharding import Sharded, local, spread
-
-if TYPE_CHECKING:
-    from overlap.runtime import Runtime
+from overlap.runtime import Runtime
+from overlap.runtime.engine import Engine
+from overlap.runtime.run import check_input, run_experts
+from overlap.runtime.sharding import Sharded, local, spread
 
 
 class _Projections(nn.Module):
@@ -77,7 +75,7 @@ class Experts(_Projections):
         hidden_size: int,
         intermediate_size: int,
         num_experts: int,
-        runtime: "Runtime",
+        runtime: Runtime,
         activation: str,
         bias: bool,
         expert_dtype: str,
@@ -86,11 +84,11 @@ class Experts(_Projections):
         count = runtime.engine.local_experts(num_experts)
 
         def make(*shape: int) -> Tensor:
-            return spread(torch.empty(count, *shape, **placement), runtime)
+            return spread(torch.empty(count, *shape, **placement), runtime.engine)
 
         super().__init__(hidden_size, intermediate_size, activation, bias, make)
         self.num_experts, self.runtime = num_experts, runtime
-        Sharded.mark(self, runtime, num_experts, expert_dtype)
+        Sharded.mark(self, runtime.engine, num_experts, expert_dtype)
         self.reset_parameters()
 
     @property
@@ -185,7 +183,7 @@ class MoE(nn.Module):
         intermediate_size: int,
         num_experts: int,
         top_k: int,
-        runtime: "Runtime",
+        runtime: Runtime,
         *,
         activation: str = "silu",
         bias: bool = False,
@@ -239,11 +237,11 @@ class MoE(nn.Module):
             width, make = shared_experts * intermediate_size, partial(torch.empty, **placement)
             self.shared_experts = SharedExperts(hidden_size, width, activation, bias, make)
             self.shared_experts.reset_parameters()
-        guard.watch_layer(self)
+        balancing.watch_layer(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        guard.watch_layer(self)
+        balancing.watch_layer(self)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Route the tokens and run their experts.
@@ -266,7 +264,7 @@ class MoE(nn.Module):
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
         check_input(
-            Sharded.on(self.experts).runtime.device, x, self.experts.hidden_size, self.router.weight
+            Sharded.on(self.experts).engine.device, x, self.experts.hidden_size, self.router.weight
         )
         if mask is not None and (not isinstance(mask, Tensor) or mask.is_floating_point()):
             # An additive mask has 0 for the real tokens.

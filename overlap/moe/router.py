@@ -1,21 +1,17 @@
 """Picks each token's experts, and keeps their loads even."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from overlap import world
 from overlap._torch_private import in_backward_pass
 from overlap.config import RouterConfig
 from overlap.errors import InputError
 from overlap.moe.init import draw_like_linear
-
-if TYPE_CHECKING:
-    from overlap.runtime import Runtime
+from overlap.runtime import Runtime
 
 
 class Router(nn.Module):
@@ -36,7 +32,7 @@ class Router(nn.Module):
         num_experts: int,
         top_k: int,
         config: RouterConfig,
-        runtime: "Runtime",
+        runtime: Runtime,
         **placement: Any,
     ) -> None:
         super().__init__()
@@ -158,23 +154,3 @@ class Router(nn.Module):
         return ", ".join(
             f"{key}={value}" for key, value in {"top_k": self.top_k, **changed}.items()
         )
-
-
-@torch.no_grad()
-def end_step(routers: list[Router]) -> None:
-    """Move each bias one step towards even loads, counted over its ranks, and reset the loads."""
-    biased = [(r, r.bias) for r in routers if r.bias is not None and r.config.bias_step]
-    if biased:
-        loads = [
-            torch.zeros_like(b, dtype=torch.int64) if r.load is None else r.load for r, b in biased
-        ]
-        everyones = torch.cat(loads)
-        if (runtime := routers[0].runtime).engine.stage.size > 1:
-            dist.all_reduce(everyones, group=world.stage_group(runtime.device, runtime.mesh))
-        for (router, bias), load in zip(
-            biased, everyones.split([len(b) for _, b in biased]), strict=True
-        ):
-            bias.add_((load.sum() - load * len(load)).sign(), alpha=router.config.bias_step)
-    for router in routers:
-        if router.load is not None:
-            router.load.zero_()

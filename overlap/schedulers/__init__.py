@@ -3,17 +3,17 @@
 from overlap.schedulers.checker import check
 from overlap.schedulers.drawing import draw
 from overlap.schedulers.executor import execute
+from overlap.schedulers.interleaver import Interleaver
 from overlap.schedulers.library import chunked, pair, serial, side, transfer
 from overlap.schedulers.schedule import Phase, Schedule, Step
 from overlap.schedulers.tracing import Span, recording
-from overlap.schedulers.turns import Turns
 
 __all__ = [
+    "Interleaver",
     "Phase",
     "Schedule",
     "Span",
     "Step",
-    "Turns",
     "check",
     "chunked",
     "draw",

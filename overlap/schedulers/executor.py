@@ -8,8 +8,8 @@ import torch
 from overlap._torch_private import profiling
 from overlap.cuda import Stream
 from overlap.schedulers import tracing
+from overlap.schedulers.interleaver import Interleaver
 from overlap.schedulers.schedule import Phase, Schedule, Step
-from overlap.schedulers.turns import Turns
 from overlap.sm_partition import Lane, Lanes
 
 _UNOBSERVED = nullcontext()
@@ -19,7 +19,7 @@ def execute(
     schedule: Schedule,
     lanes: Lanes,
     work: Mapping[Phase, Callable[..., None]],
-    turns: Turns | None = None,
+    turns: Interleaver | None = None,
     *,
     backward: bool = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""Turns an SM budget into lanes."""
+"""Interleaver an SM budget into lanes."""
 
 import functools
 import os

@@ -5,7 +5,7 @@ import torch
 
 from overlap.a2a import Format, Rows
 from overlap.a2a.capacity import Capacity, Layout, Problem
-from overlap.a2a.ops import OPEN, Alarm, Kernels, Places, Placing, Twins
+from overlap.a2a.ops import OPEN, Alarm, Kernels, Places, Placing, Reference
 from overlap.a2a.ops.kernels import _spread
 from overlap.a2a.plan import cut, report_width
 from overlap.cuda import Stream, driver
@@ -27,7 +27,7 @@ def plan(ops, ids, ranks, experts, bounds):
 
 def test_a_worked_plan():
     ids = torch.tensor([[3, 0], [1, 0], [-1, 2], [2, 9]])
-    routes, reports = plan(Twins(), ids, ranks=2, experts=4, bounds=[0, 3, 4])
+    routes, reports = plan(Reference(), ids, ranks=2, experts=4, bounds=[0, 3, 4])
     none = [-1, -1]
     assert routes.tolist() == [[[0, 0], [1, 0]], [[0, 1], none], [[1, 1], none], [[1, 0], none]]
     assert reports.tolist() == [[3, 0, 2, 2, 2, 1, 1, 1], [1, 9, 0, 1, 0, 0, 1, 0]]
@@ -47,7 +47,7 @@ def test_a_worked_plan():
 def test_the_plan_kernel_equals_its_twin(tokens, top_k, ranks, experts, chunks):
     ids = torch.randint(-1, experts, (tokens, top_k), device="cuda")
     arguments = (ids, ranks, experts, cut(tokens, chunks, 1, 1))
-    got, want = plan(Kernels(hopper=False), *arguments), plan(Twins(), *arguments)
+    got, want = plan(Kernels(hopper=False), *arguments), plan(Reference(), *arguments)
     assert all(map(torch.equal, got, want))
 
 
@@ -64,7 +64,7 @@ def test_a_worked_layout():
     """Two chunks of one piece. Rank 1 has three picks in the second, and room for two."""
     counts = torch.tensor([[[1, 1], [0, 2]], [[1, 0], [1, 1]]])
     reports = torch.cat([torch.zeros_like(counts), counts, counts], 2)
-    first, remote, fault = lay_out(Twins(), reports, 2, Placing(Capacity(9, 2, 10), 2, 0, 5))
+    first, remote, fault = lay_out(Reference(), reports, 2, Placing(Capacity(9, 2, 10), 2, 0, 5))
     assert (first, remote) == ([[1, 0], [11, -1]], [[0, 1], [0, 1]])
     assert fault == [Problem.CHUNK_FULL, 5, 1, 3, 2]
 
@@ -83,7 +83,7 @@ def test_the_layout_kernel_equals_its_twin(sources, ranks, rank, trouble):
         mean if trouble == "full" else 10**6, mean - 9 if "chunk" in trouble else 10**6, 7000
     )
     arguments = (reports, ranks, Placing(room, 2, rank, 3))
-    assert lay_out(Kernels(hopper=False), *arguments) == lay_out(Twins(), *arguments)
+    assert lay_out(Kernels(hopper=False), *arguments) == lay_out(Reference(), *arguments)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -106,7 +106,7 @@ def test_moving_kernels_equal_their_twins(kernels, in_flight, dtype, hidden, top
     ids[5] = -1
     x = torch.randn(tokens, hidden, device=device).to(dtype)
     sent = Rows(x, ids, torch.randn(tokens, top_k, device=device))
-    routes, _ = plan(Twins(), ids, ranks, 2 * ranks, [0, tokens])
+    routes, _ = plan(Reference(), ids, ranks, 2 * ranks, [0, tokens])
     row = Format(dtype, hidden, top_k, ids=True, weights=True)
 
     def blank(rows):
@@ -127,7 +127,7 @@ def test_moving_kernels_equal_their_twins(kernels, in_flight, dtype, hidden, top
             )
         return [part for rows in (*boxes, copied, summed) for part in rows.tensors()]
 
-    for number, (got, want) in enumerate(zip(run(kernels), run(Twins()), strict=True)):
+    for number, (got, want) in enumerate(zip(run(kernels), run(Reference()), strict=True)):
         assert torch.equal(got, want), number
 
 

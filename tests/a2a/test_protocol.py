@@ -20,10 +20,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from overlap.a2a import Counters, Exchange, Format, Group, Health, Request, Rows, Tag
-from overlap.a2a.ops import Kernels, Twins
+from overlap.a2a import Counters, Exchange, Format, Request, Rows, Tag
+from overlap.a2a.ops import Kernels, Reference
 from overlap.a2a.shared import SharedTransport
 from overlap.cuda import Stream, driver
+from overlap.distributed import Group, Health
 from overlap.sm_partition import Lanes, green
 
 TOP_K = 3
@@ -200,8 +201,8 @@ GPU, HOPPER = pytest.mark.gpu, pytest.mark.hopper
 @pytest.mark.parametrize(
     ("kind", "ops", "ranks", "rounds"),
     [
-        pytest.param("cpu", Twins(), 2, 500, id="cpu"),
-        pytest.param("cpu", Twins(), 2, 2000, id="long", marks=pytest.mark.slow),
+        pytest.param("cpu", Reference(), 2, 500, id="cpu"),
+        pytest.param("cpu", Reference(), 2, 2000, id="long", marks=pytest.mark.slow),
         pytest.param("cuda", Kernels(hopper=True), 4, 2000, id="hopper", marks=[GPU, HOPPER]),
         pytest.param("cuda", Kernels(hopper=False), 2, 2000, id="portable", marks=GPU),
         pytest.param("cuda", Kernels(hopper=False), 8, 50, id="eight", marks=GPU),
@@ -233,7 +234,7 @@ def held_bytes(device):
 @pytest.mark.parametrize(
     ("kind", "ops", "rounds"),
     [
-        pytest.param("cpu", Twins(), 5000, id="cpu"),
+        pytest.param("cpu", Reference(), 5000, id="cpu"),
         pytest.param("cuda", Kernels(hopper=True), 100_000, id="hopper", marks=[GPU, HOPPER]),
     ],
 )

@@ -11,12 +11,13 @@ import torch
 
 import overlap
 from overlap import config_file
-from overlap.a2a import Format, Seat, Topology
-from overlap.a2a.ops import OPEN, Twins
+from overlap.a2a import Format
+from overlap.a2a.ops import OPEN, Reference
 from overlap.a2a.plan import HEADER, cut, lay_out, report_width
 from overlap.a2a.shared import box_bytes
 from overlap.a2a.two_hop_plan import outer_reports, relay_report
 from overlap.cuda import Stream
+from overlap.distributed import Seat, Topology
 from overlap.experiments.sweep.prediction import buffer_bytes
 from overlap.moe.router import Router
 from tests.cases import Case, build, forward
@@ -29,7 +30,7 @@ EACH, EXPERTS, TOP_K, CHUNKS = 8, 256, 8, 4
 def count(ids, ranks, experts, bounds):
     routes = torch.empty(len(ids), min(TOP_K, ranks), 2, dtype=torch.int32)
     reports = torch.empty(len(bounds) - 1, report_width(ranks, experts), dtype=torch.int64)
-    Twins().plan(Stream(ids.device), OPEN, ids, routes, reports, bounds, ranks)
+    Reference().plan(Stream(ids.device), OPEN, ids, routes, reports, bounds, ranks)
     return routes, reports.numpy()
 
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 from torch.distributed.run import parse_args
 
-from overlap import rendezvous
+from overlap.distributed import rendezvous
 from overlap.errors import ConfigError
 from tests.cli.nodes import ENVIRONMENT, ROOT, Nodes
 from tests.cli.test_commands import ARGUMENTS, SHORT, curve, losses

@@ -2,7 +2,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from overlap.a2a.ops import Twins
+from overlap.a2a.ops import Reference
 from overlap.config import Config
 from overlap.experiments.doctor import Level, examine, machine
 from overlap.experiments.doctor.finding import name_ranks
@@ -42,14 +42,14 @@ def test_it_rates_each_link(on_ranks, settings):
 
 
 def visit_a_bad_node():
-    combine, versions, bad = Twins.combine, machine.versions(), dist.get_rank() == 2
+    combine, versions, bad = Reference.combine, machine.versions(), dist.get_rank() == 2
 
     def faulty(self, stream, gate, out, *rest):
         combine(self, stream, gate, out, *rest)
         out.x[:1] += 5 * bad
 
     with (
-        mock.patch.object(Twins, "combine", faulty),
+        mock.patch.object(Reference, "combine", faulty),
         mock.patch.object(machine, "versions", lambda: versions | {"NCCL": f"2.{28 + bad}"}),
     ):
         return [found[:2] for found in visit({"device": "cpu"}) if found.level is Level.PROBLEM]

@@ -15,14 +15,14 @@ import torch
 
 import overlap
 from overlap import config_file
-from overlap.a2a.ops import Twins
+from overlap.a2a.ops import Reference
 from overlap.config import Config
 from overlap.experiments import reference
 from overlap.experiments.bench import baseline
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.sweep import runner, tuner
+from overlap.experiments.sweep.harness import Harness
 from overlap.experiments.sweep.results import Log
-from overlap.experiments.sweep.rig import Rig
 from tests.cli.nodes import ENVIRONMENT
 from tests.ranks import shared_runtime
 
@@ -182,13 +182,13 @@ def test_tune_goes_on_when_a_candidate_runs_out_of_memory(overlap_command):
 def search(wrong_chunks=None):
     """Against made-up times that are best at two chunks."""
     config, current = Config().updated(TINY | {"runtime.comm_sms": 20, "runtime.chunks": 4}), {}
-    combine = Twins.combine
+    combine = Reference.combine
 
     def timed(variants, *_):
         cost = {name: abs(chunks_of[step] - 2) + 1 for name, step in variants.items()}
         return {name: Timing.of([ms]) for name, ms in cost.items()}
 
-    def checked(self, runtime, check=Rig.checked_step):
+    def checked(self, runtime, check=Harness.checked_step):
         current["chunks"] = runtime.config.chunks
         chunks_of[step := check(self, runtime)] = runtime.config.chunks
         return step
@@ -200,11 +200,11 @@ def search(wrong_chunks=None):
     chunks_of = {}
     with (
         mock.patch.object(tuner, "interleave", timed),
-        mock.patch.object(Rig, "checked_step", checked),
-        mock.patch.object(Twins, "combine", faulty),
-        Rig(config) as rig,
+        mock.patch.object(Harness, "checked_step", checked),
+        mock.patch.object(Reference, "combine", faulty),
+        Harness(config) as harness,
     ):
-        found = tuner.Search(config, rig)
+        found = tuner.Search(config, harness)
         trials = [(trial.value, trial.error is None) for trial in found.trials()]
     return trials, found.best.runtime.chunks
 

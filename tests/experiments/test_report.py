@@ -8,7 +8,7 @@ from overlap.config import Config
 from overlap.errors import ConfigError
 from overlap.experiments import routing
 from overlap.experiments.bench.table import Timing
-from overlap.experiments.sweep import prediction, verdict
+from overlap.experiments.sweep import prediction, recommendation
 from overlap.experiments.sweep.results import Result
 
 #: With one round that something has disturbed.
@@ -36,17 +36,21 @@ def point(sms, ms, serial=70):
     ],
 )
 def test_the_recommendation(times, advice, reason):
-    found = verdict.judge([point(*pair) for pair in times.items()])
+    found = recommendation.judge([point(*pair) for pair in times.items()])
     assert found.advice == f"Use runtime.{advice}" and reason in found.reason
 
 
 def test_a_difference_that_the_clocks_drift_explains_is_a_tie():
-    assert verdict.judge([point(8, 46, serial=70), point(4, 48, serial=70)]).choice.key == "8"
-    assert verdict.judge([point(8, 46, serial=70), point(4, 48, serial=73)]).choice.key == "4"
+    assert (
+        recommendation.judge([point(8, 46, serial=70), point(4, 48, serial=70)]).choice.key == "8"
+    )
+    assert (
+        recommendation.judge([point(8, 46, serial=70), point(4, 48, serial=73)]).choice.key == "4"
+    )
 
 
 def test_serial_is_advised_only_if_no_point_beats_it():
-    assert verdict.judge([point(8, 66, serial=66.5), point(4, 66.2)]).choice.key == "4"
+    assert recommendation.judge([point(8, 66, serial=66.5), point(4, 66.2)]).choice.key == "4"
 
 
 def test_no_share_is_given_of_traffic_that_is_within_the_noise():

@@ -58,7 +58,7 @@ def test_the_next_step_is_the_same_on_any_ranks(pools, device, tmp_path, saver):
 def numbered_experts(folder, save):
     runtime = shared_runtime(device="cpu")
     layer = overlap.MoE(8, 8, 4, 2, runtime)
-    mine = overlap.moe.sharding.local(layer.experts.down_proj.data)
+    mine = overlap.runtime.sharding.local(layer.experts.down_proj.data)
     if save:
         mine.copy_(torch.arange(4.0).chunk(runtime.ep_size)[runtime.ep_rank][:, None, None])
         return overlap.save_checkpoint(folder, layer)

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import overlap
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import unwrap
-from overlap.moe.sharding import local
+from overlap.runtime.sharding import local
 from tests.integrations.models import WRAPPERS, batch, gradients, make, weights, whole
 from tests.ranks import shared_runtime
 

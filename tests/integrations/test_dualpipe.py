@@ -10,7 +10,7 @@ import overlap
 from overlap.config import Config
 from overlap.errors import CheckpointError, ConfigError
 from overlap.experiments.train import Trainer
-from overlap.schedulers import Turns
+from overlap.schedulers import Interleaver
 from tests.integrations.models import WRAPPERS, gradients
 from tests.ranks import shared_runtime
 
@@ -51,7 +51,9 @@ def pipelined(settings, wrapper):
     for step in range(2):
         losses = []
         with (
-            mock.patch.object(Turns, "run", autospec=True, side_effect=Turns.run) as pairs,
+            mock.patch.object(
+                Interleaver, "run", autospec=True, side_effect=Interleaver.run
+            ) as pairs,
             mock.patch.object(runtime.transport.health, "begin", wraps=begin) as exchanges,
         ):
             nn.ModuleList(mine).zero_grad()

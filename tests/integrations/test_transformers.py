@@ -11,7 +11,7 @@ import transformers
 import overlap
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import unwrap
-from overlap.moe.sharding import Sharded, expert_modules, local
+from overlap.runtime.sharding import Sharded, expert_modules, local
 from tests.integrations.models import WRAPPERS, gradients, weights
 from tests.ranks import shared_runtime
 

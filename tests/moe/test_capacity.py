@@ -10,7 +10,7 @@ import torch
 import overlap
 from overlap.a2a.capacity import Capacity
 from overlap.errors import ConfigError, ExchangeError, InputError, OverlapError
-from overlap.moe.sharding import local
+from overlap.runtime.sharding import local
 from tests import cases
 from tests.cases import Case, matches
 from tests.integrations.loops import SIZES, like_the_loop

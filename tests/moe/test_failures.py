@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 import overlap
-from overlap.a2a import Health
+from overlap.distributed import Health
 from overlap.errors import ConfigError, ExchangeError
-from overlap.moe.sharding import local
+from overlap.runtime.sharding import local
 from tests.cases import Case, assert_matches, build, forward
 from tests.ranks import new_runtime, shared_runtime
 
@@ -247,7 +247,7 @@ def test_closed_runtimes_leave_nothing_behind(pools, device, size, settings):
 
 
 def test_a_failure_that_nobody_asks_for_is_logged(caplog, monkeypatch):
-    monkeypatch.setattr("overlap.a2a.health._UNHEARD_SECONDS", 0.01)
+    monkeypatch.setattr("overlap.distributed.health._UNHEARD_SECONDS", 0.01)
     health = Health(torch.device("cpu"), 1)
     health.fail("the reason")
     deadline = time.monotonic() + 30

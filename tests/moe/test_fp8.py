@@ -11,8 +11,8 @@ import overlap
 from overlap import fp8
 from overlap.errors import ConfigError, ExchangeError, InputError
 from overlap.experiments import reference
-from overlap.experts import twin_fp8
-from overlap.moe.sharding import local
+from overlap.experts import reference_fp8
+from overlap.runtime.sharding import local
 from tests import cases
 from tests.cases import Case, matches
 from tests.integrations.models import WRAPPERS
@@ -111,7 +111,9 @@ def small_layer(runtime, seed=0):
 
 
 def counting():
-    return mock.patch.object(twin_fp8, "_quantize_stacks", wraps=twin_fp8._quantize_stacks)
+    return mock.patch.object(
+        reference_fp8, "_quantize_stacks", wraps=reference_fp8._quantize_stacks
+    )
 
 
 def weights_are_quantised_once_a_step(wrapper):

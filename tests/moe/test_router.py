@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import overlap
 from overlap.errors import ConfigError, InputError
 from overlap.experiments.reference import worst_row
-from overlap.moe.sharding import local
+from overlap.runtime.sharding import local
 from tests.cases import own_part
 from tests.ranks import shared_runtime
 

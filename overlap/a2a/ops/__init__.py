@@ -2,7 +2,7 @@
 
 from overlap.a2a.ops.base import OPEN, READS_PER_WRITE, Alarm, Early, Gate, Ops, Places, Placing
 from overlap.a2a.ops.kernels import Kernels
-from overlap.a2a.ops.twins import Twins
+from overlap.a2a.ops.reference import Reference
 
 __all__ = [
     "OPEN",
@@ -14,5 +14,5 @@ __all__ = [
     "Ops",
     "Places",
     "Placing",
-    "Twins",
+    "Reference",
 ]

@@ -19,8 +19,8 @@ from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload, require_close
 from overlap.experiments.model import Attention
 from overlap.integrations import forward_backward
-from overlap.moe.sharding import local
 from overlap.runtime import Runtime
+from overlap.runtime.sharding import local
 
 #: For the worst row of a gradient. Attention's backward does not give the same bits twice.
 _TOLERANCE = 0.1

@@ -12,9 +12,9 @@ from overlap import experts, fp8
 from overlap.a2a import Exchange
 from overlap.cuda import Stream, driver
 from overlap.experiments.bench.workload import Tokens, Workload
-from overlap.moe.exchange import plan_of
-from overlap.moe.function import batch_of
 from overlap.runtime import Runtime
+from overlap.runtime.exchange import plan_of
+from overlap.runtime.function import batch_of
 from overlap.schedulers import Phase, execute, transfer
 from overlap.sm_partition import Lanes
 
@@ -79,7 +79,7 @@ class Transfers:
         self._experts, self._fp8_experts = experts, tokens.fp8_experts
         self._sent = self._tokens
         self.plan_and_dispatch()
-        self._sent = replace(self._tokens, x=self._call.wire.depart(self._tokens.x))
+        self._sent = replace(self._tokens, x=self._call.codec.depart(self._tokens.x))
         hidden = tokens.x.shape[1]
         before = sum(runtime.counters.bytes_received.values())
         self.combine()

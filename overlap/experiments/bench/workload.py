@@ -15,8 +15,8 @@ from overlap.experiments import reference, routing
 from overlap.experts import Weights
 from overlap.moe import MoE
 from overlap.moe.layer import Experts
-from overlap.moe.sharding import local
 from overlap.runtime import Runtime
+from overlap.runtime.sharding import local
 
 #: Takes x, ids, routing weights and this rank's experts.
 Layer = Callable[[Tensor, Tensor, Tensor, Weights], Tensor]

@@ -12,8 +12,8 @@ from overlap.experiments import reference
 from overlap.experiments.doctor.finding import Finding, Level, name_ranks
 from overlap.experts import Weights
 from overlap.moe import MoE
-from overlap.moe.sharding import local
 from overlap.runtime import Runtime
+from overlap.runtime.sharding import local
 
 _HIDDEN, _ROUNDS = 2048, 3
 _TOKENS = {"cuda": 16384, "cpu": 256}

@@ -7,8 +7,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from overlap.experiments.sweep.recommendation import BUDGET, against_serial, knobs, label
 from overlap.experiments.sweep.results import Result
-from overlap.experiments.sweep.verdict import BUDGET, against_serial, knobs, label
 from overlap.schedulers import Span
 
 _STYLE = {

@@ -9,7 +9,7 @@ import jinja2
 
 from overlap import config_file
 from overlap.config import Config
-from overlap.experiments.sweep import prediction, verdict
+from overlap.experiments.sweep import prediction, recommendation
 from overlap.experiments.sweep.results import Result
 
 _FIGURES = ("SMs", "ms", "range", "speed-up", "hidden", "GB/s", "TFLOP/s", "vs serial")
@@ -45,17 +45,17 @@ def _figures(result: Result) -> list[str]:
         "" if result.hidden is None else f"{result.hidden:.0%}",
         rate(result.link_gb_s),
         rate(result.gemm_tflop_s),
-        verdict.against_serial(result),
+        recommendation.against_serial(result),
     ]
 
 
 def grid(results: Sequence[Result], choice: Result | None) -> Grid:
     """Of one workload's points."""
-    keys = [key.removeprefix("runtime.") for key in verdict.knobs(results[0])]
+    keys = [key.removeprefix("runtime.") for key in recommendation.knobs(results[0])]
     rows = [
         Line(
             [
-                *map(str, verdict.knobs(result).values()),
+                *map(str, recommendation.knobs(result).values()),
                 *(_figures(result) if result.times else ()),
             ],
             result.error,
@@ -68,7 +68,9 @@ def grid(results: Sequence[Result], choice: Result | None) -> Grid:
 
 def caveats(results: Sequence[Result]) -> list[str]:
     """Each once."""
-    return list(dict.fromkeys(note for r in results if r.times for note in verdict.caveats(r)))
+    return list(
+        dict.fromkeys(note for r in results if r.times for note in recommendation.caveats(r))
+    )
 
 
 def page(config: Config, results: Sequence[Result], planned: int) -> str:
@@ -76,9 +78,9 @@ def page(config: Config, results: Sequence[Result], planned: int) -> str:
     from overlap.experiments.sweep import plots  # matplotlib takes a second to import
 
     parts: list[dict[str, Any]] = []
-    for title, points in verdict.by_workload(results).items():
-        found, measured = verdict.judge(points), [point for point in points if point.times]
-        parts.append({"title": title, "verdict": found, "table": grid(points, found.choice)})
+    for title, points in recommendation.by_workload(results).items():
+        found, measured = recommendation.judge(points), [point for point in points if point.times]
+        parts.append({"title": title, "recommendation": found, "table": grid(points, found.choice)})
         if found.choice is not None:
             settings = Config.parse({**found.choice.config, "cluster": config.cluster.model_dump()})
             parts[-1] |= {

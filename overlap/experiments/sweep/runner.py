@@ -9,15 +9,16 @@ from pathlib import Path
 
 import torch
 
-from overlap import config_file, rendezvous
+from overlap import config_file
 from overlap.config import Config
+from overlap.distributed import rendezvous
 from overlap.errors import OverlapError
 from overlap.experiments import timeline
 from overlap.experiments.bench import setting
 from overlap.experiments.bench.parts import Transfers
 from overlap.experiments.bench.timing import interleave
+from overlap.experiments.sweep.harness import Harness, without_knobs
 from overlap.experiments.sweep.results import Log, Result
-from overlap.experiments.sweep.rig import Rig, without_knobs
 from overlap.runtime import Runtime
 
 #: A point during which the process has ended this often is taken to be the cause.
@@ -26,18 +27,18 @@ _DEADLY = "the process ended here, twice"
 
 
 class _Bench:
-    """A rig with its baselines."""
+    """A harness with its baselines."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.rig = rig
-        self._serial, self._pytorch_ms = rig.serial(), rig.pytorch_ms()
+    def __init__(self, harness: Harness) -> None:
+        self.harness = harness
+        self._serial, self._pytorch_ms = harness.serial(), harness.pytorch_ms()
 
     def measure(self, config: Config, point: Result) -> Result:
         """The baselines are timed again beside each point, since a GPU's clock drifts."""
-        rig, workload = self.rig, self.rig.workload
-        with rig.running(config) as (runtime, step):
-            variants = {"overlapped": step, "serial": self._serial, "compute": rig.compute}
-            experts = rig.experts.with_tile(config.runtime.gemm_tile)
+        harness, workload = self.harness, self.harness.workload
+        with harness.running(config) as (runtime, step):
+            variants = {"overlapped": step, "serial": self._serial, "compute": harness.compute}
+            experts = harness.experts.with_tile(config.runtime.gemm_tile)
             variants["experts"] = partial(experts.on_lane, runtime.engine.lanes)
             if runtime.transport.ranks > 1:
                 transfers = Transfers(workload, runtime, config.model.num_experts)
@@ -56,7 +57,7 @@ class _Bench:
 
 
 def points(config: Config, job: Runtime) -> list[tuple[Config, Result]]:
-    """Each distinct point, with a result that has no figures yet. Those of one rig are together."""
+    """Each distinct point, with a result that has no figures yet, grouped by harness."""
     found = {}
     card = job.engine.group.gather(setting.card(job.device), "name the card")[0]
     for swept, settings in config_file.sweep_points(config):
@@ -113,10 +114,10 @@ class Sweep:
                 else:
                     add(point)
                     try:
-                        if bench is None or bench.rig.config != without_knobs(config):
+                        if bench is None or bench.harness.config != without_knobs(config):
                             bench = None
                             _release(held)
-                            bench = _Bench(held.enter_context(Rig(config)))
+                            bench = _Bench(held.enter_context(Harness(config)))
                         result = bench.measure(config, point)
                     except (OverlapError, RuntimeError, MemoryError) as error:
                         held.__exit__(type(error), error, None)  # which tells the other ranks

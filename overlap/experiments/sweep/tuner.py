@@ -11,7 +11,7 @@ from overlap.config import Config
 from overlap.errors import ExchangeError, OverlapError
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.bench.timing import interleave
-from overlap.experiments.sweep.rig import Rig
+from overlap.experiments.sweep.harness import Harness
 from overlap.schedulers.costs import BUDGETS
 
 #: A candidate has to be this much faster, so that noise does not decide.
@@ -36,12 +36,12 @@ class Trial:
     error: str | None = None
 
 
-def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
+def _ladders(harness: Harness) -> Iterator[tuple[str, list[Any]]]:
     """Each key with its values in order, in the order in which they are searched."""
-    on_gpu, transport = rig.base.device.type == "cuda", rig.base.transport
+    on_gpu, transport = harness.base.device.type == "cuda", harness.base.transport
     budgets = [("comm_sms", list(BUDGETS))] * on_gpu
     tiles = [("gemm_tile", [256, 128])] * (
-        rig.experts.path.name == "hopper" and not rig.workload.fp8_experts
+        harness.experts.path.name == "hopper" and not harness.workload.fp8_experts
     )
     if transport.ranks == 1:
         yield from tiles
@@ -53,7 +53,7 @@ def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
     if on_gpu and transport.staged:
         usual = HOST_BYTES_IN_FLIGHT
         yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
-    if on_gpu and "blocks" in rig.config.bench.tables:
+    if on_gpu and "blocks" in harness.config.bench.tables:
         yield "confine_dense", [False, "auto", True]
     yield from tiles
     yield from budgets  # the best one depends on the rest
@@ -63,8 +63,8 @@ def _ladders(rig: Rig) -> Iterator[tuple[str, list[Any]]]:
 class Search:
     """Every rank runs it. Times are the slowest rank's, so all take the same decisions."""
 
-    def __init__(self, config: Config, rig: Rig) -> None:
-        self.best, self._rig = config.model_copy(update={"sweep": {}}), rig
+    def __init__(self, config: Config, harness: Harness) -> None:
+        self.best, self._harness = config.model_copy(update={"sweep": {}}), harness
         if self.best.runtime.schedule == "serial":  # under which no other setting matters
             self.best = self.best.updated({"runtime.schedule": "paired"})
         self._deadline = time.monotonic() + config.tune.seconds
@@ -78,9 +78,9 @@ class Search:
         """Climb each ladder downwards from the best so far, and then upwards."""
         with ExitStack() as self._held:
             self._settle_automatic_choices()
-            _, self._step = self._held.enter_context(self._rig.running(self.best))
+            _, self._step = self._held.enter_context(self._harness.running(self.best))
             self.checked = True
-            for key, values in _ladders(self._rig):
+            for key, values in _ladders(self._harness):
                 start = getattr(self.best.runtime, key)
                 at = values.index(start) if start in values else len(values) // 2
                 for direction in (values[at::-1], values[at + 1 :]):
@@ -91,9 +91,9 @@ class Search:
         asked = self.best.runtime
         if "auto" not in (asked.comm_sms, asked.chunks):
             return
-        with self._rig.running(self.best) as (runtime, _):
+        with self._harness.running(self.best) as (runtime, _):
             picks = (runtime.partition.asked_sms, runtime.engine.automatic.overlapped_chunks)
-        sms, chunks = self._rig.base.engine.group.gather(picks, "agree where to start")[0]
+        sms, chunks = self._harness.base.engine.group.gather(picks, "agree where to start")[0]
         self.best = self.best.updated({"runtime.comm_sms": sms, "runtime.chunks": chunks})
         self._tried = [self.best]
 
@@ -114,7 +114,7 @@ class Search:
             yield trial
 
     def _is_late(self) -> bool:
-        late = self._rig.base.engine.group.gather(
+        late = self._harness.base.engine.group.gather(
             time.monotonic() > self._deadline, "look at the clock"
         )
         self.out_of_time = late[0]
@@ -123,7 +123,7 @@ class Search:
     def _try(self, key: str, value: Any, candidate: Config) -> Trial:
         try:
             with ExitStack() as stack:
-                runtime, step = stack.enter_context(self._rig.running(candidate))
+                runtime, step = stack.enter_context(self._harness.running(candidate))
                 for heat in self._heats:
                     times = interleave({"new": step, "old": self._step}, heat, runtime)
                     if times["new"].median >= times["old"].median * (1 - _MARGIN):
@@ -134,7 +134,7 @@ class Search:
                     self.best, self._step = candidate, step
         except (OverlapError, RuntimeError, MemoryError) as error:
             # Our errors come on every rank. After any other, several ranks are out of step.
-            agreed = isinstance(error, OverlapError) or self._rig.base.world_size == 1
+            agreed = isinstance(error, OverlapError) or self._harness.base.world_size == 1
             if isinstance(error, ExchangeError) or not agreed:
                 raise
             return Trial(key, value, None, None, self.best, str(error) or repr(error))

@@ -12,7 +12,7 @@ from torch import Tensor
 from overlap.a2a import Exchange, Plan, Rows
 from overlap.cuda import Stream, aligned
 from overlap.errors import InputError
-from overlap.moe.engine import Call, Engine, refuse_second_derivative
+from overlap.runtime.engine import Call, Engine, refuse_second_derivative
 from overlap.schedulers import Phase, execute, transfer
 
 
@@ -50,8 +50,8 @@ def _dispatch(call: Call, kind: Exchange, tokens: Rows) -> Rows:
         rows = dispatch.rows
         if rows.x is dispatch.tokens.x:  # a single rank's
             rows = Rows(*(part.clone() for part in rows.tensors()))
-        x = call.wire.room(rows.x, tokens.x)
-        call.wire.arrive(Stream.current(x.device), rows.x, x, slice(None))
+        x = call.codec.room(rows.x, tokens.x)
+        call.codec.arrive(Stream.current(x.device), rows.x, x, slice(None))
     return replace(rows, x=x)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from overlap import rendezvous
+from overlap.distributed import rendezvous
 from overlap.errors import ConfigError, DeviceError
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from overlap._torch_private import map_tensors
-from overlap.moe.exchange import Dispatched
-from overlap.moe.sharding import Sharded, local
+from overlap.runtime.exchange import Dispatched
+from overlap.runtime.sharding import Sharded, local
 
 _LINK = "_overlap_link"
 

@@ -8,8 +8,8 @@ from overlap._torch_private import unseen_by_selective_checkpointing
 from overlap.cuda import aligned
 from overlap.errors import InputError
 from overlap.fp8 import packed_width
-from overlap.moe.function import ExpertParallel, Recipe
-from overlap.moe.sharding import Sharded, local
+from overlap.runtime.function import ExpertParallel, Recipe
+from overlap.runtime.sharding import Sharded, local
 from overlap.schedulers import costs
 
 
@@ -33,10 +33,10 @@ def check_input(device: torch.device, x: Tensor, hidden: int, weight: Tensor) ->
 
 
 def _costs(mark: Sharded, x: Tensor, weights: experts.Weights, top_k: int) -> costs.Layer:
-    (count, hidden, intermediate), runtime = weights.down.shape, mark.runtime
+    (count, hidden, intermediate), engine = weights.down.shape, mark.engine
     in_fp8, back = mark.quantized is not None, hidden * x.itemsize
-    out = packed_width(hidden) if runtime.config.packs_rows(in_fp8) else back
-    ranks = runtime.transport.ranks
+    out = packed_width(hidden) if engine.config.packs_rows(in_fp8) else back
+    ranks = engine.transport.ranks
     return costs.Layer(hidden, intermediate, top_k, count, ranks, out, back, in_fp8)
 
 
@@ -50,10 +50,10 @@ def run_experts(
 ) -> Tensor:
     """Dispatch, experts and combine. `shared` is one more expert, for all but padding."""
     mark = Sharded.on(module)
-    check_input(mark.runtime.device, x, weights.down.shape[1], weights.down)
+    check_input(mark.engine.device, x, weights.down.shape[1], weights.down)
     if x.is_meta:
         return torch.empty_like(x)
-    engine = mark.runtime.engine
+    engine = mark.engine
     engine.modules.add(module)  # a copy of a module comes here without `mark`
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))

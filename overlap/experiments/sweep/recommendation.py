@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from overlap.experiments.sweep.harness import KNOBS
 from overlap.experiments.sweep.results import Result
-from overlap.experiments.sweep.rig import KNOBS
 
 BUDGET = "runtime.comm_sms"
 NOTHING_SENT = "A single rank sends nothing: set runtime.mirror, or start several ranks."
@@ -43,7 +43,7 @@ def against_serial(result: Result) -> str:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Recommendation:
     """The `choice` is None if no point was measured."""
 
     choice: Result | None
@@ -51,15 +51,15 @@ class Verdict:
     reason: str
 
 
-def judge(results: Sequence[Result]) -> Verdict:
+def judge(results: Sequence[Result]) -> Recommendation:
     """Of the points that beat serial and tie with the fastest, the one with the fewest SMs."""
     measured = [result for result in results if result.times]
     if not measured:
-        return Verdict(None, "No point could be measured", "The table has the errors.")
+        return Recommendation(None, "No point could be measured", "The table has the errors.")
     winners = [result for result in measured if against_serial(result) == "wins"]
     fastest = min(winners or measured, key=lambda result: result.step.median)
     if all(result.link_gb_s is None for result in measured):
-        return Verdict(fastest, "There is no budget to choose", NOTHING_SENT)
+        return Recommendation(fastest, "There is no budget to choose", NOTHING_SENT)
     if not winners:
         name = label(knobs(fastest)) or "these settings"
         how = "ties with" if against_serial(fastest) == "tie" else "loses to"
@@ -67,7 +67,7 @@ def judge(results: Sequence[Result]) -> Verdict:
             f"Overlap gains nothing here: the fastest point, {name}, takes "
             f"{fastest.step.median:.2f} ms and {how} serial's {fastest.times['serial'].median:.2f}."
         )
-        return Verdict(fastest, "Use runtime.schedule=serial", reason)
+        return Recommendation(fastest, "Use runtime.schedule=serial", reason)
     tied = [result for result in winners if not beats(fastest, result)]
     best = min(tied, key=lambda r: (_budget(r), r.step.median))
     name, serial = label(knobs(best)) or "these settings", best.times["serial"].median
@@ -79,7 +79,7 @@ def judge(results: Sequence[Result]) -> Verdict:
         reason += f" It ties with {others}{' and more' * (len(tied) > 4)}, and takes no more SMs."
     elif len(measured) > 1 and all(beats(best, r) for r in measured if r is not best):
         reason += " Every other point is slower by more than the noise."
-    return Verdict(best, f"Use {name}", reason)
+    return Recommendation(best, f"Use {name}", reason)
 
 
 def _budget(result: Result) -> int:

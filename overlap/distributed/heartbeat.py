@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from overlap._torch_private import default_store
-from overlap.rendezvous import START_UP_SECONDS, fresh
+from overlap.distributed.rendezvous import START_UP_SECONDS, fresh
 
 #: The longest that anyone waits for the store.
 PATIENCE = 2.0
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     host: str
 
 
-class Board:
+class Heartbeat:
     """Posts this rank's entry every `period`, and passes the job's first failure to `hear`."""
 
     def __init__(self, timeout: float, period: float, hear: Callable[[str], None]) -> None:
@@ -49,7 +49,7 @@ class Board:
         #: Whether rank 0 has closed its runtime, after which the store is left alone.
         self.over = False
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="overlap-board", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="overlap-heartbeat", daemon=True)
         self._thread.start()
 
     def first_failure(self, own: str = "") -> str | None:

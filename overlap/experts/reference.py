@@ -1,4 +1,4 @@
-"""The experts in plain PyTorch: the CPU path, the fallback, and the fused kernels' twin.
+"""The experts in plain PyTorch: the CPU path, the fallback, and the fused kernels' reference.
 
 The plan has put the group sizes on the host, so nothing here waits for the device. Only with a
 fixed capacity has it not, and then they are counted here.
@@ -57,7 +57,7 @@ class _Groups:
 
 
 class Operands:
-    """How rows enter a product. Here they do as they are; `twin_fp8` rounds them."""
+    """How rows enter a product. Here they do as they are; `reference_fp8` rounds them."""
 
     def gather(self, arrived: Tensor, rows: Tensor, weights: Weights) -> Tensor:
         """Some of the rows that have arrived, in the weights' dtype."""

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
@@ -10,10 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from overlap import experts
 from overlap.errors import ConfigError
-from overlap.moe.quantized import QuantizedWeights
-
-if TYPE_CHECKING:
-    from overlap.runtime import Runtime
+from overlap.runtime.engine import Engine
+from overlap.runtime.quantized import QuantizedWeights
 
 _ATTRIBUTE = "_overlap"
 
@@ -23,18 +21,18 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def spread(mine: Tensor, runtime: "Runtime") -> Tensor:
+def spread(mine: Tensor, engine: Engine) -> Tensor:
     """This rank's experts as a part of the global tensor."""
-    if runtime.mesh is None:
+    if engine.mesh is None:
         return mine
-    return DTensor.from_local(mine, runtime.mesh["ep"], [Shard(0)], run_check=False)
+    return DTensor.from_local(mine, engine.mesh["ep"], [Shard(0)], run_check=False)
 
 
 @dataclass
 class Sharded:
     """Marks a module all of whose parameters are experts."""
 
-    runtime: "Runtime"
+    engine: Engine
     num_experts: int
     #: The layer's number in the tags.
     number: int
@@ -49,17 +47,17 @@ class Sharded:
 
     @staticmethod
     def mark(
-        module: nn.Module, runtime: "Runtime", num_experts: int, expert_dtype: str = "bf16"
+        module: nn.Module, engine: Engine, num_experts: int, expert_dtype: str = "bf16"
     ) -> "Sharded":
         """Attach a new mark to `module`."""
-        sharded = Sharded(runtime, num_experts, runtime.engine.number_layer())
+        sharded = Sharded(engine, num_experts, engine.number_layer())
         if expert_dtype == "fp8":
             sharded.quantized = QuantizedWeights()
             module.register_load_state_dict_post_hook(forget_quantized)
         setattr(module, _ATTRIBUTE, sharded)
         module.register_state_dict_pre_hook(_check_before_saving)
-        runtime.engine.modules.add(module)
-        if runtime.world_size > 1:
+        engine.modules.add(module)
+        if engine.group.size > 1:
             _refuse_plain_ddp()
         return sharded
 
@@ -76,7 +74,7 @@ class Sharded:
     @property
     def grad_scale(self) -> float:
         """An expert sees the losses of all its group's ranks. DDP's convention is their mean."""
-        return 1 / self.runtime.ep_size if self.runtime.config.expert_grads == "mean" else 1.0
+        return 1 / self.engine.ep_size if self.engine.config.expert_grads == "mean" else 1.0
 
 
 @functools.cache
@@ -98,7 +96,7 @@ def _refuse_plain_ddp() -> None:
 
 
 def _check_before_saving(module: nn.Module, *_: Any) -> None:
-    Sharded.on(module).runtime.check()
+    Sharded.on(module).engine.check()
 
 
 def forget_quantized(module: nn.Module, *_: Any) -> None:
@@ -128,20 +126,20 @@ def count_experts(module: nn.Module) -> int:
     return next(iter(sizes.values()))[0]
 
 
-def shard(module: nn.Module, runtime: "Runtime", expert_dtype: str = "bf16") -> Sharded:
+def shard(module: nn.Module, engine: Engine, expert_dtype: str = "bf16") -> Sharded:
     """Keep this rank's experts of each of the module's [E, ...] parameters, in place."""
     if Sharded.of(module) or any(isinstance(p, DTensor) for p in module.parameters()):
         raise ConfigError(f"{type(module).__name__} is sharded already")
     num_experts = count_experts(module)
     shapes = {name: list(p.shape) for name, p in module.named_parameters()}
-    runtime.engine.stage.require_same({**shapes, "expert_dtype": expert_dtype})
-    count = runtime.engine.local_experts(num_experts)
-    first = runtime.ep_rank * count
+    engine.stage.require_same({**shapes, "expert_dtype": expert_dtype})
+    count = engine.local_experts(num_experts)
+    first = engine.ep_rank * count
     for owner in module.modules():
         for name, whole in list(owner.named_parameters(recurse=False)):
-            if runtime.mesh is None and count == num_experts:
+            if engine.mesh is None and count == num_experts:
                 continue
-            device = whole.device if whole.is_meta else runtime.device
+            device = whole.device if whole.is_meta else engine.device
             mine = whole.detach()[first : first + count].to(device, copy=True)
-            setattr(owner, name, nn.Parameter(spread(mine, runtime), whole.requires_grad))
-    return Sharded.mark(module, runtime, num_experts, expert_dtype)
+            setattr(owner, name, nn.Parameter(spread(mine, engine), whole.requires_grad))
+    return Sharded.mark(module, engine, num_experts, expert_dtype)

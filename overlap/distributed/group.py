@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from overlap._torch_private import set_timeout
-from overlap.a2a.health import Health
+from overlap.distributed.health import Health
 from overlap.errors import ConfigError, DeviceError, ExchangeError, OverlapError
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ from torch import Tensor
 from overlap import experts
 from overlap.a2a import Plan, Rows
 from overlap.cuda import aligned
-from overlap.moe.engine import Call, refuse_second_derivative
-from overlap.moe.passes import Pass
-from overlap.moe.quantized import CallWeights
-from overlap.moe.shared_expert import SharedBackward, SharedForward
+from overlap.runtime.engine import Call, refuse_second_derivative
+from overlap.runtime.passes import Pass
+from overlap.runtime.quantized import CallWeights
+from overlap.runtime.shared_expert import SharedBackward, SharedForward
 
 #: A set of experts is four arguments, as in `Weights.tensors`.
 _WEIGHTS = 4

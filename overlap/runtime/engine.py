@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,19 +16,18 @@ from overlap.a2a import (
     Dispatch,
     Exchange,
     Format,
-    Group,
     Plan,
     Request,
     Rows,
     Tag,
-    Topology,
     Transport,
 )
 from overlap.config import MAX_EXPERTS, RuntimeConfig
 from overlap.cuda import Stream, aligned, capturing, driver, raise_if_stalled
+from overlap.distributed import Group, Topology
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
-from overlap.moe.automatic import Automatic, Choice
-from overlap.moe.wire import Wire
+from overlap.runtime.automatic import Automatic, Choice
+from overlap.runtime.codec import Codec
 from overlap.schedulers import costs
 from overlap.sm_partition import Lanes, Partition
 
@@ -46,10 +46,13 @@ class Engine:
         group: Group,
         stage: Group,
         topology: Topology,
+        mesh: DeviceMesh | None,
     ) -> None:
         #: All ranks; those that hold the same layers as this one; and where they all are.
         self.group, self.stage, self.topology = group, stage, topology
-        self.config, self.device = config, device
+        self.config, self.device, self.mesh = config, device, mesh
+        peers = transport.health.peers
+        self.ep_rank, self.ep_size = peers.index(group.rank), len(peers)
         self.partition, self.transport = partition, transport
         self.closed = False
         #: The ranks that hold the other layers of the model, if there are any.
@@ -62,8 +65,17 @@ class Engine:
         self._overlaps = transport.ranks > 1 and config.schedule != "serial"
         #: Whether micro-batches may be paired, and the turns that they then take.
         self.pairs = self._overlaps and config.schedule == "paired"
-        self.turns = schedulers.Turns()
+        self.turns = schedulers.Interleaver()
         self.automatic = Automatic(config, transport, partition)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of a model runs on the same runtime."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a runtime, and so a model that uses one, cannot be pickled: use save_checkpoint"
+        )
 
     @property
     def lanes(self) -> Lanes:
@@ -222,10 +234,10 @@ class Engine:
                 "capacity_factor, the fused experts, and one rank or the peer or host transport"
             )
         self.transport.health.captured |= in_graph
-        wire = Wire(packs, fp8_experts, self.config.kernels)
+        codec = Codec(packs, fp8_experts, self.config.kernels)
         row = Format.of(tokens, tokens.ids.shape[1])  # unpacked: several widths pack alike
         with self.running():
-            tokens = replace(tokens, x=wire.depart(tokens.x))
+            tokens = replace(tokens, x=codec.depart(tokens.x))
             if stream is not None:
                 stream.wait(Stream.current(self.device).record())
             self.turns.take("plan")
@@ -253,7 +265,7 @@ class Engine:
                     )
             finally:
                 self.turns.release("plan")
-        return Call(self, plan, tag, wire, choice, lanes if sends_early else None, tokens.x)
+        return Call(self, plan, tag, codec, choice, lanes if sends_early else None, tokens.x)
 
 
 @dataclass
@@ -263,7 +275,7 @@ class Call:
     engine: Engine
     plan: Plan
     tag: Tag
-    wire: Wire
+    codec: Codec
     choice: Choice
     #: Those on which the plan may have begun the first dispatch.
     _planned_lanes: Lanes | None
@@ -279,7 +291,7 @@ class Call:
         """Begin to send `tokens` to their experts."""
         self.engine.ran_backward |= kind is Exchange.BACKWARD_DISPATCH
         planned, self._planned = self._planned, None
-        tokens = replace(tokens, x=self.wire.depart(tokens.x) if planned is None else planned)
+        tokens = replace(tokens, x=self.codec.depart(tokens.x) if planned is None else planned)
         tag = self.tag.then(kind, Format.of(tokens, self.plan.top_k))
         self.engine.transport.health.begin(tag)
         return self.engine.transport.dispatch(self.plan, lanes, tokens, tag)

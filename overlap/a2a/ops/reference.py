@@ -73,7 +73,7 @@ def _packed_places(reports: Counts, ranks: int, placing: Placing) -> tuple[Count
     return first, remote
 
 
-class Twins:
+class Reference:
     """Implements `Ops`. On a GPU it waits for the device often."""
 
     name = "torch"

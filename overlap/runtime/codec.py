@@ -9,7 +9,7 @@ from overlap.cuda import Stream
 
 
 @dataclass(frozen=True)
-class Wire:
+class Codec:
     """A row has scales of its own, so it makes no difference on which rank it is packed."""
 
     travel_packed: bool

@@ -29,7 +29,7 @@ class _Pair:
         self.failed(error)
 
 
-class Turns:
+class Interleaver:
     """Outside `run` there is one side, and no method waits."""
 
     def __init__(self) -> None:

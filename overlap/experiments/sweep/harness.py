@@ -30,12 +30,12 @@ KNOBS = (
 
 
 def without_knobs(config: Config) -> Config:
-    """Equal for configs that can share a rig."""
+    """Equal for configs that can share a harness."""
     defaults = RuntimeConfig()
     return config.updated({f"runtime.{key}": getattr(defaults, key) for key in KNOBS})
 
 
-class Rig:
+class Harness:
     """The step is the layer's, or whole blocks' if `bench.tables` names them."""
 
     def __init__(self, config: Config) -> None:

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from overlap import config_file, rendezvous, world
-from overlap.a2a import Connector, Group, Health, Seat, Topology, slowest, why_one_hop
+from overlap import config_file
+from overlap.a2a import Connector, slowest, why_one_hop
 from overlap.config import RuntimeConfig
 from overlap.cuda import driver
-from overlap.errors import ConfigError, InputError
-from overlap.moe import Dispatched, exchange, guard, own_experts, sharding
-from overlap.moe.engine import Engine
+from overlap.distributed import Group, Health, Seat, Topology, rendezvous, world
+from overlap.errors import ConfigError
+from overlap.runtime import exchange, guard, own_experts, sharding
+from overlap.runtime.engine import Engine
+from overlap.runtime.exchange import Dispatched
 from overlap.sm_partition import Partition
 
 
@@ -94,7 +96,9 @@ class Runtime:
         connector = Connector(config, topology, everyone, device, cleanup)
         self.transport = connector.open(self.partition.lanes)
         self.counters = self.transport.counters
-        return Engine(config, device, self.partition, self.transport, everyone, stage, topology)
+        return Engine(
+            config, device, self.partition, self.transport, everyone, stage, topology, self.mesh
+        )
 
     @property
     def replicas(self) -> DeviceMesh | None:
@@ -137,7 +141,7 @@ class Runtime:
         its `forward` the module sees plain tensors with this rank's experts, and their gradients
         follow `expert_grads`. Call it on every rank, also on one that has got no rows.
         """
-        sharding.shard(module, self)
+        sharding.shard(module, self.engine)
         if not any(parameter.is_meta for parameter in module.parameters()):
             module.to(self.device)
         own_experts.prepare(module)
@@ -170,9 +174,7 @@ class Runtime:
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise InputError(
-            "a runtime, and so a model that uses one, cannot be pickled: use save_checkpoint"
-        )
+        self.engine.__reduce__()
 
     def __str__(self) -> str:
         transport = self.transport

@@ -13,7 +13,7 @@ from torch import Tensor
 from overlap import fp8
 from overlap.cuda import Stream
 from overlap.experts.base import Batch, Weights
-from overlap.experts.twin import Operands, TorchBackward, TorchForward
+from overlap.experts.reference import Operands, TorchBackward, TorchForward
 
 
 def quantize_weights(

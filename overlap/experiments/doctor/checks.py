@@ -4,8 +4,8 @@ import socket
 import warnings
 from collections.abc import Iterator
 
-from overlap import rendezvous
 from overlap.config import Config
+from overlap.distributed import rendezvous
 from overlap.errors import ConfigError, ExchangeError, OverlapError
 from overlap.experiments.doctor import machine, trials
 from overlap.experiments.doctor.finding import Finding, Level, merge, name_ranks

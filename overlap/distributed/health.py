@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 import torch.distributed as dist
 
-from overlap.a2a.board import PATIENCE, Board, Entry
+from overlap.distributed.heartbeat import PATIENCE, Entry, Heartbeat
+from overlap.distributed.rendezvous import named
 from overlap.errors import ExchangeError
-from overlap.rendezvous import named
 
 _EXCHANGES_KEPT = 1024
 #: How long a failure may go without being raised before it is logged.
@@ -46,7 +46,7 @@ class Health:
         self.elsewhere: Sequence[int] = ()
         self._reminder = threading.Timer(_UNHEARD_SECONDS, self._remind)
         self._reminder.name, self._reminder.daemon = "overlap-reminder", True
-        self._board = Board(timeout, self.period, self._adopt) if self.ranks > 1 else None
+        self._heartbeat = Heartbeat(timeout, self.period, self._adopt) if self.ranks > 1 else None
 
     def listen(self, listener: Callable[[str], None]) -> None:
         """Have `listener` called with the failure, on whichever thread learns of it."""
@@ -59,20 +59,20 @@ class Health:
 
     def begin(self, exchange: object) -> None:
         """Note that this rank has come to an exchange that all its peers take part in."""
-        if self._board is not None:
-            self._board.progress += 1
-            self._begun.append((self._board.progress, exchange))
+        if self._heartbeat is not None:
+            self._heartbeat.progress += 1
+            self._begun.append((self._heartbeat.progress, exchange))
 
     def fail(self, message: str) -> None:
         """Give up for good. Of several ranks' messages, all keep the first."""
         if self.failure is None:
-            first = self._board and self._board.first_failure(message)
+            first = self._heartbeat and self._heartbeat.first_failure(message)
             self._adopt(first or message)
 
     def refresh(self) -> None:
         """Learn of any failure that has been posted by now."""
-        if self.failure is None and self._board is not None:
-            self._board.first_failure()
+        if self.failure is None and self._heartbeat is not None:
+            self._heartbeat.first_failure()
 
     def raise_if_failed(self) -> None:
         """Raise the failure, if one is known. Does not wait."""
@@ -103,9 +103,9 @@ class Health:
 
     def look_for_leavers(self, exchange: object) -> None:
         """Fail at once if a peer has closed its runtime before the exchange."""
-        if (board := self._board) is None:
+        if (heartbeat := self._heartbeat) is None:
             return
-        entries = board.entries() or []
+        entries = heartbeat.entries() or []
         number = next((n for n, begun in self._begun.copy() if begun == exchange), 0)
         left = [
             r
@@ -117,11 +117,11 @@ class Health:
 
     def _explain(self, exchange: object, awaited: Sequence[int], cause: str) -> str:
         late = f"within the timeout of {self.timeout:g} s"
-        board = self._board
-        if board is not None and board.over:
+        heartbeat = self._heartbeat
+        if heartbeat is not None and heartbeat.over:
             return f"rank 0 closed its runtime before {exchange}"
-        entries, silent = self._roll_call(board) if board else ({}, [])
-        if board is None or not entries:
+        entries, silent = self._roll_call(heartbeat) if heartbeat else ({}, [])
+        if heartbeat is None or not entries:
             cut_off = [rank for rank in self.peers if rank in self.elsewhere]
             return (
                 f"{self._names(cut_off or awaited, {})} did not come to {exchange} {late}. The "
@@ -129,8 +129,8 @@ class Health:
             )
 
         progress = {rank: entries[rank].progress for rank in self.peers if rank in entries}
-        progress[self.rank] = board.progress
-        behind = [rank for rank, at in progress.items() if at < board.progress]
+        progress[self.rank] = heartbeat.progress
+        behind = [rank for rank, at in progress.items() if at < heartbeat.progress]
         closed = [rank for rank in behind if entries[rank].closed]
         last = [rank for rank in behind if progress[rank] == min(progress.values())]
         if not (missing := closed or silent or last):
@@ -148,14 +148,14 @@ class Health:
         why = ", and does not answer: it has ended, or is cut off" if silent else ""
         return f"{who} did not come to {exchange} {late}{why}"
 
-    def _roll_call(self, board: Board) -> tuple[dict[int, Entry], list[int]]:
+    def _roll_call(self, heartbeat: Heartbeat) -> tuple[dict[int, Entry], list[int]]:
         """The entries, and the ranks that have not renewed theirs after a fair time."""
-        first, deadline = board.entries(), time.monotonic() + PATIENCE
+        first, deadline = heartbeat.entries(), time.monotonic() + PATIENCE
         while first is not None:
             time.sleep(self.period)
-            if (latest := board.entries()) is None:
+            if (latest := heartbeat.entries()) is None:
                 break
-            board.first_failure()
+            heartbeat.first_failure()
             silent = [
                 rank
                 for rank, (then, now) in enumerate(zip(first, latest, strict=True))
@@ -172,5 +172,5 @@ class Health:
     def close(self) -> None:
         """Tell the others. Needs none of them to take part."""
         self._reminder.cancel()
-        if self._board is not None:
-            self._board.close()
+        if self._heartbeat is not None:
+            self._heartbeat.close()

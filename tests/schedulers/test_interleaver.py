@@ -4,8 +4,8 @@ from itertools import count
 
 import pytest
 
-from overlap.schedulers import Turns
-from overlap.schedulers import turns as module
+from overlap.schedulers import Interleaver
+from overlap.schedulers import interleaver as module
 
 
 def side(turns, log, name, steps):
@@ -23,14 +23,14 @@ def nothing(*_):
 
 
 def test_a_side_waits_for_what_the_other_holds():
-    turns, log = Turns(), []
+    turns, log = Interleaver(), []
     turns.run(side(turns, log, "b", "+12-3"), side(turns, log, "f", "+4-"), nothing, nothing)
     turns.close()
     assert " ".join(log) == "b+ b1 f+ b2 b- b3 f4 f-"
 
 
 def test_one_helper_serves_every_pair_until_it_is_closed():
-    turns, helpers = Turns(), set()
+    turns, helpers = Interleaver(), set()
     for _ in range(3):
         turns.run(lambda: helpers.add(threading.current_thread()), nothing, nothing, nothing)
     turns.close()
@@ -39,7 +39,7 @@ def test_one_helper_serves_every_pair_until_it_is_closed():
 
 def test_an_interrupt_at_any_call_leaves_the_turns_usable():
     """Python raises KeyboardInterrupt where a function is entered or has just returned."""
-    turns = Turns()
+    turns = Interleaver()
     for when in count():
         events, log = count(), []
 
@@ -63,7 +63,7 @@ def test_an_interrupt_at_any_call_leaves_the_turns_usable():
 
 
 def test_the_earlier_error_is_raised():
-    turns, heard = Turns(), []
+    turns, heard = Interleaver(), []
 
     def late():
         turns.give_way()

@@ -7,7 +7,7 @@ import torch
 
 from overlap.a2a import Combine, Exchange, Rows
 from overlap.cuda import Stream
-from overlap.moe.engine import Call
+from overlap.runtime.engine import Call
 from overlap.schedulers import Phase, execute
 
 _EXCHANGES = {
@@ -31,7 +31,7 @@ class Pass:
         self._dispatch = call.dispatch(_EXCHANGES[backward][0], self.lanes, tokens)
         arrived = self._dispatch.rows
         #: The rows that this rank receives, as the experts take them.
-        self.rows = replace(arrived, x=call.wire.room(arrived.x, tokens.x))
+        self.rows = replace(arrived, x=call.codec.room(arrived.x, tokens.x))
         self._collected: torch.cuda.Event | None = None
         self._combine = None if self._turns.paired else self._begin_combine()
 
@@ -53,7 +53,7 @@ class Pass:
                 self.lanes.follow_caller()  # whose stream its tensors were allocated on
             self._dispatch.collect(chunk)
             span = self._call.plan.chunks[chunk].rows
-            self._call.wire.arrive(self.lanes.compute, self._dispatch.rows.x, self.rows.x, span)
+            self._call.codec.arrive(self.lanes.compute, self._dispatch.rows.x, self.rows.x, span)
             experts(chunk, self._combine.reserve(chunk))
             self._combine.offer(chunk)
             if chunk == self._last:
