@@ -151,8 +151,6 @@ class RuntimeConfig(Section):
             raise _Conflict("ranks_per_node", "a mirror has one hop, and no nodes")
         if self.link_gb_s and not self.mirror:
             raise _Conflict("link_gb_s", "only a mirror's link can be slowed: set mirror too")
-        if self.link_gb_s and self.capacity_factor:
-            raise _Conflict("link_gb_s", "needs the counts that capacity_factor leaves on the GPU")
         if self.mirror and self.transport == "collective":
             raise _Conflict("transport", "a mirror needs host or peer")
         return self
@@ -254,6 +252,8 @@ Table = Annotated[
         "lanes",
         "experts",
         "fp8",
+        "host",
+        "local",
         "latency",
         "scaling",
         "transformers",

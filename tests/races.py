@@ -2,7 +2,7 @@
 
 Work still runs when it is issued. But the lanes get stand-in queues with vector clocks, and every
 operation notes which bytes it touches on which queue. Two accesses to a byte, one of them a write,
-must be ordered by events, flags or the host. So must every access to a block before the block is
+must be ordered by events, signals or the host. So must every access to a block before the block is
 freed, since the allocator may hand it out again at once to the stream that it came from.
 """
 
@@ -19,8 +19,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from overlap.a2a import control
-from overlap.a2a.ops import reference as twins
+from overlap.a2a.ops import reference
+from overlap.a2a.signals import Signals
 from overlap.cuda import Stream
 from overlap.sm_partition import Lanes
 
@@ -76,6 +76,7 @@ class Detector(TorchDispatchMode):
         super().__init__()
         self.queues = [Queue(self, number) for number in range(len(NAMES))]
         self.host, self.races = np.zeros(len(NAMES), np.int32), []
+        self._heap = None
         self._blocks, self._raised, self._local = {}, {}, threading.local()
 
     @property
@@ -101,9 +102,18 @@ class Detector(TorchDispatchMode):
             self._blocks[storage._cdata] = Block(StorageWeakRef(storage), owner, times, where())
         return self._blocks[storage._cdata]
 
+    def _in_its_segment(self, tensor):
+        """Rows in the heap have a storage of their own, but the senders write to the segment's."""
+        for segment in self._heap.segments if self._heap else ():
+            if 0 <= (offset := tensor.data_ptr() - segment.own.data_ptr()) < segment.size:
+                whole = segment.own.view(tensor.dtype)
+                return whole.as_strided(tensor.shape, tensor.stride(), offset // tensor.itemsize)
+        return tensor
+
     def _touch(self, tensor, how, index=None):
         if not torch.is_tensor(tensor) or isinstance(tensor, DTensor) or not tensor.numel():
             return
+        tensor = self._in_its_segment(tensor)
         queue, block = self.current, self._block(tensor)
         every = torch.arange(tensor.untyped_storage().nbytes() // tensor.itemsize)
         places = every.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -118,7 +128,7 @@ class Detector(TorchDispatchMode):
         kwargs, queue = kwargs or {}, self.current
         result = function(*args, **kwargs)
         self.merge(queue.clock, self.host)
-        if function.is_view or function is aten._unsafe_view.default:
+        if function.is_view or function.overloadpacket in (aten._unsafe_view, aten.set_):
             return result
         queue.clock[queue.number] += 1
         fills = "empty" not in function.name()
@@ -144,7 +154,6 @@ class Detector(TorchDispatchMode):
     @contextmanager
     def _use(self, stream):
         before, self._local.queue = self.current, stream.queue or self.current
-        self._local.last = self.current
         try:
             yield
         finally:
@@ -152,31 +161,29 @@ class Detector(TorchDispatchMode):
 
     @contextmanager
     def watching(self, runtime):
-        """Give the runtime's lanes our queues. Only this rank's own flags order anything."""
+        """Give the runtime's lanes our queues. Only this rank's own signals order anything."""
         streams = [Stream(CPU, queue, 8) for queue in self.queues[1:]]
         lanes = Lanes.of(*streams[: 4 if "two-hop" in runtime.transport.name else 3])
-        poll, leave = control.Control.poll, twins._leave
+        poll, release = Signals.poll, reference._release
+        self._heap = getattr(getattr(runtime.transport, "inner", runtime.transport), "heap", None)
 
-        def raise_flag(gate):
-            if gate.raised is not None:
-                self._raised[gate.raised.ctypes.data, gate.round] = self._local.last.record_event()
-            leave(gate)
+        def raise_signal(handshake):
+            if handshake.raised is not None:
+                key = handshake.raised.ctypes.data, handshake.level
+                self._raised[key] = self.current.record_event()
+            release(handshake)
 
-        def await_flag(flags, clock, flag, value):
-            poll(flags, flag, value)
-            if event := self._raised.get((flags.flags[flag, flags.rank :].ctypes.data, value)):
-                self.merge(clock, event.clock)
+        def await_signal(signals, levels, level):
+            poll(signals, levels, level)
+            self.merge(
+                self.current.clock, self._raised[levels[signals.rank :].ctypes.data, level].clock
+            )
 
         changes = [
             (Stream, "current", lambda device: Stream(CPU, self.current, 8)),
             (Stream, "use", lambda stream: self._use(stream)),
-            (twins, "_leave", raise_flag),
-            (
-                control.Control,
-                "wait",
-                lambda c, on, *what, **_: await_flag(c, on.queue.clock, *what[:2]),
-            ),
-            (control.Control, "poll", lambda c, *what: await_flag(c, self.host, *what)),
+            (reference, "_release", raise_signal),
+            (Signals, "poll", await_signal),
             (runtime.partition, "lanes", lanes),
             (runtime.partition, "whole", lanes),
         ]

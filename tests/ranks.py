@@ -11,11 +11,13 @@ from multiprocessing.connection import wait
 import torch
 
 import overlap
-from overlap.a2a import Transport
+from overlap.a2a.host import HostTransport
 from overlap.distributed import world
+from overlap.runtime import spec
 
 _runtimes = {}
-Transport.least_piece_bytes = 2**19  # so that the tests' small calls have several pieces too
+# So that the tests' calls, though small, also have several pieces, and wait for their counts.
+HostTransport.least_piece_bytes, spec.SMALL_CALL_BYTES = 2**19, 2**15
 
 
 def new_runtime(**settings):

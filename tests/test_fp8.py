@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from overlap import experts, fp8
-from overlap.cuda import Stream, driver
+from overlap.cuda import driver
 
 
 def awkward_rows(hidden, dtype):
@@ -79,7 +79,7 @@ def test_the_kernel_gives_the_twins_bits(hidden, copies, dtype):
     rows, want = rows.cuda().repeat(copies, 1), want.repeat(copies, 1)
     packed, back = torch.full_like(want, 77, device=rows.device), torch.full_like(rows, 77)
     with driver.context(rows.device):
-        experts.convert(Stream.current(rows.device), rows, packed)
-        experts.convert(Stream.current(rows.device), packed, back)
+        experts.convert(rows, packed)
+        experts.convert(packed, back)
     assert torch.equal(packed.cpu(), want)
     torch.testing.assert_close(back.cpu(), want_back, rtol=0, atol=0, equal_nan=True)

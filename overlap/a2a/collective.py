@@ -1,122 +1,284 @@
-"""Rows go through NCCL or gloo, between our own pack and reduce steps."""
+"""The staged transport whose mover is NCCL or gloo, between our own pack and sum kernels.
+
+A collective takes its sizes from the host. So here the host waits for the counts before any row
+leaves, and each piece's launches are made when it runs. A chunk is one piece.
+"""
 
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from overlap.a2a.capacity import overflow_in
 from overlap.a2a.counters import Counters
+from overlap.a2a.counts import (
+    ROWS,
+    Arrivals,
+    Cut,
+    blocks_for,
+    capacity_of,
+    even_bounds,
+    find_bad_id,
+    refuse_bad_id,
+)
+from overlap.a2a.faults import NO_RECORD, Fault, Problem
+from overlap.a2a.handle import Counting, Exchange, Handle, Request
+from overlap.a2a.header import Header, require_same
 from overlap.a2a.network import Network
-from overlap.a2a.ops import OPEN, Gate, Ops, Places
-from overlap.a2a.plan import Counts, Piece, Plan
-from overlap.a2a.rows import Format, Rows
-from overlap.a2a.tag import Tag, require_same
-from overlap.a2a.transport import Combine, Dispatch, Hop, Request, Transport
-from overlap.cuda import Stream
-from overlap.distributed.group import Group
+from overlap.a2a.ops import NO_HANDSHAKE, Handshake, Ops, Transfer
+from overlap.a2a.rows import Buffers, Format, Rows
+from overlap.a2a.transport import Hop, Lowering
+from overlap.cuda import Plan, Stream, at_once
+from overlap.distributed import Group
 from overlap.errors import ExchangeError
-from overlap.sm_partition import Lanes
+
+
+@dataclass(slots=True)
+class CollectiveHandle(Handle):
+    """With the sizes of each collective."""
+
+    #: For each piece and rank: the rows that go there and that come from there. None stay at home.
+    sent: list[list[int]] = field(default_factory=list)
+    received: list[list[int]] = field(default_factory=list)
+    #: On their way to the host: the ranks' tokens, this rank's records, and the others' for it.
+    pending: tuple[Tensor, ...] = ()
+    marks: tuple[torch.cuda.Event | None, torch.cuda.Event | None] = (None, None)
+
+
+class CollectiveExchange(Exchange):
+    """With scratch for one piece of this rank's tokens, rank after rank, in each direction."""
+
+    handle: CollectiveHandle
+    packed: Rows
+    returned: Rows
+    #: How many chunks have left.
+    chunks_sent = 0
 
 
 class CollectiveTransport(Hop):
-    """Packing, the collective and the sum take turns on one stream, each on all of its `sms`."""
+    """Packing, the collective and the sum take turns on one stream, each on all of its `sms`.
+
+    If it `relays`, a piece's received rows are followed by the rank's own, for the next hop.
+    """
 
     name = "collective"
+    counts_by_collective = True
+    _exchange = CollectiveExchange
 
     def __init__(
-        self, ops: Ops, device: torch.device, group: Group, counters: Counters, sms: int
+        self,
+        ops: Ops,
+        device: torch.device,
+        group: Group,
+        counters: Counters,
+        sms: int,
+        *,
+        relays: bool = False,
     ) -> None:
-        super().__init__(ops, device, group, counters)
-        self.network = Network(group, device, sms)
-        #: An aborted collective leaves anything behind. A kernel with this gate then poisons it.
-        self.guard = Gate(failed=self.health.flag.view(np.uint32))
+        super().__init__(ops, device, group.health, group.members, group.rank, counters)
+        self.network, self._relays = Network(group, device, sms), relays
+        self._progress = torch.zeros((2, 4), dtype=torch.int32, device=device)
+        self._planning = Handshake(progress=self._progress[0])
+        #: An aborted collective leaves anything behind. A kernel with this handshake poisons it.
+        self._guard = Handshake(failed=self.health.flag, progress=self._progress[1], ranks=1)
         self._waited_microseconds = 0
 
-    def _to_device(self, values: Tensor) -> Tensor:
-        if values.device == self.device:
-            return values
-        return values.pin_memory().to(self.device, non_blocking=True)
+    def _to_device(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
+        pinned = self.device.type == "cuda"
+        on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
+        return on_host.to(self.device, non_blocking=True)
 
-    def _announce(self, tag: Tag, stream: Stream) -> None:
-        """Exchange tags. On a GPU the host does not wait: it compares them when they are there.
+    def _post(self, header: Header, stream: Stream, numbers: Sequence[int] = ()) -> Tensor:
+        """Exchange headers, with up to three numbers. The host compares them when they are there.
 
-        They carry how long the last plan took. All ranks finished it together, so the difference
-        between two of those times is how long one waited for the other.
+        They carry how long the last counts took. All ranks got those together, so the difference
+        between two of the times is how long one rank waited for the other.
         """
-        mine = torch.tensor([*tag, self._waited_microseconds], device="cpu")
-        self._waited_microseconds = 0
+        mine = [*header, self._waited_microseconds, *numbers, *[0] * (3 - len(numbers))]
+        self._waited_microseconds, width = 0, len(header)
 
         def compare() -> None:
-            tags, waits = everyone.numpy()[:, :-1], everyone.numpy()[:, -1]
-            for rank in np.flatnonzero((tags != tag).any(1)):
-                require_same(self.members[self.rank], tag, self.members[rank], tags[rank].tolist())
+            headers, waits = everyone.numpy()[:, :width], everyone.numpy()[:, width]
+            for rank in np.flatnonzero((headers != header).any(1)):
+                other = headers[rank].tolist()
+                require_same(self.members[self.rank], header, self.members[rank], other)
             self.counters.add_waits(self.members, (waits[self.rank] - waits).clip(0) / 1e6)
 
-        with self.network.communicating(tag, stream, then=compare):
+        with self.network.communicating(header, stream.resolved(), then=compare):
             everyone = self.network.gather(self._to_device(mine)).to("cpu", non_blocking=True)
+        return everyone[:, width + 1 : width + 1 + len(numbers)]
 
-    def plan(self, request: Request) -> Plan:
-        routes, bounds = self.cut(request)
-        reports = self.share(self.report(request, routes, bounds), request)
-        chunks, factor = request.chunks_in(reports), request.capacity_factor
-        plan, reports = (
-            self.lay_out(routes, reports, request, chunks),
-            request.of_chunks(reports, chunks),
-        )
-        if factor and (
-            fault := overflow_in(reports, factor, plan.top_k, chunks, request.tag.layer)
-        ):
-            raise ExchangeError(fault.describe(self.members))
-        return plan
+    def gather(self, request: Request, numbers: Sequence[int]) -> list[list[int]]:
+        everyone = self._post(request.header, request.stream, numbers)
+        request.stream.resolved().synchronize()
+        self.raise_if_failed()
+        return everyone.tolist()
 
-    def share(self, mine: Tensor, request: Request) -> Counts:
-        tag, stream, start = request.tag, request.stream, time.monotonic()
+    def _count(self, handle: Handle, request: Request, pieces: int) -> Counting:
+        header, ids = request.header, request.tokens.ids
+        assert ids is not None
+        blocks = blocks_for(len(ids), pieces)
+        sizes = (header.top_k, header.experts, self.ranks, self.rank, pieces, blocks)
+        cut = Cut(*sizes, request.by_expert, packed=True)
+        handle.bounds = request.bounds or even_bounds(len(ids), pieces)
+        counts = ids.new_empty((self.ranks, pieces, cut.width))
+        handle.counting = counting = Counting(cut, ids, handle.bounds, header.layer, counts)
+        handle.routes = counting.allocate()
+        with at_once(self.device) as plan:
+            plan.follow(request.stream, Stream.of_caller(self.device))
+            self.ops.count(plan, request.stream, self._planning, NO_RECORD, cut, counting)
+        return counting
+
+    def begin(self, request: Request) -> Handle:
+        """Counts as many pieces as the call may get: the ranks' sizes come with the counts."""
+        header, stream, tokens = request.header, request.stream.resolved(), len(request.tokens)
+        handle, start = CollectiveHandle(header, tokens, request.most_chunks, []), time.monotonic()
+        mine, ones = self._count(handle, request, request.most_chunks).counts, [1] * self.ranks
+        assert mine is not None
         ready = stream.record()
-        if request.meanwhile is not None and request.lanes is not None:
-            # NCCL would hold the caller's stream back behind the other micro-batch's rows.
-            stream = request.lanes.outer_hop.comm
-            stream.wait(ready)
-        self._announce(tag, stream)
-        with self.network.communicating(tag, stream):
-            everyone = self.network.gather(self._to_device(mine)).to("cpu", non_blocking=True)
-        arrived, waited = stream.record(), time.monotonic() - start
-        if request.meanwhile is not None:
-            request.meanwhile()
+        sizes = self._post(header, stream, (tokens,))
+        with self.network.communicating(header, stream):
+            theirs = torch.empty_like(mine)
+            self.network.swap(Rows(theirs), Rows(mine), ones, ones)
+            handle.pending = (sizes, *(t.to("cpu", non_blocking=True) for t in (mine, theirs)))
+        handle.marks = ready, stream.record()
+        self._waited_microseconds = int((time.monotonic() - start) * 1e6)
+        return handle
+
+    def read_counts(self, handle: CollectiveHandle) -> tuple[int, int, int]:
+        """Wait for them. Returns the most tokens of any rank, and `find_bad_id`'s two numbers."""
+        ready, arrived = handle.marks
         if ready is not None and arrived is not None:
             ready.synchronize()
             start = time.monotonic()
             arrived.synchronize()
-            waited = time.monotonic() - start
-        self._waited_microseconds = int(waited * 1e6)
+            self._waited_microseconds = int((time.monotonic() - start) * 1e6)
         self.raise_if_failed()
-        return everyone.numpy()
+        sizes, _, theirs = (part.numpy() for part in handle.pending)
+        return int(sizes.max()), *find_bad_id(theirs, self.members)
 
-    def swap(
-        self, out: Rows, rows: Rows, outgoing: list[int], incoming: list[int], tag: Tag, on: Stream
+    def place(self, handle: CollectiveHandle, request: Request, most_tokens: int) -> None:
+        """Settle the call's chunks and sizes, and queue the placing of its rows."""
+        chunks, rank, header = request.chunks_for(most_tokens), self.rank, request.header
+        sizes, *records = (part.numpy() for part in handle.pending)
+        mine, theirs = (r.reshape(self.ranks, chunks, -1, r.shape[2]).sum(2) for r in records)
+        arrivals = Arrivals.of(theirs, rank, chunks)
+        if request.capacity_factor:
+            room = capacity_of(request.capacity_factor, sizes[:, 0].tolist(), header.top_k)
+            if (need := sum(arrivals.picks)) > room:
+                fault = Fault(Problem.FULL, header.layer, rank, need, room)
+                raise ExchangeError(fault.describe(self.members))
+        if self._relays:
+            arrivals = arrivals._replace(
+                starts=[0, *accumulate(theirs[:, :, ROWS].sum(0).tolist())]
+            )
+        sent, received = mine[:, :, ROWS], theirs[:, :, ROWS]
+        sent[rank] = received[rank] = 0
+        handle.sent, handle.received, handle.pending = sent.T.tolist(), received.T.tolist(), ()
+        handle.traffic = self.counters.traffic(self.members, sent.sum(1), received.sum(1))
+        handle.most_tokens, handle.starts = (
+            most_tokens,
+            self._to_device(arrivals.starts, torch.int32),
+        )
+        handle.fit(arrivals)
+
+        counting = (
+            handle.counting if chunks == handle.chunks else self._count(handle, request, chunks)
+        )
+        assert counting is not None
+        handle.chunks = chunks
+        with at_once(self.device) as plan:
+            self.ops.place(
+                plan, request.stream, self._planning, NO_RECORD, counting.cut, counting,
+                handle.routes, None, counting.counts,
+            )  # fmt: skip
+            plan.follow(Stream.of_caller(self.device), request.stream)
+
+    def agree(self, handle: Handle, request: Request) -> None:
+        assert isinstance(handle, CollectiveHandle)
+        most_tokens, *bad_id = self.read_counts(handle)
+        refuse_bad_id(*bad_id, request.header.experts)  # type: ignore[call-arg]
+        self.place(handle, request, most_tokens)
+
+    def scratch(self, handle: CollectiveHandle, row: Format) -> Rows:
+        """Room for the rows of any one piece that go to other ranks."""
+        return row.empty(max(map(sum, handle.sent)), self.device)
+
+    def open(self, handle: Handle, *arguments: Any) -> Exchange:
+        exchange = super().open(handle, *arguments)
+        assert isinstance(exchange, CollectiveExchange)
+        if (out := exchange.spec.out) is not None:
+            exchange.packed = self.scratch(exchange.handle, out)
+            exchange.received = out.empty(handle.rows, self.device)
+        return exchange
+
+    def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
+        assert isinstance(exchange, CollectiveExchange)
+        if (back := exchange.spec.back) is not None:
+            exchange.returned = self.scratch(exchange.handle, back)
+            exchange.sums = back.empty(exchange.handle.tokens, self.device)
+            if not self._relays:  # the next hop's sums are this one's results
+                exchange.results = back.empty(exchange.handle.rows, self.device)
+
+    def _piece(
+        self, handle: CollectiveHandle, piece: int, packed: Rows, rows: Rows
+    ) -> tuple[Transfer, Buffers, Rows, Rows]:
+        """Its kernel's job and places, and the rows here and there that the collective moves."""
+        assert handle.arrivals is not None
+        first, end = handle.arrivals.starts[piece : piece + 2]
+        middle, header = first + sum(handle.received[piece]), handle.header
+        places = [packed] * self.ranks
+        places[self.rank] = rows[middle:end]
+        job = Transfer(
+            Format.of(packed, header.top_k), handle.bounds[piece + 1] - handle.bounds[piece], 0,
+            self.ranks, -1 if self._relays else self.rank, header.experts // self.ranks,
+        )  # fmt: skip
+        return job, Buffers.of(places), packed[: sum(handle.sent[piece])], rows[first:middle]
+
+    def send_piece(
+        self,
+        handle: CollectiveHandle,
+        piece: int,
+        tokens: Rows,
+        packed: Rows,
+        received: Rows,
+        stream: Stream,
+        header: Header,
     ) -> None:
-        """Queue the all-to-all of a piece's rows."""
-        with self.network.communicating(tag, on):
-            self.network.swap(out, rows, outgoing, incoming)
-        if out.ids is not None and len(out):
-            # Ids become addresses, so after a failure this turns them into no picks.
-            self.ops.copy(on, self.guard, Rows(out.ids), Rows(out.ids))
+        """Pack a piece of the `tokens`, and queue the all-to-all that brings the `received`."""
+        job, targets, leaving, arriving = self._piece(handle, piece, packed, received)
+        with at_once(self.device) as plan:
+            self.ops.dispatch(plan, stream, NO_HANDSHAKE, job, tokens, handle, piece, targets)
+        with self.network.communicating(header, stream.resolved()):
+            self.network.swap(arriving, leaving, handle.sent[piece], handle.received[piece])
 
-    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
-        self._announce(tag, lanes.comm)
-        self.count(plan, Format.of(tokens, plan.top_k))
-        return _Dispatch(self, plan, lanes, tokens, tag)
+    def _send(self, exchange: CollectiveExchange, stream: Stream, chunk: int) -> None:
+        if chunk < exchange.chunks_sent:  # only the next hop has to send again
+            return
+        exchange.chunks_sent += 1
+        if chunk == 0 and exchange.spec.cut is None:
+            self._post(exchange.header, stream)
+        if exchange.received is not None:
+            rows = (exchange.tokens, exchange.packed, exchange.received)
+            self.send_piece(exchange.handle, chunk, *rows, stream, exchange.header)
 
-    def combine(
-        self, plan: Plan, lanes: Lanes, row: Format, tag: Tag, rows: Rows | None = None
-    ) -> Combine:
-        """`rows`, if given, are where the results will be written."""
-        self._announce(tag, lanes.comm)
-        self.count(plan, row, back=True)
-        rows = row.empty(plan.rows, self.device) if rows is None else rows
-        return _Combine(self, plan, lanes, rows, tag)
+    def _combine(self, exchange: CollectiveExchange, stream: Stream, chunk: int) -> None:
+        handle = exchange.handle
+        assert exchange.results is not None
+        job, sources, back, leaving = self._piece(
+            handle, chunk, exchange.returned, exchange.results
+        )
+        with self.network.communicating(exchange.header, stream.resolved()):
+            self.network.swap(back, leaving, handle.received[chunk], handle.sent[chunk])
+        with at_once(self.device) as plan:
+            self.ops.combine(plan, stream, self._guard, job, exchange.sums, handle, chunk, sources)
+
+    def lowering(self, exchange: Exchange, this: Any) -> Lowering:
+        return _Lowering(self, exchange, this)
 
     def look(self) -> None:
         self.network.look()
@@ -125,76 +287,16 @@ class CollectiveTransport(Hop):
         self.network.close()
 
 
-class _Packed:
-    """Scratch for the remote rows of one piece of this rank's tokens, rank after rank."""
+class _Lowering(Lowering):
+    def __init__(self, transport: CollectiveTransport, exchange: Exchange, this: Any) -> None:
+        super().__init__(exchange.spec, exchange.lanes, this)
+        self._transport = transport
+        if transport._relays:
+            self.sending = self.summing = exchange.lanes.between_nodes
 
-    def __init__(self, transport: Transport, plan: Plan, row: Format) -> None:
-        self._rank = transport.rank
-        pieces = [piece for chunk in plan.chunks for piece in chunk.pieces]
-        most = max((sum(self.remote(piece.sent)) for piece in pieces), default=0)
-        self._rows = row.empty(most, transport.device)
+    def send(self, plan: Plan, chunk: int) -> None:
+        plan.call(self.sending, self._transport._send, self.this, self.sending, chunk)
 
-    def remote(self, counts: list[int]) -> list[int]:
-        return [0 if rank == self._rank else count for rank, count in enumerate(counts)]
-
-    def rows(self, piece: Piece) -> Rows:
-        return self._rows[: sum(self.remote(piece.sent))]
-
-    def places(self, piece: Piece, own: Rows | None) -> Places:
-        rows: list[Rows | None] = [self._rows] * len(piece.sent)
-        first = [0, *accumulate(self.remote(piece.sent))][:-1]
-        rows[self._rank], first[self._rank] = own, int(piece.first[self._rank])
-        return Places(rows, first)
-
-
-class _Dispatch(Dispatch):
-    transport: CollectiveTransport
-
-    def __init__(
-        self, transport: CollectiveTransport, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag
-    ) -> None:
-        super().__init__(transport, plan, lanes, tokens)
-        row = Format.of(tokens, plan.top_k)
-        self.rows = row.empty(plan.rows, transport.device)
-        self._packed, self._tag = _Packed(transport, plan, row), tag
-
-    def send(self, chunk: int) -> None:
-        packed, stream = self._packed, self.lanes.comm
-        for piece in self.plan.chunks[chunk].pieces:
-            self.transport.ops.dispatch(
-                stream,
-                OPEN,
-                self.tokens[piece.tokens],
-                self.plan.routes[piece.tokens],
-                packed.places(piece, own=None),
-                self.plan.experts_per_rank,
-            )
-            outgoing, incoming = packed.remote(piece.sent), packed.remote(piece.received)
-            self.transport.swap(
-                self.rows[piece.remote], packed.rows(piece), outgoing, incoming, self._tag, stream
-            )
-
-
-class _Combine(Combine):
-    def __init__(
-        self, transport: CollectiveTransport, plan: Plan, lanes: Lanes, rows: Rows, tag: Tag
-    ) -> None:
-        super().__init__(plan, lanes)
-        self.rows, row = rows, Format.of(rows, plan.top_k)
-        self.result = row.empty(plan.tokens, transport.device)
-        self._transport, self._packed, self._tag = transport, _Packed(transport, plan, row), tag
-
-    def receive(self, chunk: int) -> None:
-        packed, stream = self._packed, self.lanes.comm
-        for piece in self.plan.chunks[chunk].pieces:
-            outgoing, incoming = packed.remote(piece.received), packed.remote(piece.sent)
-            self._transport.swap(
-                packed.rows(piece), self.rows[piece.remote], outgoing, incoming, self._tag, stream
-            )
-            self._transport.ops.combine(
-                stream,
-                self._transport.guard,
-                self.result[piece.tokens],
-                self.plan.routes[piece.tokens],
-                packed.places(piece, own=self.rows),
-            )
+    def combine(self, plan: Plan, chunk: int) -> None:
+        if self.spec.back is not None:
+            plan.call(self.summing, self._transport._combine, self.this, self.summing, chunk)

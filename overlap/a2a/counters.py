@@ -1,11 +1,20 @@
 """What a rank has moved, and whom it has waited for."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from overlap.a2a.plan import Counts
+
+class Traffic(NamedTuple):
+    """The rows that a dispatch sends to other ranks, and those that it brings from them."""
+
+    sent: int
+    received: int
+    #: How many of each cross the network.
+    sent_far: int = 0
+    received_far: int = 0
 
 
 class Counters:
@@ -16,35 +25,40 @@ class Counters:
 
     def __init__(self, ranks: int, elsewhere: Sequence[int]) -> None:
         self._far = np.isin(np.arange(ranks), elsewhere)
-        self._sent, self._received = np.zeros((2, ranks), dtype=np.int64)
+        self._sent = self._received = self._sent_far = self._received_far = 0
         self._waited = np.zeros(ranks)
 
     @property
     def bytes_sent(self) -> dict[str, int]:
         """By link: the rows that have left this rank, with their picks."""
-        return self._by_link(self._sent)
+        return {"node": self._sent - self._sent_far, "network": self._sent_far}
 
     @property
     def bytes_received(self) -> dict[str, int]:
         """By link: the rows that have come to it."""
-        return self._by_link(self._received)
+        return {"node": self._received - self._received_far, "network": self._received_far}
 
     @property
     def seconds_waited(self) -> dict[int, float]:
         """By rank: how much later than this one it came to the layer calls."""
         return {rank: float(self._waited[rank]) for rank in self._waited.nonzero()[0].tolist()}
 
-    def add_bytes(self, ranks: Sequence[int], sent: Counts, received: Counts) -> None:
-        """Count a pass."""
-        self._sent[ranks] += sent
-        self._received[ranks] += received
+    def traffic(self, ranks: Sequence[int], sent: np.ndarray, received: np.ndarray) -> Traffic:
+        """From the rows that go to each of these ranks, and come from each."""
+        far = self._far[ranks]
+        return Traffic(*(int(rows.sum()) for rows in (sent, received, sent[far], received[far])))
+
+    def add_pass(self, traffic: Traffic, out: int, back: int) -> None:
+        """Count a pass whose rows have `out` bytes in the dispatch, and `back` in the combine."""
+        sent, received, sent_far, received_far = traffic
+        self._sent += sent * out + received * back
+        self._received += received * out + sent * back
+        self._sent_far += sent_far * out + received_far * back
+        self._received_far += received_far * out + sent_far * back
 
     def add_waits(self, ranks: Sequence[int], seconds: NDArray[np.float64]) -> None:
         """Count a call's wait."""
         self._waited[ranks] += seconds
-
-    def _by_link(self, totals: Counts) -> dict[str, int]:
-        return {"node": int(totals[~self._far].sum()), "network": int(totals[self._far].sum())}
 
 
 def slowest(waits: Sequence[Mapping[int, float]]) -> tuple[int, float]:

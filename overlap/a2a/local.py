@@ -1,97 +1,104 @@
-"""A single rank. The tokens are the rows and nothing moves, unless some have no pick at all."""
+"""A single rank. Nothing moves: the experts read the tokens and write the sums."""
 
-from dataclasses import replace
-from functools import cached_property
+import threading
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from overlap.a2a.capacity import Capacity, Fault
-from overlap.a2a.ops import OPEN, Alarm, Places, Placing
-from overlap.a2a.plan import Chunk, Plan, refuse_bad_ids
-from overlap.a2a.rows import Format, Rows
-from overlap.a2a.tag import Tag
-from overlap.a2a.transport import Combine, Dispatch, Request, Transport
-from overlap.sm_partition import Lanes
+from overlap.a2a.counters import Counters
+from overlap.a2a.counts import (
+    COLUMNS,
+    MOST_BLOCKS,
+    Arrivals,
+    Cut,
+    blocks_for,
+    even_bounds,
+    find_bad_id,
+    refuse_bad_id,
+)
+from overlap.a2a.faults import NO_RECORD, ErrorRecord, Fault
+from overlap.a2a.handle import Counting, Exchange, Handle, Request
+from overlap.a2a.ops import NO_HANDSHAKE, Ops
+from overlap.a2a.transport import Transport
+from overlap.config import MAX_EXPERTS
+from overlap.cuda import FRAME, Cache, Event, Plan, Stream, host_words
+from overlap.distributed import Group
+
+
+class _Counted(threading.local):
+    """Where the counts reach the host. Each thread may be in a call of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.plans = device, Cache[tuple[Plan, Tensor | None]]()
+        self.memory: Tensor | None = None
+        self.event = Event(device)
+
+    def records(self, cut: Cut) -> Tensor:
+        if self.memory is None:
+            self.memory = host_words(
+                MOST_BLOCKS * (COLUMNS + MAX_EXPERTS), torch.int64, self.device
+            )
+        return self.memory[: cut.pieces * cut.width].view(1, cut.pieces, cut.width)
 
 
 class LocalTransport(Transport):
-    """Plans to check the ids and to count the picks."""
+    """It counts the picks only to check the ids, and for experts that need the counts."""
 
     name = "local"
-    pieces = 16
-    plans_ahead = True
+    capturable = True
 
-    @cached_property
-    def _alarm(self) -> Alarm:
-        pinned = self.device.type == "cuda"
-        fault = torch.zeros(len(Fault._fields), dtype=torch.int32, device="cpu", pin_memory=pinned)
-        return Alarm(fault.numpy())
+    def __init__(self, ops: Ops, device: torch.device, group: Group, counters: Counters) -> None:
+        super().__init__(ops, device, group.health, group.members, group.rank, counters)
+        self._counted = _Counted(device)
+        self._fault = host_words(len(Fault._fields), torch.int32, device).numpy()
 
     def look(self) -> None:
-        if self._alarm.fault[0]:
-            self.health.fail(Fault(*self._alarm.fault.tolist()).describe(self.members))
+        if self._fault[0]:
+            self.health.fail(Fault(*self._fault.tolist()).describe(self.members))
 
-    def plan(self, request: Request) -> Plan:
-        ids, tag, row, stream = request.ids, request.tag, request.row, request.stream
-        with stream.use():
-            routes, bounds = self.cut(request)
-            reports = self.report(request, routes, bounds)
-            # No size depends on the picks, unless the experts need them. Every token keeps its row.
-            every = [Chunk([], slice(0, len(ids)), None)]
-            plan = Plan(routes, every, row.top_k, tag.experts, len(ids))
-            if request.capacity_factor and not request.counts:
-                placing = Placing(Capacity.of(1, [len(ids)], row.top_k, 1), 1, 0, tag.layer)
-                unread = self.empty_layout(len(reports))
-                self.ops.lay_out(stream, OPEN, self._alarm, reports[None], placing, unread)
-                return plan
-            reports = reports.to("cpu", non_blocking=True)
-        arrived = stream.record()
+    def _lower(self, cut: Cut, unread: bool) -> tuple[Plan, Tensor | None]:
+        plan, stream = Plan(self.device), Stream.of_caller(self.device)
+        errors = ErrorRecord(self._fault) if unread else NO_RECORD
+        self.ops.count(plan, stream, NO_HANDSHAKE, errors, cut, FRAME)
+        if unread:
+            return plan, None
+        plan.record(stream, self._counted.event)
+        return plan, self._counted.records(cut)
 
-        def confirm() -> None:
-            if arrived is not None:
-                arrived.synchronize()
-            refuse_bad_ids(reports.numpy()[None], tag.experts, self.members)
+    def begin(self, request: Request) -> Handle:
+        header, ids, tokens = request.header, request.tokens.ids, len(request.tokens)
+        assert ids is not None
+        # Each block has a piece to itself, so that none has to add the others' counts up.
+        cut = Cut(header.top_k, header.experts, 1, 0, blocks_for(tokens), 1, request.by_expert)
+        key = (cut, bool(request.capacity_factor))
+        plan, counts = self._counted.plans.get(key, self._lower, *key)
+        counting = Counting(cut, ids, even_bounds(tokens, cut.pieces), header.layer, counts)
+        plan.run(counting)
+        picks = tokens * header.top_k
+        return Handle(
+            header, tokens, 1, [0, tokens], counting=counting,
+            sized=not request.by_expert, picks=picks, chunk_picks=picks,
+        )  # fmt: skip
 
-        if request.counts:
-            confirm()
-            return self.lay_out(routes, reports.numpy()[None], request, 1)
-        # The host waits after it has queued the experts, so the GPU never idles.
-        return replace(plan, confirm=confirm)
+    def _read_counts(self, handle: Handle, counts: Tensor) -> None:
+        self._counted.event.synchronize()
+        records = counts.numpy()
+        refuse_bad_id(*find_bad_id(records, self.members), handle.header.experts)
+        if not handle.sized:
+            handle.fit(Arrivals.of(records.sum(1, keepdims=True), 0, 1))
 
-    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
-        return _Dispatch(self, plan, lanes, tokens)
+    def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
+        handle = exchange.handle
+        if not handle.sized:
+            assert handle.counting is not None and handle.counting.counts is not None
+            self._read_counts(handle, handle.counting.counts)
+        if exchange.spec.back is not None:
+            exchange.sums = exchange.spec.back.empty(handle.tokens, self.device)
 
-    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
-        return _Combine(self, plan, lanes, row)
-
-
-class _Dispatch(Dispatch):
-    def __init__(self, transport: Transport, plan: Plan, lanes: Lanes, tokens: Rows) -> None:
-        super().__init__(transport, plan, lanes, tokens)
-        if plan.rows < plan.tokens:
-            self.rows = Format.of(tokens, plan.top_k).empty(plan.rows, transport.device)
-        else:
-            self.rows = tokens if tokens.ids is None else replace(tokens, ids=tokens.ids.int())
-
-    def send(self, chunk: int) -> None:
-        pass
-
-    def collect(self, chunk: int) -> None:
-        if self.rows.x is not self.tokens.x:
-            super().collect(chunk)
-
-
-class _Combine(Combine):
-    def __init__(self, transport: Transport, plan: Plan, lanes: Lanes, row: Format) -> None:
-        super().__init__(plan, lanes)
-        self._ops = transport.ops
-        self.rows = self.result = row.empty(plan.tokens, transport.device)
-        if plan.rows < plan.tokens:
-            self.rows = row.empty(plan.rows, transport.device)
-
-    def receive(self, chunk: int) -> None:
-        if self.rows is self.result:
-            return
-        for piece in self.plan.chunks[chunk].pieces:
-            out, routes = self.result[piece.tokens], self.plan.routes[piece.tokens]
-            self._ops.combine(self.lanes.comm, OPEN, out, routes, Places([self.rows], piece.first))
+    def finish(self, exchange: Exchange) -> None:
+        """The host waits only now, with the experts queued, so the GPU never idles."""
+        handle = exchange.handle
+        counting, handle.counting = handle.counting, None
+        if counting is not None and counting.counts is not None and handle.arrivals is None:
+            self._read_counts(handle, counting.counts)

@@ -5,51 +5,80 @@ It lies outside PyTorch's allocator, whose expandable segments cannot be shared.
 
 import mmap
 import os
+import threading
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from overlap.a2a.peers import Peers
+from overlap.a2a.rows import Blocks
 from overlap.cuda import driver
 from overlap.distributed.group import Group
 from overlap.errors import DeviceError
 
 _REGISTER_PORTABLE_AND_MAPPED = 1 | 2
 _IPC_ENABLE_PEER_ACCESS = 1
+_CACHE_LINE, _GPU_PAGE = 64, 2**21
+_fencing = threading.Lock()
+
+
+def fence() -> None:
+    """Order this thread's accesses to shared memory before it with those after it.
+
+    Python has no fence. But no CPU moves an access across the release of one lock and the taking of
+    the next: aarch64, which reorders freely otherwise, keeps those two in order.
+    """
+    with _fencing:
+        pass
+    with _fencing:
+        pass
 
 
 class SharedMemory(ABC):
     """A block for each rank, mapped by all of them. Making it is a collective call."""
 
     kind: str
+    #: Whether the other ranks can go on using a block that its own has freed.
+    outlives_its_owner: bool
+    #: This rank's block, as bytes.
+    own: Tensor
 
     def __init__(self, group: Group, device: torch.device, size: int) -> None:
-        self._device = device
-        #: Each rank's block, as bytes.
-        self.blocks: list[Tensor] = []
-        try:
-            purpose = f"allocate {size / 2**20:.0f} MiB of {self.kind}"
-            name = group.attempt(lambda: self._allocate(size), purpose)
-            owners = group.gather((os.getpid(), name, size), "share its buffers")
-            group.attempt(
-                lambda: self.blocks.extend(self._map(*owner) for owner in owners),
-                f"map the other ranks' {self.kind}",
-            )
-        except BaseException:
-            self.unmap()
-            self.free()
-            raise
+        self._device, self.size = device, size
+        #: Where each rank's block is. If it is host memory, also as a tensor.
+        self._addresses: list[int] = []
+        self.tensors: list[Tensor] = []
+        # The blocks outlive a call, and inference tensors could not be written in a training step.
+        with driver.allocating(device), torch.inference_mode(False):
+            try:
+                purpose = f"allocate {size / 2**20:.0f} MiB of {self.kind}"
+                name = group.attempt(lambda: self._allocate(size), purpose)
+                owners = group.gather((os.getpid(), name, size), "share its buffers")
+                group.attempt(
+                    lambda: self._addresses.extend(self._map(*owner) for owner in owners),
+                    f"map the other ranks' {self.kind}",
+                )
+            except BaseException:
+                self.unmap()
+                self.free()
+                raise
+
+    def blocks(self, peers: Peers) -> Blocks:
+        """Every rank's."""
+        return Blocks(peers.each(self._addresses), peers.each(self.tensors))
 
     @abstractmethod
     def _allocate(self, size: int) -> Any:
         """Make this rank's block, and return the name by which others find it."""
 
     @abstractmethod
-    def _map(self, process: int, name: Any, size: int) -> Tensor:
-        """Map one rank's block."""
+    def _map(self, process: int, name: Any, size: int) -> int:
+        """Map one rank's block, and return its address."""
 
     @abstractmethod
     def unmap(self) -> None:
@@ -86,6 +115,7 @@ class HostMemory(SharedMemory):
     """
 
     kind = "shared host memory"
+    outlives_its_owner = True
 
     def __init__(self, group: Group, device: torch.device, size: int) -> None:
         self._file: int | None = None
@@ -95,6 +125,7 @@ class HostMemory(SharedMemory):
         needed = sum(group.gather(size, "size its buffers"))
         group.attempt(lambda: _require_host_memory(needed), "allocate shared host memory")
         super().__init__(group, device, size)
+        self.own = self.tensors[group.rank]
 
     def _allocate(self, size: int) -> int:
         self._file = os.memfd_create("overlap")
@@ -102,7 +133,7 @@ class HostMemory(SharedMemory):
         os.posix_fallocate(self._file, 0, size)
         return self._file
 
-    def _map(self, process: int, name: int, size: int) -> Tensor:
+    def _map(self, process: int, name: int, size: int) -> int:
         with open(f"/proc/{process}/fd/{name}", "r+b") as file:
             mapping = mmap.mmap(file.fileno(), size)
         mapping.madvise(mmap.MADV_DONTFORK)
@@ -113,13 +144,16 @@ class HostMemory(SharedMemory):
             self._pinned.append(block)
             if int(driver.call("cuMemHostGetDevicePointer", start, 0)) != start:
                 raise DeviceError("this GPU cannot use host addresses")
-        return block
+        self.tensors.append(block)
+        return block.data_ptr()
 
     def unmap(self) -> None:
-        while self._pinned:
-            driver.call("cuMemHostUnregister", self._pinned[-1].data_ptr())
-            self._pinned.pop()
-        self.blocks.clear()
+        with driver.context(self._device):
+            while self._pinned:
+                driver.call("cuMemHostUnregister", self._pinned[-1].data_ptr())
+                self._pinned.pop()
+        self.tensors.clear()
+        vars(self).pop("own", None)
 
     def free(self) -> None:
         if self._file is not None:
@@ -127,15 +161,32 @@ class HostMemory(SharedMemory):
             self._file = None
 
 
+class _Bytes:
+    """GPU memory, in the form in which PyTorch takes it in without a copy."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 2,
+        }
+
+
 class DeviceMemory(SharedMemory):
     """GPU memory, shared through CUDA IPC."""
 
     kind = "GPU memory"
+    outlives_its_owner = False
 
     def __init__(self, group: Group, device: torch.device, size: int) -> None:
         self._own: int | None = None
         self._opened: list[int] = []
-        super().__init__(group, device, size)
+        super().__init__(group, device, -(-size // _GPU_PAGE) * _GPU_PAGE)
+        with torch.inference_mode(False):
+            self.own = torch.as_tensor(
+                _Bytes(self._addresses[group.rank], self.size), device=device
+            )
 
     def _allocate(self, size: int) -> tuple[int, bytes]:
         try:
@@ -147,25 +198,35 @@ class DeviceMemory(SharedMemory):
             self._own = int(driver.call("cuMemAlloc", size))
         return self._own, driver.to_bytes(driver.call("cuIpcGetMemHandle", self._own), 64)
 
-    def _map(self, process: int, name: tuple[int, bytes], size: int) -> Tensor:
+    def _map(self, process: int, name: tuple[int, bytes], size: int) -> int:
         start, exported = name
         if process != os.getpid():
             handle = driver.from_bytes("CUipcMemHandle", exported)
             start = int(driver.call("cuIpcOpenMemHandle", handle, _IPC_ENABLE_PEER_ACCESS))
             self._opened.append(start)
-        # Naming our own device keeps PyTorch from touching the owner's, which it may not see.
-        cupy = driver.require("cupy")
-        with cupy.cuda.Device(self._device.index):
-            memory = cupy.cuda.UnownedMemory(start, size, None, self._device.index)
-            array = cupy.ndarray((size,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
-            return torch.from_dlpack(array)
+        return start
 
     def unmap(self) -> None:
-        self.blocks.clear()
-        while self._opened:
-            driver.call("cuIpcCloseMemHandle", self._opened.pop())
+        with driver.context(self._device):
+            while self._opened:
+                driver.call("cuIpcCloseMemHandle", self._opened.pop())
 
     def free(self) -> None:
         if self._own is not None:
-            driver.call("cuMemFree", self._own)
+            with driver.context(self._device):
+                driver.call("cuMemFree", self._own)
             self._own = None
+
+
+def shared_arrays(
+    group: Group, device: torch.device, *arrays: tuple[Any, tuple[int, ...]]
+) -> tuple[HostMemory, list[np.ndarray]]:
+    """Zeros that all ranks can reach: for each dtype and shape, an array with one for each rank."""
+    sizes = [group.size * np.dtype(dtype).itemsize * int(np.prod(shape)) for dtype, shape in arrays]
+    starts = np.cumsum([0, *(size + -size % _CACHE_LINE for size in sizes)]).tolist()
+    memory = HostMemory(group, device, starts[-1] if group.rank == 0 else 1)
+    block = memory.tensors[0].numpy()
+    return memory, [
+        block[start : start + size].view(dtype).reshape(group.size, *shape)
+        for start, size, (dtype, shape) in zip(starts, sizes, arrays, strict=False)
+    ]

@@ -20,8 +20,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from overlap.a2a.control import behind
 from overlap.a2a.rows import Rows
+from overlap.a2a.signals import behind
 from overlap.cuda import Stream, driver
 from overlap.distributed.group import Group, destroy
 from overlap.distributed.rendezvous import START_UP_SECONDS

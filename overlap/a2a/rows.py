@@ -1,15 +1,13 @@
 """Rows with their picks: what an exchange moves."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 256
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Rows:
     """`x` is [rows, hidden]; `ids` and `weights` are [rows, top_k], where an exchange has them."""
 
@@ -32,8 +30,7 @@ class Rows:
         return [part for part in (self.x, self.ids, self.weights) if part is not None]
 
 
-@dataclass(frozen=True, slots=True)
-class Format:
+class Format(NamedTuple):
     """The shape of one row, and which of its picks' ids and weights travel with it."""
 
     dtype: torch.dtype
@@ -51,14 +48,19 @@ class Format:
     @property
     def weight_dtype(self) -> torch.dtype:
         """Routing weights are never narrower than fp32."""
-        return torch.promote_types(self.dtype, torch.float32)
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    @property
+    def x_bytes(self) -> int:
+        """A row without its picks."""
+        return self.hidden * self.dtype.itemsize
 
     @property
     def bytes(self) -> int:
         """What a row puts on a link."""
-        carried = (True, self.ids, self.weights)
-        parts = zip(self._parts(), carried, strict=True)
-        return sum(width * dtype.itemsize for (dtype, width), there in parts if there)
+        return self.x_bytes + self.top_k * (
+            4 * self.ids + self.weight_dtype.itemsize * self.weights
+        )
 
     def empty(self, rows: int, device: torch.device) -> Rows:
         """Allocate rows on the current stream."""
@@ -69,23 +71,51 @@ class Format:
             torch.empty(picks, dtype=self.weight_dtype, device=device) if self.weights else None,
         )
 
-    def buffer_bytes(self, rows: int) -> int:
-        """The memory that `view` needs for this many rows. It counts the picks in any case."""
-        return rows * self._bytes_per_row() + 2 * _ALIGNMENT
 
-    def view(self, memory: Tensor) -> Rows:
-        """Lay as many rows as fit over a tensor of bytes."""
-        rows = (memory.numel() - 2 * _ALIGNMENT) // self._bytes_per_row()
-        parts, start = [], 0
-        for dtype, width in self._parts():
-            size = rows * width * dtype.itemsize
-            parts.append(memory[start : start + size].view(dtype).view(rows, width))
-            start += -(-size // _ALIGNMENT) * _ALIGNMENT
-        return Rows(parts[0], parts[1] if self.ids else None, parts[2] if self.weights else None)
+def as_rows(memory: Tensor, dtype: torch.dtype, width: int) -> Tensor:
+    """As many rows as fit in a tensor of bytes."""
+    size = width * dtype.itemsize
+    return memory[: len(memory) // size * size].view(dtype).view(-1, width)
 
-    def _parts(self) -> list[tuple[torch.dtype, int]]:
-        picks = self.top_k
-        return [(self.dtype, self.hidden), (torch.int32, picks), (self.weight_dtype, picks)]
 
-    def _bytes_per_row(self) -> int:
-        return sum(width * dtype.itemsize for dtype, width in self._parts())
+class Blocks(NamedTuple):
+    """A place in memory for each rank."""
+
+    addresses: list[int]
+    #: Tensors in which those lie, for the reference. Kernels need none.
+    owners: list[Tensor]
+
+    def rows(self, rank: int, dtype: torch.dtype, width: int) -> Tensor:
+        """What starts at one rank's address."""
+        owner = self.owners[rank]
+        memory = owner.view(-1).view(torch.uint8)
+        return as_rows(memory[self.addresses[rank] - owner.data_ptr() :], dtype, width)
+
+
+class Buffers(NamedTuple):
+    """Where each rank's row 0 is."""
+
+    x: Blocks
+    ids: Blocks | None = None
+    weights: Blocks | None = None
+
+    @classmethod
+    def of(cls, rows: list[Rows]) -> Self:
+        """From rows that this rank can address, one set for each rank."""
+
+        def blocks(name: str) -> Blocks | None:
+            parts = [getattr(one, name) for one in rows]
+            return None if parts[0] is None else Blocks([p.data_ptr() for p in parts], parts)
+
+        x = blocks("x")
+        assert x is not None
+        return cls(x, blocks("ids"), blocks("weights"))
+
+    def rows(self, rank: int, row: Format) -> Rows:
+        """One rank's, as tensors."""
+        ids, weights = (self.ids if row.ids else None), (self.weights if row.weights else None)
+        return Rows(
+            self.x.rows(rank, row.dtype, row.hidden),
+            None if ids is None else ids.rows(rank, torch.int32, row.top_k),
+            None if weights is None else weights.rows(rank, row.weight_dtype, row.top_k),
+        )

@@ -10,9 +10,11 @@ import torch
 
 from overlap.a2a.collective import CollectiveTransport
 from overlap.a2a.counters import Counters
+from overlap.a2a.host import HostTransport
 from overlap.a2a.local import LocalTransport
 from overlap.a2a.ops import Kernels, Ops, Reference
-from overlap.a2a.shared import SharedTransport
+from overlap.a2a.peer import PeerTransport
+from overlap.a2a.peers import Mirror, Peers
 from overlap.a2a.transport import Hop, Transport
 from overlap.a2a.two_hops import TwoHops
 from overlap.config import RuntimeConfig
@@ -24,11 +26,7 @@ from overlap.sm_partition import LEAST_SMS_FOR_TWO_HOPS, Lanes
 
 
 def _ops(kernels: str, device: torch.device) -> Ops:
-    if (
-        device.type != "cuda"
-        or kernels == "torch"
-        or torch.cuda.get_device_capability(device) < (8,)
-    ):
+    if device.type != "cuda" or kernels == "torch" or driver.capability(device) < (8, 0):
         return Reference()
     return Kernels(hopper=kernels == "auto" and driver.architecture(device) == "sm_90a")
 
@@ -102,9 +100,9 @@ class Connector:
         return group
 
     def _collective(
-        self, group: Group, ops: Ops, counters: Counters, sms: int
+        self, group: Group, ops: Ops, counters: Counters, sms: int, *, relays: bool = False
     ) -> CollectiveTransport:
-        transport = CollectiveTransport(ops, self.device, group, counters, sms)
+        transport = CollectiveTransport(ops, self.device, group, counters, sms, relays=relays)
         self.cleanup.callback(transport.close)
         return transport
 
@@ -133,7 +131,7 @@ class Connector:
             )
         rail, node = self._group(topology.rails), self._group(topology.nodes)
         inner = self._inside(node, topology.nodes, ops, counters, lanes.comm.sms)
-        outer = self._collective(rail, ops, counters, lanes.outer_hop.comm.sms)
+        outer = self._collective(rail, ops, counters, lanes.between_nodes.sms, relays=True)
         mates = {rank: team for team in topology.nodes for rank in team}
         order = [rank for relay in rail.members for rank in mates[relay]]
         transport = TwoHops(group, outer, inner, order)
@@ -188,20 +186,14 @@ class Connector:
 
     def _shared(self, name: str, group: Group, ops: Ops, counters: Counters) -> Hop:
         """If one group cannot share memory, none does."""
+        config, kind = self.config, PeerTransport if name == "peer" else HostTransport
+        peers = Peers(group)
+        if config.mirror:
+            peers = Mirror(group, config.mirror, self.device, config.link_gb_s)
         with ExitStack() as undo:
 
             def make() -> Hop:
-                transport = SharedTransport(
-                    name,
-                    ops,
-                    self.device,
-                    group,
-                    counters,
-                    self.config.mirror,
-                    self.config.bytes_in_flight,
-                    self.config.link_gb_s,
-                    plans_ahead=bool(self.config.capacity_factor) and not self.topology.spans_nodes,
-                )
+                transport = kind(ops, self.device, peers, counters, config.bytes_in_flight)
                 undo.callback(transport.close)
                 return transport
 

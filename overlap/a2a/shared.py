@@ -1,288 +1,307 @@
-"""Our kernels move the rows, through memory that the ranks of a node share.
+"""What the transports whose ranks share memory have in common: `peer` and `host`.
 
-Each rank has an inbox, which the others push a dispatch into, and an outbox, which they pull a
-combine from. Both are laid out like the rows that the rank receives in a call, so no chunk waits
-for another. A pass begins once every rank has released the last pass of its kind.
-
-With `peer` the boxes are GPU memory, which the compute lane reads and writes itself. With `host`
-they are pinned host memory, and the comm lane carries the rows across the link a second time.
+A call's rows are placed on the device, and sent before the host has seen any count. The host only
+decides how much room to make. For a small call that is the worst case, and under a
+`capacity_factor` what that allows. Otherwise the rows go into the room that there is, and the host
+reads the counts while they travel. If they did not fit, all ranks grow and send them again.
 """
 
 import time
-import zlib
-from dataclasses import replace
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from overlap.a2a.capacity import Capacity, fixed_plan
-from overlap.a2a.control import Control, Flag
-from overlap.a2a.counters import Counters
-from overlap.a2a.memory import DeviceMemory, HostMemory, SharedMemory
-from overlap.a2a.ops import OPEN, READS_PER_WRITE, Gate, Ops, Placing
-from overlap.a2a.plan import HEADER, Counts, Plan, report_width
-from overlap.a2a.rows import Format, Rows
-from overlap.a2a.shared_passes import EarlySend, SharedCombine, SharedDispatch
-from overlap.a2a.tag import Tag
-from overlap.a2a.throttle import Throttle
-from overlap.a2a.transport import Combine, Dispatch, Hop, Request
+from overlap.a2a.buffers import BufferSet, Name
+from overlap.a2a.counters import Counters, Traffic
+from overlap.a2a.counts import (
+    COLUMNS,
+    ROWS,
+    Arrivals,
+    Cut,
+    blocks_for,
+    capacity_of,
+    even_bounds,
+    find_bad_id,
+    refuse_bad_id,
+)
+from overlap.a2a.faults import NO_RECORD
+from overlap.a2a.handle import Counting, Exchange, Handle, Request, Spec
+from overlap.a2a.header import Header
+from overlap.a2a.meeting import Meeting
+from overlap.a2a.memory import SharedMemory, fence, shared_arrays
+from overlap.a2a.ops import READS_PER_WRITE, Ops
+from overlap.a2a.peers import Peers
+from overlap.a2a.rows import Buffers, Format, Rows
+from overlap.a2a.signals import CHANNELS, LEVEL, STAMP, Signal, Signals
+from overlap.a2a.transport import Hop
 from overlap.a2a.watchdog import Watchdog
-from overlap.cuda import Stream, capturing
-from overlap.distributed.group import Group
-from overlap.errors import DeviceError, InputError
+from overlap.config import MAX_CHUNKS, MAX_EXPERTS
+from overlap.cuda import FRAME, Cache, Event, Plan, Stream, capturing, driver
+from overlap.errors import DeviceError
 from overlap.sm_partition import Lanes
 
-#: What keeps PCIe 5 x16 busy. More would queue up and slow the GEMMs.
-HOST_BYTES_IN_FLIGHT = 42 * 1024
-_HOST_PIECES = 16
-_FIRST_BOX_BYTES = 2**20
-_HEADROOM = 1.25
 _CLOSING_SECONDS = 2.0
-#: A box goes by the flag that releases it.
-_INBOX, _OUTBOX = Flag.COLLECTED, Flag.PULLED
 
 
-def box_bytes(row: Format, rows: int) -> int:
-    """The size of the inbox, and of the outbox, after a call with this many rows made them grow."""
-    return -(-int(row.buffer_bytes(rows) * _HEADROOM) // _FIRST_BOX_BYTES) * _FIRST_BOX_BYTES
+class SharedExchange(Exchange):
+    """With the places in shared memory that the pass's kernels write and read."""
+
+    targets: Buffers
+    sources: Buffers
 
 
 class SharedTransport(Hop):
-    """`peer` or `host`. With `mirror`, this rank plays that many."""
+    """Making it is a collective call."""
+
+    capturable = True
+    _exchange = SharedExchange
+    #: What keeps the link busy, if `bytes_in_flight` is not set. 0 is no limit.
+    usual_bytes_in_flight = 0
 
     def __init__(
         self,
-        name: str,
         ops: Ops,
         device: torch.device,
-        group: Group,
+        peers: Peers,
         counters: Counters,
-        mirror: int | None = None,
         bytes_in_flight: int | None = None,
-        link_gb_s: float | None = None,
-        plans_ahead: bool = False,
     ) -> None:
-        super().__init__(ops, device, group, counters, mirror)
-        self.name, self._group, self.plans_ahead = name, group, plans_ahead
-        self.staged = name == "host"
-        self._on_device = device.type == "cuda" and not self.staged
-        self.pieces = _HOST_PIECES if self.staged else 1
-        default = HOST_BYTES_IN_FLIGHT if self.staged else 0
-        self.writes_in_flight = default if bytes_in_flight is None else bytes_in_flight
+        group = peers.group
+        super().__init__(ops, device, group.health, peers.members, group.rank, counters)
+        self.peers = peers
+        usual = self.usual_bytes_in_flight
+        self.writes_in_flight = usual if bytes_in_flight is None else bytes_in_flight
         self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
-        self.outward, self.inward = Throttle(link_gb_s, device), Throttle(link_gb_s, device)
-        self._memory: dict[Flag, SharedMemory] = {}
-        #: Boxes that have been outgrown, but that a graph may still use.
-        self._retired: list[SharedMemory] = []
-        self._early: EarlySend | None = None
-        self._views: dict[tuple[Flag, Format], list[Rows]] = {}
+        self.buffers = BufferSet(peers, device, self._share)
+        self._plans = Cache[Plan]()
+        self._counted = [Event(device) for _ in range(CHANNELS)]
+        self._last_caller: int | None = None
+        self._last_stream = Stream.current(device)
+        #: [target, record]: the rank whose record that is.
+        self._sources = np.subtract.outer(*[np.arange(self.ranks)] * 2) % self.ranks
+        self._records = np.arange(self.ranks)
 
-        self.control = Control(group, device, self.ranks, counters, relative=plans_ahead)
-        self._watchdog = Watchdog(self.control, group)
+        words = MAX_CHUNKS * (self.ranks * COLUMNS + MAX_EXPERTS)
+        self._counts_memory, (counts,) = shared_arrays(group, device, (np.int64, (CHANNELS, words)))
+        #: [rank, channel, word]
+        self.counts = peers.each_row(counts)
+        self._own_counts = list(torch.from_numpy(counts[self.rank]))
+        self.signals = Signals(peers, device)
+        self.meeting = Meeting(peers, self.signals, counters)
+        self._watchdog = Watchdog(self.signals, self.meeting, peers)
         try:
-            for box in (_INBOX, _OUTBOX):
-                self._allocate(box, _FIRST_BOX_BYTES)
-            self._verify()
+            self.buffers.verify(ops)
         except BaseException:
             self.close()
             raise
 
-    def sending_stream(self, lanes: Lanes) -> Stream:
-        """Sending shares the comm lane with receiving only if rows stop half way."""
-        return lanes.send if self.staged else lanes.comm
+    @abstractmethod
+    def _share(self, size: int) -> SharedMemory:
+        """Memory of the kind that the rows go through."""
 
-    # The boxes outlive a call, and inference tensors could not be written in a training step.
-    @torch.inference_mode(False)
-    def _allocate(self, box: Flag, size: int) -> None:
-        kind = DeviceMemory if self._on_device else HostMemory
-        self._memory[box] = kind(self._group, self.device, size)
+    def _pieces_each(self, request: Request, most_tokens: int, chunks: int) -> int:
+        """Into how many pieces a chunk is cut."""
+        return 1
 
-    @torch.inference_mode(False)
-    def _boxes(self, box: Flag, row: Format) -> list[Rows]:
-        if (box, row) not in self._views:
-            views = [row.view(block) for block in self._memory[box].blocks]
-            self._views[box, row] = views * (self.ranks // len(views))
-        return self._views[box, row]
+    @abstractmethod
+    def _meet(self, request: Request) -> list[int]:
+        """Meet the other hosts for a call, and return each rank's tokens."""
 
-    def _verify(self) -> None:
-        """Have every rank write to every inbox, then read all of them.
+    @abstractmethod
+    def _room(self, header: Header, channel: int, row: Format, rows: int) -> int:
+        """Make room for a call's first pass to bring any rank `rows`. Returns what there is."""
 
-        Some machines report peer access and then lose the data.
-        """
-        size, row = self._group.size, Format(torch.float32, 256, 1)
-        inboxes, stream = self._boxes(_INBOX, row)[:size], Stream.current(self.device)
-        payloads = torch.arange(1, size * size * 256 + 1, dtype=row.dtype, device=self.device)
-        payloads = payloads.view(size, size, 256)  # [owner, writer]
-        mine = slice(self.rank, self.rank + 1)
+    @abstractmethod
+    def _targets(self, spec: Spec) -> Buffers:
+        """Where the pass's rows go."""
 
-        def write() -> None:
-            for inbox, payload in zip(inboxes, payloads, strict=True):
-                self.ops.copy(stream, OPEN, Rows(payload[mine]), inbox[mine])
-            stream.synchronize()
+    @abstractmethod
+    def _allocate(self, exchange: Any) -> None:
+        """Make `received` and `results`."""
 
-        def read() -> None:
-            for owner, inbox in enumerate(inboxes):
-                seen = row.empty(size, self.device)
-                self.ops.copy(stream, OPEN, inbox[:size], seen)
-                if not torch.equal(seen.x, payloads[owner]):
-                    whose = self.members[owner]
-                    raise DeviceError(f"the test payload in rank {whose}'s buffer is corrupt")
+    def gather(self, request: Request, numbers: Sequence[int]) -> list[list[int]]:
+        return self.meeting.gather(request.header, numbers)
 
-        self._group.attempt(write, "write to the other ranks")
-        self._group.attempt(read, "read from the other ranks")
+    def _follow_last_pass(self) -> None:
+        """READY means that this rank is done with its buffers, on whichever stream it used them."""
+        if not driver.has_streams(self.device):
+            return
+        caller = driver.current_stream(self.device)
+        if caller != self._last_caller and not capturing(self.device):
+            stream = Stream.current(self.device)
+            stream.wait(self._last_stream.record())
+            self._last_caller, self._last_stream = caller, stream
 
-    def _begin(self, box: Flag, plan: Plan, row: Format, tag: Tag) -> list[Rows]:
-        """Announce a pass and make room for it. All ranks come to the same decision.
+    def begin(self, request: Request) -> Handle:
+        header, ids, channel = request.header, request.tokens.ids, request.channel
+        assert ids is not None
+        self._follow_last_pass()
+        tokens = self._meet(request)
+        most = max(tokens)
+        chunks = request.chunks_for(most)
+        pieces = chunks * (1 if request.bounds else self._pieces_each(request, most, chunks))
+        bounds = request.bounds or even_bounds(len(ids), pieces)
+        blocks = blocks_for(most, pieces)
+        picks = sum(tokens) * header.top_k
+        sized = bool(request.capacity_factor) or picks <= request.few_picks
+        by_expert = request.by_expert and not sized
+        cut = Cut(header.top_k, header.experts, self.ranks, self.rank, pieces, blocks, by_expert)
+        counting = Counting(cut, ids, bounds, header.layer, self._own_counts[channel])
+        counting.stamp = self.meeting.posted % 2**32
+        routes, starts = counting.allocate(), ids.new_empty(pieces + 1, dtype=torch.int32)
+        handle = Handle(header, most, chunks, bounds, routes, starts, counting)
 
-        Each box grows by itself, since another micro-batch may be using the other.
-        """
-        self.control.announce(tag)
-        self.raise_if_failed()
-        if row.buffer_bytes(plan.most_rows) > len(self._memory[box].blocks[0]):
-            self._grow(box, plan, row, tag)
-        return self._boxes(box, row)
+        if request.capacity_factor:
+            picks = capacity_of(request.capacity_factor, tokens, header.top_k)
+            counting.capacity = max(picks, 1)
+        if sized:
+            in_chunk = sum([-(-count // chunks) for count in tokens]) * header.top_k
+            handle.rows = min(sum(tokens) - len(ids), picks)
+            handle.most_rows = min(sum(tokens) - min(tokens), picks)
+            handle.picks, handle.chunk_picks, handle.sized = picks, min(picks, in_chunk), True
+        row = Format.of(request.tokens, header.top_k)
+        counting.room = self._make_room(header, channel, row, handle.most_rows)
 
-    def _grow(self, box: Flag, plan: Plan, row: Format, tag: Tag) -> None:
-        if capturing(self.device):
-            raise InputError("buffers cannot grow in a graph: run the step once before its capture")
-        self._drop_early()
-        self._drain(box)
-        self.raise_if_failed()
-        self._views.clear()
-        if self.control.captured:
-            self._retired.append(self._memory.pop(box))
-        else:
-            self._group.attempt(self._memory[box].unmap, "give up its buffers")
-            self._memory.pop(box).free()
+        self.signals.note_pass(channel, header)
+        key = (cut, channel, request.stream, bool(counting.capacity))
+        self._plans.get(key, self._lower_count, *key).run(counting)
+        return handle
+
+    def _lower_count(self, cut: Cut, channel: int, stream: Stream, capacity: bool) -> Plan:
+        plan, signals = Plan(self.device), self.signals
+        plan.follow(stream, Stream.of_caller(self.device))
+        handshake = signals.handshake(channel, raises=Signal.READY)
+        stamped = signals.words[self.rank, channel, Signal.READY, STAMP:]
+        errors = signals.errors if capacity else NO_RECORD
+        self.ops.count(plan, stream, handshake, errors, cut, FRAME, stamped)
+        if not capacity:
+            plan.record(stream, self._counted[channel])
+        return plan
+
+    def _make_room(self, header: Header, channel: int, row: Format, rows: int) -> int:
         try:
-            self._allocate(box, box_bytes(row, plan.most_rows))
+            return min(self._room(header, channel, row, rows), 2**31 - 1)
         except DeviceError as error:
-            raise DeviceError(
-                f"{tag} brings one rank {plan.most_rows} rows of {row.bytes} bytes, and the "
-                f"buffers for them do not fit: {error}. Use fewer tokens a call"
-            ) from error
+            raise _no_room(header, row, rows, error) from error
 
-    def _drain(self, box: Flag) -> None:
-        """Wait until every rank has released the box."""
-        if self.plans_ahead and self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        self.control.poll_last(box)
-
-    def _plan_ahead(self, request: Request, factor: float) -> Plan:
-        control, tag, stream = self.control, request.tag, request.stream
-        control.announce(tag)
-        tokens, wishes = control.share_sizes(tag, len(request.tokens), request.chunks)
-        self.raise_if_failed()
-        top_k, chunks = request.row.top_k, max(wishes)
-        request = replace(request, chunks=chunks, most_chunks=None)
-        capacity = Capacity.of(factor, tokens * (self.ranks // len(tokens)), top_k, chunks)
-        routes, bounds = self.cut(request, max(tokens))
-        pieces = len(bounds) - 1
-        signature = zlib.crc32(np.array([*tag, *tokens, chunks]).tobytes()) | 1
-        layout, gate = self.empty_layout(pieces), control.gate(tag, Flag.PLANNED, None, signature)
-        reports = control.reports(gate.round, pieces, report_width(self.ranks, tag.experts))
-        self.ops.plan(stream, gate, request.ids, routes, reports[self.rank], bounds, self.ranks)
-        control.wait(stream, Flag.PLANNED, gate.round, Flag.PLANNED)
-        placing = Placing(capacity, chunks, self.rank, tag.layer)
-        self.ops.lay_out(
-            stream,
-            control.entrance(Flag.PLANNED, signature),
-            control.alarm,
-            reports,
-            placing,
-            layout,
-        )
-        if request.meanwhile is not None:
-            request.meanwhile()
-        return fixed_plan(
-            routes, layout, bounds, capacity,
-            chunks=chunks, top_k=top_k, experts_per_rank=tag.experts // self.ranks,
-        )  # fmt: skip
-
-    def plan(self, request: Request) -> Plan:
-        if self.plans_ahead and request.capacity_factor:
-            return self._plan_ahead(request, request.capacity_factor)
-        routes, bounds = self.cut(request)
-        stream, width = request.stream, report_width(self.ranks, request.tag.experts)
-        gate, reports = self._begin_plan(request.tag, len(bounds) - 1, width)
-        self.ops.plan(stream, gate, request.ids, routes, reports[self.rank], bounds, self.ranks)
-        planned = stream.record()
-        if request.meanwhile is not None:
-            request.meanwhile()
-        elif request.lanes is not None and not self.plans_ahead:
-            # The link gets the first piece while the host reads the counts and queues the rest.
-            counts = reports[:, 0, HEADER : HEADER + self.ranks]
-            inboxes = self._boxes(_INBOX, request.row)
-            self._early = EarlySend(self, request, routes[: bounds[1]], planned, counts, inboxes)
-        if planned is not None:
-            planned.synchronize()
+    def _reserve(self, exchange: Exchange, name: Name, row: Format) -> Buffers:
+        header, rows = exchange.header, exchange.handle.most_rows
         try:
-            everyones = self._end_plan(reports)
-            return self.lay_out(routes, everyones, request, request.chunks_in(everyones))
-        except InputError:
-            self._drop_early()
-            raise
+            self.buffers.reserve(exchange.spec.channel, name, row, rows)
+        except DeviceError as error:
+            raise _no_room(header, row, rows, error) from error
+        return self.buffers.everyones(exchange.spec.channel, name, row)
 
-    def share(self, mine: Tensor, request: Request) -> Counts:
-        gate, reports = self._begin_plan(request.tag, *mine.shape)
-        reports[self.rank] = mine
-        self.control.release(gate)
-        return self._end_plan(reports)
+    def open(
+        self,
+        handle: Handle,
+        header: Header,
+        tokens: Rows | None,
+        back: Format | None,
+        lanes: Lanes,
+        channel: int,
+    ) -> Exchange:
+        exchange = super().open(handle, header, tokens, back, lanes, channel)
+        assert isinstance(exchange, SharedExchange)
+        spec = exchange.spec
+        if spec.cut is None:
+            self._follow_last_pass()
+            self.meeting.post(header)
+            self.raise_if_failed()
+            self.signals.note_pass(channel, header)
+            if spec.out is not None:
+                self._reserve(exchange, "receive", spec.out)
+        if spec.out is not None:
+            exchange.targets = self._targets(spec)
+        return exchange
 
-    def _begin_plan(self, tag: Tag, pieces: int, width: int) -> tuple[Gate, Tensor]:
-        self.control.announce(tag)
-        self.raise_if_failed()
-        gate = self.control.gate(tag, Flag.PLANNED)
-        return gate, self.control.reports(gate.round, pieces, width)
+    def _read_counts(self, handle: Handle, channel: int) -> None:
+        """Wait for every rank's counts, and put what they say into the handle."""
+        counting, rank = handle.counting, self.rank
+        assert counting is not None
+        cut, stamps = counting.cut, self.signals.words[:, channel, Signal.READY, STAMP]
+        if stamps.tolist().count(counting.stamp) < self.ranks:
+            self._counted[channel].synchronize()
+            self.meeting.wait(handle.header, lambda: stamps != counting.stamp)
+        fence()
+        shape = (self.ranks, self.ranks, cut.pieces, cut.width)
+        counts = self.counts[:, channel, : shape[1] * shape[2] * shape[3]].reshape(shape)
+        records = counts[self._sources[rank], self._records]
+        rows = counts[:, :, :, ROWS].sum(2)
+        if not handle.sized:
+            handle.most_rows = int(rows[self._sources, self._records][:, 1:].sum(1).max())
+        arrivals = Arrivals.of(records, 0, handle.chunks)
+        handle.fit(arrivals)
+        handle.traffic = Traffic(sum(rows[rank].tolist()[1:]), arrivals.starts[-1])
+        sources = [self.members[source] for source in self._sources[rank].tolist()]
+        counting.bad_id = find_bad_id(records, sources)
 
-    def _end_plan(self, reports: Tensor) -> Counts:
-        self.control.poll_last(Flag.PLANNED)
-        self.raise_if_failed()
-        return reports.numpy().copy()
+    def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
+        assert isinstance(exchange, SharedExchange)
+        handle, spec, counting = exchange.handle, exchange.spec, exchange.handle.counting
+        if not handle.sized:
+            assert counting is not None and spec.out is not None
+            self._read_counts(handle, spec.channel)
+            if handle.most_rows > counting.room:
+                exchange.lanes.synchronize()
+                # No rank waits for this signal before it has come here too.
+                self.signals.words[self.rank, spec.channel, Signal.SENT, LEVEL] = 0
+                counting.room = self._make_room(
+                    handle.header, spec.channel, spec.out, handle.most_rows
+                )
+                exchange.targets = self._targets(spec)
+                send_again()
+            self.raise_if_failed()
+        if spec.back is not None:
+            exchange.sources = self._reserve(exchange, "send", spec.back)
+            exchange.sums = spec.back.empty(handle.tokens, self.device)
+        self._allocate(exchange)
 
-    def _drop_early(self) -> None:
-        early, self._early = self._early, None
-        if early is not None:
-            early.drop()
-
-    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
-        row = Format.of(tokens, plan.top_k)
-        inboxes = self._begin(_INBOX, plan, row, tag)
-        self.count(plan, row)
-        dispatch = SharedDispatch(self, plan, lanes, tokens, tag, inboxes, self._early)
-        self._early = None
-        return dispatch
-
-    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
-        outboxes = self._begin(_OUTBOX, plan, row, tag)
-        self.count(plan, row, back=True)
-        return SharedCombine(self, plan, lanes, row, tag, outboxes)
+    def finish(self, exchange: Exchange) -> None:
+        handle, counting = exchange.handle, exchange.handle.counting
+        if counting is not None and not counting.capacity and handle.arrivals is None:
+            self._read_counts(handle, exchange.spec.channel)
+        super().finish(exchange)
+        if counting is not None:  # such picks were left out, so the ranks are still in step
+            refuse_bad_id(*counting.bad_id, handle.header.experts)
 
     def look(self) -> None:
-        self.control.look()
+        self.signals.look()
+
+    def _memories(self) -> list[SharedMemory]:
+        return self.buffers.memories()
 
     def close(self) -> None:
-        control = self.control
-        self._views.clear()
-        if control.captured:  # a replay runs on a stream that we do not know
+        if self.health.captured:  # a replay runs on a stream that we do not know
             torch.cuda.synchronize(self.device)
-        every = [*self._memory.values(), *self._retired]
+        self._last_stream.synchronize()
+        every = self._memories()
         for memory in every:
             memory.unmap()
-        control.flags[Flag.CLOSED, self.rank] = 1
+        self.signals.closed[self.rank] = 1
         # The driver forbids freeing what another process has mapped. If one is slow to let go, the
         # blocks stay until this process ends.
-        if not self._on_device or self._all_have_closed():
+        if all(memory.outlives_its_owner for memory in every) or self._all_have_closed():
             for memory in every:
                 memory.free()
         self._watchdog.stop()
-        control.close()
+        self.meeting.close()
+        self.signals.close()
+        self._counts_memory.unmap()
+        self._counts_memory.free()
 
     def _all_have_closed(self) -> bool:
-        for box in self._memory:
-            self.control.poll_last(box)
-        closed, deadline = self.control.flags[Flag.CLOSED], time.monotonic() + _CLOSING_SECONDS
+        closed, deadline = self.signals.closed, time.monotonic() + _CLOSING_SECONDS
         while not closed.all() and time.monotonic() < deadline:
             time.sleep(1e-3)
         return bool(closed.all())
+
+
+def _no_room(header: Header, row: Format, rows: int, error: DeviceError) -> DeviceError:
+    return DeviceError(
+        f"{header} brings one rank {rows} rows of {row.bytes} bytes, and the buffers for them do "
+        f"not fit: {error}. Use fewer tokens a call"
+    )

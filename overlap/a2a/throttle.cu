@@ -1,12 +1,15 @@
 // Makes a transfer last as long as it would on a slower link. One thread runs before the transfer
 // and notes the time; one runs after it, on the same stream, and waits out the rest.
 //
-// It waits for nothing but the clock, so the wait is bounded by `nanoseconds`.
+// It waits for nothing but the clock, so the wait is bounded by the transfer's size.
 #include "cuda/ptx.cuh"
 
 struct Args {
   u64* started;
-  i64 nanoseconds;  // negative: note the time
+  const int* starts;  // null, or where the transfer's rows start and where the next one's do
+  i64 rows;           // if `starts` is null
+  float nanoseconds;  // for each row; negative: note the time
+  int padding;
 };
 
 extern "C" __global__ void __launch_bounds__(32, 1)
@@ -16,8 +19,8 @@ extern "C" __global__ void __launch_bounds__(32, 1)
     *args.started = nanoseconds_now();
     return;
   }
+  const i64 rows = args.starts ? max(args.starts[1] - args.starts[0], 0) : args.rows;
+  const u64 started = *args.started, nanoseconds = rows * args.nanoseconds;
   // If the clock has been set back, the difference wraps round and ends the wait.
-  for (const u64 started = *args.started; nanoseconds_now() - started < u64(args.nanoseconds);) {
-    __nanosleep(200);
-  }
+  while (nanoseconds_now() - started < nanoseconds) __nanosleep(200);
 }

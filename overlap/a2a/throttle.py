@@ -7,23 +7,25 @@ have carried them. So the time is that of the slower link, but the traffic comes
 import ctypes
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from ctypes import c_float, c_int64, c_void_p
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from overlap.cuda import Source, Stream, address, launch
+from overlap.cuda import Plan, Source, Stream, fields_of, plus
 
 
 class _Args(ctypes.Structure):
-    _fields_ = (("started", ctypes.c_void_p), ("nanoseconds", ctypes.c_int64))
+    _fields_ = (*fields_of(c_void_p, "started starts"), ("rows", c_int64), ("nanoseconds", c_float))
 
 
 THROTTLE = Source("a2a/throttle.cu", "throttle", _Args)
-_AS_IT_IS = nullcontext()
 
 
 class Throttle:
-    """For one stream at a time. With no rate it does nothing."""
+    """For one stream at a time. With no rate it adds nothing to a plan."""
 
     def __init__(self, gb_s: float | None, device: torch.device) -> None:
         self._gb_s, self._started = gb_s, 0.0
@@ -31,34 +33,39 @@ class Throttle:
         if gb_s and device.type == "cuda":
             self._on_device = torch.empty(1, dtype=torch.int64, device=device)
 
-    def start(self, stream: Stream) -> None:
-        """A transfer is queued next."""
+    def start(self, plan: Plan, stream: Stream) -> None:
+        """A transfer is added next, after its waits."""
         if self._on_device is not None:
-            launch(THROTTLE, _Args(address(self._on_device), -1), stream, blocks=1, threads=1)
+            self._launch(plan, stream, nanoseconds=-1)
         elif self._gb_s:
-            self._started = time.monotonic()
+            plan.call(stream, lambda: setattr(self, "_started", time.monotonic()))
 
-    def finish(self, stream: Stream, size: int) -> None:
-        """It has been queued, and moves this many bytes."""
-        if not self._gb_s:
-            return
-        nanoseconds = round(size / self._gb_s)
-        if self._on_device is not None:
-            arguments = _Args(address(self._on_device), nanoseconds)
-            launch(THROTTLE, arguments, stream, blocks=1, threads=1)
-        else:
-            time.sleep(max(0, self._started + nanoseconds / 1e9 - time.monotonic()))
-
-    def carrying(self, stream: Stream, size: int) -> AbstractContextManager[None]:
-        """Surrounds the queueing of a transfer, after that of its waits."""
-        return self._slowed(stream, size) if self._gb_s else _AS_IT_IS
+    def finish(
+        self, plan: Plan, stream: Stream, row_bytes: int, starts: Any = None, piece: int = 0
+    ) -> None:
+        """It has been added. It moves the rows of a piece of `starts`, or else one row."""
+        if self._gb_s and self._on_device is not None:
+            span = None if starts is None else plus(starts, 4 * piece)
+            self._launch(plan, stream, starts=span, rows=1, nanoseconds=row_bytes / self._gb_s)
+        elif self._gb_s:
+            plan.call(stream, self._sleep, row_bytes, starts, piece)
 
     @contextmanager
-    def _slowed(self, stream: Stream, size: int) -> Iterator[None]:
-        self.start(stream)
+    def carrying(
+        self, plan: Plan, stream: Stream, row_bytes: int, starts: Any, piece: int
+    ) -> Iterator[None]:
+        """`start` and `finish`."""
+        self.start(plan, stream)
         yield
-        self.finish(stream, size)
+        self.finish(plan, stream, row_bytes, starts, piece)
+
+    def _launch(self, plan: Plan, stream: Stream, **fields: Any) -> None:
+        plan.launch(THROTTLE, stream, blocks=1, threads=1, started=self._on_device, **fields)
+
+    def _sleep(self, row_bytes: int, starts: Tensor | None, piece: int) -> None:
+        assert self._gb_s is not None
+        rows = 1 if starts is None else int(starts[piece + 1] - starts[piece])
+        time.sleep(max(0, self._started + rows * row_bytes / self._gb_s / 1e9 - time.monotonic()))
 
 
-#: For a copy that does not cross the link.
 UNSLOWED = Throttle(None, torch.device("cpu"))

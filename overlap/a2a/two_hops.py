@@ -1,35 +1,63 @@
 """Across nodes: once to each destination node, and then inside it.
 
-Each hop is an ordinary transport. The rows that the outer one delivers to a relay are the inner
-one's tokens, and a combine goes the same way back, so a node's results cross as one sum. The outer
-hop has a stream of its own, on which it moves the next chunk while the inner one moves this one.
+A rank's **relay** on another node is the rank with the same index there. Each hop is an ordinary
+transport. The rows that the outer one delivers to a relay are the inner one's tokens, and a combine
+goes the same way back, so a node's results cross as one sum. The outer hop has a stream of its own,
+on which it moves the next chunk while the inner one moves this one.
+
+The picks cross first, ahead of all rows, so that the inner hop can count and place like any other.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from overlap.a2a.collective import CollectiveTransport
-from overlap.a2a.ops import OPEN
-from overlap.a2a.plan import BAD_ID, HEADER, Counts, Plan, refuse_bad_ids, report_width
+from overlap.a2a.collective import CollectiveHandle, CollectiveTransport
+from overlap.a2a.counts import refuse_bad_id
+from overlap.a2a.handle import Exchange, Handle, Request
+from overlap.a2a.header import Header
 from overlap.a2a.rows import Format, Rows
-from overlap.a2a.tag import Tag
-from overlap.a2a.transport import Combine, Dispatch, Hop, Request, Transport
-from overlap.a2a.two_hop_plan import TwoHopPlan, outer_reports, relay_report
-from overlap.distributed.group import Group
+from overlap.a2a.transport import Hop, Lowering, Transport
+from overlap.cuda import Plan, Stream
+from overlap.distributed import Group
 from overlap.sm_partition import Lanes
+
+
+@dataclass(slots=True, kw_only=True)
+class _Handle(Handle):
+    outer: CollectiveHandle
+    inner: Handle | None = None
+    #: Until the first pass has ended: the picks that cross, and those of the relayed rows.
+    picks_sent: tuple[Tensor, ...] = ()
+    relayed: Rows | None = None
+
+
+class _Exchange(Exchange):
+    handle: _Handle
+    outer: Exchange
+    inner: Exchange
+
+    @property
+    def last(self) -> Exchange:
+        return self.inner
 
 
 class TwoHops(Transport):
     """`order` is the world's ranks node by node, in the order in which `outer` has the nodes."""
 
+    counts_by_collective = True
+    _exchange = _Exchange
+
     def __init__(
         self, group: Group, outer: CollectiveTransport, inner: Hop, order: list[int]
     ) -> None:
-        super().__init__(outer.ops, outer.device, group, outer.counters)
-        self.outer, self.inner = outer, inner
+        super().__init__(
+            outer.ops, outer.device, group.health, group.members, group.rank, outer.counters
+        )
+        self.outer, self.inner, self.last_rank = outer, inner, inner.rank
         self.name, self.staged = f"two-hop {inner.name}", inner.staged
         self._places = None
         if order != group.members:  # as when a launcher deals ranks to the nodes in turn
@@ -43,126 +71,133 @@ class TwoHops(Transport):
         moved = self._places[(ids // each).clamp(0, self.ranks - 1)] * each + ids % each
         return torch.where((ids >= 0) & (ids < experts), moved, ids)
 
-    def plan(self, request: Request) -> Plan:
-        outer, inner, experts = self.outer, self.inner, request.tag.experts
-        with request.stream.use():
-            ids = self._node_by_node(request.ids, experts)
-            request = replace(request, tokens=replace(request.tokens, ids=ids))
-            routes, bounds = outer.cut(request)
-            by_rank = self.report(request, self.cut(request)[0], bounds)
-            mine = torch.cat(
-                [outer.report(request, routes, bounds), by_rank[:, HEADER : HEADER + self.ranks]], 1
-            )
-        rail = outer.share(mine, request)
-        node, chunks = self._share_in_node(rail, replace(request, meanwhile=None))
+    def _across(self, request: Request, ids: Tensor) -> Request:
+        tokens = Rows(request.tokens.x, ids, request.tokens.weights)
+        return request._replace(tokens=tokens, by_expert=False, capacity_factor=None)
 
-        across = outer.lay_out(routes, outer_reports(rail, self.ranks), request, chunks)
-        inside = inner.lay_out(inner.empty_routes(across.rows, request), node, request, chunks)
-        return TwoHopPlan(
-            routes,
-            inside.chunks,
-            inside.top_k,
-            inside.experts_per_rank,
-            inside.most_rows,
-            outer=across,
-            inner=inside,
-            ids=ids,
+    def _inside(self, header: Header) -> Header:
+        return header._replace(experts=header.experts // self.outer.ranks)
+
+    def begin(self, request: Request) -> Handle:
+        assert request.tokens.ids is not None and request.tokens.weights is not None
+        ids = self._node_by_node(request.tokens.ids, request.header.experts)
+        # As rows of words, so that ids and weights take one collective.
+        picks = torch.cat([ids.int(), request.tokens.weights.detach().view(torch.int32)], 1)
+        outer = self.outer.begin(self._across(request, ids))
+        assert isinstance(outer, CollectiveHandle)
+        return _Handle(
+            request.header, len(ids), 1, [0, len(ids)], outer=outer, picks_sent=(ids, picks)
         )
 
-    def _share_in_node(self, rail: Counts, request: Request) -> tuple[Counts, int]:
-        """The relays' reports, and the call's chunks.
+    def agree(self, handle: Handle, request: Request) -> None:
+        """The sizes and any bad id have come along their rails, and reach the rest in each node."""
+        assert isinstance(handle, _Handle)
+        header, outer, (ids, picks) = request.header, handle.outer, handle.picks_sent
+        node = self.inner.gather(request, self.outer.read_counts(outer))
+        refuse_bad_id(
+            *min(((rank, bad) for _, rank, bad in node if bad), default=(0, 0)), header.experts
+        )
+        handle.most_tokens = max(tokens for tokens, _, _ in node)
+        self.outer.place(outer, self._across(request, ids), handle.most_tokens)
+        handle.chunks, handle.bounds, handle.sized = outer.chunks, outer.bounds, True
 
-        Those, and any bad id, have come along their rails, and here reach all the other ranks.
-        """
-        report = relay_report(rail, self.outer.rank, self.ranks)
-        culprit = rail[:, :, BAD_ID].any(1).argmax()
-        report[:, BAD_ID] = rail[culprit, :, BAD_ID]
-        more = np.tile([self.outer.members[culprit], request.chunks_in(rail)], (len(report), 1))
-        node = self.inner.share(torch.from_numpy(np.concatenate([report, more], 1)), request)
-        refuse_bad_ids(node, request.tag.experts, node[:, 0, -2].tolist())
-        return node[:, :, :-2], int(node[:, 0, -1].max())
+        assert outer.arrivals is not None
+        handle.relayed = self._relay_picks(handle, request, Rows(picks))
+        inside = Request(
+            self._inside(header), handle.relayed, lambda _: outer.chunks, outer.chunks,
+            request.stream, request.channel, request.by_expert, bounds=outer.arrivals.starts,
+        )  # fmt: skip
+        handle.inner = self.inner.begin(inside)
+        self.inner.agree(handle.inner, inside)
 
-    def dispatch(self, plan: Plan, lanes: Lanes, tokens: Rows, tag: Tag) -> Dispatch:
-        assert isinstance(plan, TwoHopPlan)
-        return _Dispatch(self, plan, lanes, tokens, tag)
+    def _relay_picks(self, handle: _Handle, request: Request, picks: Rows) -> Rows:
+        """Returns the relayed rows' picks, counted in this node. Their `x` is only a shape."""
+        outer, top_k, stream = handle.outer, request.header.top_k, request.stream.resolved()
+        words, row = Format.of(picks, top_k), Format.of(request.tokens, top_k)
+        packed, arrived = self.outer.scratch(outer, words), words.empty(outer.rows, self.device)
+        ids = arrived.x.new_empty((outer.rows, top_k), dtype=torch.int64)
+        weights = torch.empty_like(ids, dtype=row.weight_dtype)
+        handle.picks_sent += (packed.x, arrived.x)
+        stream.wait(Stream.current(self.device).record())
+        for piece in range(outer.chunks):
+            self.outer.send_piece(outer, piece, picks, packed, arrived, stream, request.header)
+        each = self._inside(request.header).experts
+        with stream.use():
+            local = arrived.x[:, :top_k] - self.outer.rank * each
+            ids.copy_(torch.where((local >= 0) & (local < each), local, -1))
+            weights.view(torch.int32).copy_(arrived.x[:, top_k:])
+        assert outer.traffic is not None
+        self.counters.add_pass(outer.traffic, words.bytes, 0)
+        return Rows(request.tokens.x.new_empty(()).expand(outer.rows, row.hidden), ids, weights)
 
-    def combine(self, plan: Plan, lanes: Lanes, row: Format, tag: Tag) -> Combine:
-        assert isinstance(plan, TwoHopPlan)
-        return _Combine(self, plan, lanes, row, tag)
+    def open(
+        self,
+        handle: Handle,
+        header: Header,
+        tokens: Rows | None,
+        back: Format | None,
+        lanes: Lanes,
+        channel: int,
+    ) -> Exchange:
+        exchange = super().open(handle, header, tokens, back, lanes, channel)
+        assert isinstance(exchange, _Exchange) and isinstance(handle, _Handle)
+        assert handle.inner is not None
+        rows = None if tokens is None else Rows(tokens.x)
+        exchange.outer = self.outer.open(handle.outer, header, rows, back, lanes, channel)
+        relayed = exchange.outer.received
+        if relayed is not None and handle.relayed is not None:
+            relayed = Rows(relayed.x, handle.relayed.ids, handle.relayed.weights)
+        exchange.inner = self.inner.open(
+            handle.inner, self._inside(header), relayed, back, lanes, channel
+        )
+        return exchange
+
+    def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
+        assert isinstance(exchange, _Exchange)
+        self.inner.allocate(exchange.inner, send_again)
+        self.outer.allocate(exchange.outer, send_again)
+        if exchange.spec.back is not None:
+            exchange.outer.results, exchange.sums = exchange.inner.sums, exchange.outer.sums
+
+    def finish(self, exchange: Exchange) -> None:
+        assert isinstance(exchange, _Exchange)
+        exchange.handle.picks_sent, exchange.handle.relayed = (), None
+        self.outer.finish(exchange.outer)
+        self.inner.finish(exchange.inner)
+
+    def key(self, exchange: Exchange) -> Any:
+        assert isinstance(exchange, _Exchange)
+        return exchange.outer.spec, exchange.inner.spec
+
+    def lowering(self, exchange: Exchange, this: Any) -> Lowering:
+        assert isinstance(exchange, _Exchange)
+        outer = self.outer.lowering(exchange.outer, this.outer)
+        return _Lowering(outer, self.inner.lowering(exchange.inner, this.inner))
 
     def look(self) -> None:
         self.inner.look()
         self.outer.look()
 
 
-class _Dispatch(Dispatch):
-    def __init__(
-        self, hops: TwoHops, plan: TwoHopPlan, lanes: Lanes, tokens: Rows, tag: Tag
-    ) -> None:
-        super().__init__(hops, plan, lanes, tokens)
-        has_picks = tokens.ids is not None
-        tokens = replace(tokens, ids=plan.ids) if has_picks else tokens
-        self._outer = hops.outer.dispatch(plan.outer, lanes.outer_hop, tokens, tag)
-        relayed = self._outer.rows
-        if relayed.ids is not None:
-            relayed = replace(relayed, ids=torch.empty_like(relayed.ids, dtype=torch.int64))
-            ranks = hops.inner.ranks
-            width = report_width(ranks, ranks * plan.experts_per_rank)
-            self._unread_report = torch.empty((1, width), dtype=torch.int64, device=hops.device)
-        self._inner = hops.inner.dispatch(plan.inner, lanes, relayed, tag)
-        self.rows = self._inner.rows
-        if self.rows.ids is not None:
-            self.rows.ids.fill_(-1)  # after a failure, fewer rows come than were planned
+class _Lowering(Lowering):
+    def __init__(self, outer: Lowering, inner: Lowering) -> None:
+        self._outer, self._inner = outer, inner
 
-    def send(self, chunk: int) -> None:
-        self._outer.move(chunk)
-        self._outer.collect(chunk)
-        self.lanes.comm.wait(self._outer.lanes.comm.record())
-        self._route(chunk)
-        self._inner.send(chunk)
+    def send(self, plan: Plan, chunk: int) -> None:
+        self._outer.send(plan, chunk)
+        plan.follow(self._inner.sending, self._outer.sending)
+        self._inner.send(plan, chunk)
 
-    def _route(self, chunk: int) -> None:
-        """Find the relayed rows' slots, now that their picks are here. Backward has them."""
-        narrow, wide, inner = self._outer.rows.ids, self._inner.tokens.ids, self._inner
-        rows, stream = self._outer.plan.chunks[chunk].rows, self.lanes.comm
-        if narrow is None or wide is None or rows.start == rows.stop:
-            return
-        with stream.use():
-            ids = wide[rows].copy_(narrow[rows])
-        routes, ranks = inner.plan.routes[rows], inner.transport.ranks
-        self.transport.ops.plan(
-            stream, OPEN, ids, routes, self._unread_report, [0, len(ids)], ranks
-        )
+    def receive(self, plan: Plan, chunk: int) -> None:
+        self._inner.receive(plan, chunk)
 
-    def receive(self, chunk: int) -> None:
-        self._inner.receive(chunk)
+    def acquire(self, plan: Plan, chunk: int) -> None:
+        self._inner.acquire(plan, chunk)
 
-    def discard(self, chunk: int) -> None:
-        self._inner.discard(chunk)
+    def publish(self, plan: Plan, chunk: int) -> None:
+        self._inner.publish(plan, chunk)
 
-    def collect(self, chunk: int) -> None:
-        self._inner.collect(chunk)
-
-
-class _Combine(Combine):
-    def __init__(
-        self, hops: TwoHops, plan: TwoHopPlan, lanes: Lanes, row: Format, tag: Tag
-    ) -> None:
-        super().__init__(plan, lanes)
-        self._inner = hops.inner.combine(plan.inner, lanes, row, tag)
-        self._outer = hops.outer.combine(plan.outer, lanes.outer_hop, row, tag, self._inner.result)
-        self.rows, self.result = self._inner.rows, self._outer.result
-
-    def reserve(self, chunk: int) -> Rows:
-        return self._inner.reserve(chunk)
-
-    def offer(self, chunk: int) -> None:
-        self._inner.offer(chunk)
-
-    def send(self, chunk: int) -> None:
-        self._inner.send(chunk)
-
-    def receive(self, chunk: int) -> None:
-        self._inner.receive(chunk)
-        self._outer.lanes.comm.wait(self._inner.summing.record())
-        self._outer.move(chunk)
+    def combine(self, plan: Plan, chunk: int) -> None:
+        self._inner.combine(plan, chunk)
+        plan.follow(self._outer.summing, self._inner.summing)
+        self._outer.combine(plan, chunk)

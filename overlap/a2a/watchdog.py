@@ -1,26 +1,29 @@
-"""Puts a deadline on every wait for another rank."""
+"""Puts a deadline on every wait of a stream for another rank."""
 
 import threading
 import time
+from itertools import product
 
 import numpy as np
 
-from overlap.a2a.control import COUNTERS, Control, Flag, behind
-from overlap.distributed.group import Group
+from overlap.a2a.meeting import Meeting
+from overlap.a2a.peers import Peers
+from overlap.a2a.signals import CHANNELS, EPOCH, Signal, Signals, behind
 from overlap.distributed.rendezvous import named
 
 
 class Watchdog:
     """A thread that fails the job when a rank stays behind this one for `timeout` seconds.
 
-    The clock starts when this rank's own GPU has raised a flag, so the work that is queued before
+    The clock starts when this rank's own GPU has raised a signal, so the work that is queued before
     an exchange never counts against the others.
     """
 
-    def __init__(self, control: Control, group: Group) -> None:
-        self._control, self._members, self._health = control, group.members, group.health
-        #: For each counter and rank that is behind: its value, and since when.
-        self._stuck: dict[tuple[Flag, int], tuple[int, float]] = {}
+    def __init__(self, signals: Signals, meeting: Meeting, peers: Peers) -> None:
+        self._signals, self._meeting = signals, meeting
+        self._members, self._health = peers.members, peers.group.health
+        #: For each channel, signal and rank that is behind: its epoch, and since when.
+        self._stuck: dict[tuple[int, Signal, int], tuple[int, float]] = {}
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="overlap-watchdog", daemon=True)
         self._thread.start()
@@ -34,33 +37,35 @@ class Watchdog:
     def _run(self) -> None:
         period = self._health.period
         while not self._stop.wait(period):
-            if self._control.failed():
-                # Again and again: kernels that still run write their own rounds over ours.
-                self._control.look()
-                self._control.force_flags()
+            if self._signals.any_failed():
+                # Again and again: kernels that still run write their own levels over ours.
+                self._signals.look()
+                self._signals.force()
                 period = 1e-3
             else:
-                self._control.compare_tags()
+                self._meeting.compare()
                 self._look()
 
     def _look(self) -> None:
-        control, now = self._control, time.monotonic()
-        closed = control.flags[Flag.CLOSED].copy()  # first, so that the counters below are final
+        signals, now = self._signals, time.monotonic()
+        closed = signals.closed.copy()  # first, so that the epochs below are final
+        every = signals.words[..., EPOCH].copy()
         before, self._stuck = self._stuck, {}
-        for flag in COUNTERS:
-            values = control.flags[flag].copy()
-            missing = []
-            for rank in np.flatnonzero(behind(values, values[control.rank])).tolist():
-                value, since = before.get((flag, rank), (None, now))
-                since = since if value == values[rank] else now
-                self._stuck[flag, rank] = (int(values[rank]), since)
+        for channel, signal in (
+            product(range(CHANNELS), Signal) if (every != every[0]).any() else ()
+        ):
+            epochs, missing = every[:, channel, signal], []
+            for rank in np.flatnonzero(behind(epochs, epochs[signals.rank])).tolist():
+                epoch, since = before.get((channel, signal, rank), (None, now))
+                since = since if epoch == epochs[rank] else now
+                self._stuck[channel, signal, rank] = (int(epochs[rank]), since)
                 if closed[rank] or now - since > self._health.timeout:
                     missing.append(rank)
             if missing:
-                tag = control.tag_of(flag, int(values[missing[0]]) + 1) or "an exchange"
+                header = signals.current_pass(channel) or "an exchange"
                 who = [self._members[rank] for rank in missing]
                 if closed[missing].all():
-                    self._health.fail(f"{named(who)} closed its runtime before {tag}")
+                    self._health.fail(f"{named(who)} closed its runtime before {header}")
                 else:
-                    self._health.blame(tag, who)
+                    self._health.blame(header, who)
                 return

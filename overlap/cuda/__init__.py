@@ -1,16 +1,27 @@
 """Compiling, caching and launching kernels."""
 
+from overlap.cuda.arguments import FRAME, EncodedMap, TensorMap, fields_of, plus
 from overlap.cuda.compiler import Source
-from overlap.cuda.kernel import ELEMENTS, address, aligned, launch, raise_if_stalled
+from overlap.cuda.kernel import ELEMENTS, aligned, host_words, raise_if_stalled
+from overlap.cuda.plan import Cache, Event, Plan, at_once, bucket
 from overlap.cuda.stream import Stream, capturing
 
 __all__ = [
     "ELEMENTS",
+    "FRAME",
+    "Cache",
+    "EncodedMap",
+    "Event",
+    "Plan",
     "Source",
     "Stream",
-    "address",
+    "TensorMap",
     "aligned",
+    "at_once",
+    "bucket",
     "capturing",
-    "launch",
+    "fields_of",
+    "host_words",
+    "plus",
     "raise_if_stalled",
 ]

@@ -93,21 +93,70 @@ def handle(device: torch.device) -> Any:
 
 
 @functools.cache
-def _primary_context(device: torch.device) -> Any:
-    return call("cuDevicePrimaryCtxRetain", handle(device))
+def library() -> Any:
+    """The driver itself, for the calls of a launch plan, whose arguments are made only once."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def check(status: int, action: str) -> None:
+    """Raise unless a call of `library` has succeeded."""
+    if status:
+        raise DeviceError(f"{action} failed with {api().CUresult(status).name}")
+
+
+def has_streams(device: torch.device) -> bool:
+    """Whether work for the device goes through the driver."""
+    return device.type == "cuda"
+
+
+def current_stream(device: torch.device) -> int:
+    """The driver's name for the caller's stream."""
+    return torch.cuda.current_stream(device.index).cuda_stream
+
+
+@functools.cache
+def _primary_context(device: torch.device) -> ctypes.c_void_p:
+    return ctypes.c_void_p(int(call("cuDevicePrimaryCtxRetain", handle(device))))
+
+
+def push_context(device: torch.device) -> None:
+    """Make the GPU's context current. Autograd's threads may have none, or another GPU's."""
+    if status := library().cuCtxPushCurrent_v2(_primary_context(device)):
+        check(status, "cuCtxPushCurrent")
+
+
+def pop_context() -> None:
+    """The reverse of `push_context`."""
+    library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 @contextmanager
 def context(device: torch.device) -> Iterator[None]:
-    """Make the device's context current. Autograd's threads may have none, or another GPU's."""
+    """Has the device's context current, if it is a GPU."""
     if device.type != "cuda":
         yield
         return
-    call("cuCtxPushCurrent", _primary_context(device))
+    push_context(device)
     try:
         yield
     finally:
-        call("cuCtxPopCurrent")
+        pop_context()
+
+
+@contextmanager
+def allocating(device: torch.device) -> Iterator[None]:
+    """The same, and lets this thread allocate memory while a CUDA graph is being captured."""
+    if device.type != "cuda":
+        yield
+        return
+    with context(device):
+        relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = ctypes.c_int(int(relaxed))
+        library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 @functools.cache
@@ -119,9 +168,15 @@ def sm_count(device: torch.device) -> int:
 
 
 @functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """The major and the minor number of a GPU's kind."""
+    return torch.cuda.get_device_capability(device)
+
+
+@functools.cache
 def architecture(device: torch.device) -> str:
     """The compiler's name for the device, with Hopper's own instructions switched on."""
-    major, minor = torch.cuda.get_device_capability(device)
+    major, minor = capability(device)
     return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 
 

@@ -1,8 +1,9 @@
-"""Loads kernels and launches them through CuPy."""
+"""Loads kernels."""
 
 import ctypes
 import functools
 
+import numpy as np
 import torch
 
 from overlap.cuda import cache, driver
@@ -21,12 +22,7 @@ class _Status(ctypes.Structure):
     _fields_ = (("visited", ctypes.c_void_p), ("stalled", ctypes.c_void_p))
 
 
-_stall_flags: dict[torch.device, torch.Tensor] = {}
-
-
-def address(tensor: torch.Tensor | None) -> int:
-    """A tensor as a kernel argument."""
-    return 0 if tensor is None else tensor.data_ptr()
+_stall_flags: dict[torch.device, np.ndarray] = {}
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,43 +32,40 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def host_words(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros in host memory that the device's kernels can reach."""
+    with torch.inference_mode(False):
+        return torch.zeros(count, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+
+
 @functools.cache
-def _load(source: Source, device: torch.device) -> int:
+def load(source: Source, device: torch.device) -> int:
+    """The driver's name for a kernel, which is compiled on first use."""
     cupy = driver.require("cupy").cuda.driver
-    if device not in _stall_flags:
-        _stall_flags[device] = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
-    module = cupy.moduleLoadData(cache.cubin(source, driver.architecture(device)))
-    function = cupy.moduleGetFunction(module, source.entry)
-    most = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    limit = driver.call("cuDeviceGetAttribute", most, driver.handle(device))
-    spare = limit - cupy.funcGetAttribute(_STATIC_SHARED_BYTES, function)
-    cupy.funcSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, spare)
+    with driver.context(device):
+        module = cupy.moduleLoadData(cache.cubin(source, driver.architecture(device)))
+        function = cupy.moduleGetFunction(module, source.entry)
+        attributes = driver.api().CUdevice_attribute
+        most = attributes.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        limit = driver.call("cuDeviceGetAttribute", most, driver.handle(device))
+        spare = limit - cupy.funcGetAttribute(_STATIC_SHARED_BYTES, function)
+        cupy.funcSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, spare)
     return function
 
 
-def launch(
-    source: Source,
-    arguments: ctypes.Structure,
-    stream: Stream,
-    *,
-    blocks: int,
-    threads: int,
-    shared_bytes: int = 0,
-) -> None:
-    """Queue a kernel, compiling it on first use. Needs `driver.context` around it."""
-    function = _load(source, stream.device)
-    status = _Status(address(stream.visited), _stall_flags[stream.device].data_ptr())
-    pointers = (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(status))
-    driver.require("cupy").cuda.driver.launchKernel(
-        function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream.handle,
-        ctypes.addressof(pointers), 0,
-    )  # fmt: skip
+def status(stream: Stream) -> _Status:
+    """The second argument of every kernel on `stream`."""
+    if stream.device not in _stall_flags:
+        flag = host_words(1, torch.int32, stream.device).numpy()
+        _stall_flags.setdefault(stream.device, flag)
+    visited = None if stream.visited is None else stream.visited.data_ptr()
+    return _Status(visited, _stall_flags[stream.device].ctypes.data)
 
 
 def raise_if_stalled(device: torch.device) -> None:
     """Raise if a kernel on the device has ever given up on one of its own barriers."""
     flag = _stall_flags.get(device)
-    if flag is not None and flag.item():
+    if flag is not None and flag[0]:
         raise DeviceError(
             f"a kernel on {device} gave up waiting for its own loads, so its results are wrong"
         )

@@ -14,11 +14,12 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stream:
     """A CUDA stream with the number of SMs that its kernels may fill.
 
-    On a CPU there is no queue: work is done when it is issued.
+    In a plan, no queue means the stream that is current at each replay. On a CPU there never is
+    one: work is done when it is issued.
     """
 
     device: torch.device
@@ -33,6 +34,15 @@ class Stream:
         if device.type != "cuda":
             return cls(device)
         return cls(device, torch.cuda.current_stream(device.index), driver.sm_count(device))
+
+    @classmethod
+    def of_caller(cls, device: torch.device) -> Self:
+        """For a plan: whichever stream is current when it runs, with the whole GPU."""
+        return cls(device, None, driver.sm_count(device))
+
+    def resolved(self) -> "Stream":
+        """The caller's stream, if it stands for that."""
+        return self if self.queue is not None else Stream.current(self.device)
 
     @property
     def handle(self) -> int:

@@ -18,6 +18,7 @@ from overlap.errors import DeviceError
 from overlap.experts.convert import convert_source, has_fp8
 from overlap.experts.hopper import kernels as experts
 from overlap.experts.hopper import quantizers
+from overlap.router.fused import route_source
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
@@ -41,9 +42,11 @@ def catalogue(architecture: str) -> dict[str, Kernel]:
     hopper, bf16 = architecture == "sm_90a", torch.bfloat16
     buffers = 32 * a2a.BULK_SLICE_BYTES * hopper
     kernels = {
-        "plan": Kernel(a2a.PLAN, None),
-        "lay_out": Kernel(a2a.LAY_OUT, None),
-        "catch_up": Kernel(a2a.CATCH_UP),
+        "route": Kernel(route_source(bf16, False), None),
+        "route.backward": Kernel(route_source(bf16, True), None),
+        "count": Kernel(a2a.COUNT, None),
+        "place": Kernel(a2a.PLACE, None),
+        "signal": Kernel(a2a.SIGNAL),
         "dispatch": Kernel(a2a.dispatch_source(hopper, 16, 8), buffers),
         "copy": Kernel(a2a.copy_source(hopper, 16), buffers),
         "combine": Kernel(a2a.combine_source(bf16, 16, 8)),

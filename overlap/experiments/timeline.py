@@ -14,7 +14,7 @@ def of(step: Callable[[], object], runtime: Runtime) -> list[Span]:
     """This rank's, for a step that follows another, so that the host is ahead as it usually is."""
     runtime.engine.group.gather(None, "start a trace")
     step()
-    with recording(runtime.device, runtime.transport.staged) as trace:
+    with recording(runtime.device) as trace:
         step()
     runtime.check()
     return trace.spans()

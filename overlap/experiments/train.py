@@ -120,7 +120,7 @@ class Trainer:
         while self.step < last:
             self.step += 1
             if self._trace and self.step == last:
-                with recording(self._runtime.device, self._runtime.transport.staged) as trace:
+                with recording(self._runtime.device) as trace:
                     metrics = self._step(self.step)
                 self.timeline = trace.spans()
             else:

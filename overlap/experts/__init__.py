@@ -8,9 +8,12 @@ from overlap.experts.base import (
     Batch,
     Forward,
     Gated,
+    Shape,
+    Split,
     Weights,
+    own_rows_only,
 )
-from overlap.experts.convert import convert
+from overlap.experts.convert import Conversion, convert, lower_convert
 from overlap.experts.select import Path, choose
 
 __all__ = [
@@ -19,10 +22,15 @@ __all__ = [
     "Activation",
     "Backward",
     "Batch",
+    "Conversion",
     "Forward",
     "Gated",
     "Path",
+    "Shape",
+    "Split",
     "Weights",
     "choose",
     "convert",
+    "lower_convert",
+    "own_rows_only",
 ]

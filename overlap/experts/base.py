@@ -1,22 +1,26 @@
 """What every implementation of the experts takes and gives.
 
-    R rows, k picks a row, P picks in all, H hidden, I intermediate, E local experts
+    T tokens, R received rows, k picks a row, P picks in all
+    H hidden, I intermediate, E local experts
 
 A row's result is the sum over its picks of `down(activation(gate(x)) * up(x) * weight)`. Weighting
 the activation, and not the output, means that the output need not be kept for backward.
+
+A pass is an object that holds one call's tensors, and class methods that lower its work into a
+launch plan. Those get a `Ref` of the object, `this`, so they cannot depend on a single call.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import accumulate, pairwise
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from overlap.cuda import Stream
+from overlap.cuda import Plan, Stream, bucket
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -44,8 +48,7 @@ class Gated:
 SWIGLU = Gated("silu")
 
 
-@dataclass(frozen=True)
-class Weights:
+class Weights(NamedTuple):
     """Some experts. A pass takes this rank's, in the rows' dtype."""
 
     gate_up: Tensor  # [E, 2I, H], gate rows first
@@ -56,93 +59,163 @@ class Weights:
     #: What `Path.quantize` made of the two matrices, for a forward pass in FP8.
     quantized: tuple[Tensor, ...] = ()
 
+    @classmethod
+    def of(
+        cls, tensors: Sequence[Any], gate: Activation, quantized: tuple[Tensor, ...] = ()
+    ) -> "Weights":
+        """The reverse of `tensors`."""
+        return cls._make((*tensors, gate, quantized))
+
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of their gradients."""
         return self.gate_up, self.down, self.gate_up_bias, self.down_bias
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
         """The same experts with each tensor changed."""
-        first, second = (
-            None if b is None else change(b) for b in (self.gate_up_bias, self.down_bias)
-        )
-        gate_up, down = change(self.gate_up), change(self.down)
-        return Weights(gate_up, down, first, second, self.gate, self.quantized)
+        gate_up, down, first, second, gate, quantized = self
+        first, second = (None if bias is None else change(bias) for bias in (first, second))
+        return Weights(change(gate_up), change(down), first, second, gate, quantized)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One call's rows. A chunk of them need only be there when that chunk is run."""
+class Shape(NamedTuple):
+    """All that lowering may know of a call."""
 
-    x: Tensor  # [R, H], or packed for FP8 experts
+    dtype: torch.dtype
+    experts: int
+    hidden: int
+    intermediate: int
     top_k: int
-    chunks: Sequence[slice]
-    #: For each chunk, how often each expert is picked. None if only the device knows.
-    counts: Sequence[Sequence[int] | None]
-    #: The most picks that such a chunk can have, if not all that its rows could make.
-    room: int | None = None
+    #: The number of this rank's first expert in its own tokens' ids.
+    first_expert: int
+    chunks: int
+    #: How many of the batch's pieces make a chunk.
+    pieces_each: int
+    #: Whether any rows come from other ranks.
+    receives: bool
+    #: About how many rows a chunk has. It only sizes grids.
+    rows: int
 
-    @cached_property
-    def picks(self) -> list[slice]:
-        """Where each chunk's picks lie among all of them, sorted by chunk and then by expert."""
-        sizes = (
-            self.room or (rows.stop - rows.start) * self.top_k if counts is None else sum(counts)
-            for rows, counts in zip(self.chunks, self.counts, strict=True)
-        )
-        return [slice(*pair) for pair in pairwise([0, *accumulate(sizes)])]
 
-    @property
-    def total_picks(self) -> int:
-        """P."""
-        return self.picks[-1].stop
+class Split(NamedTuple):
+    """A tensor with a row for each of this rank's own tokens, and one for the received rows."""
 
-    @property
-    def most_picks(self) -> int:
-        """The picks of the largest chunk."""
-        return max(picks.stop - picks.start for picks in self.picks)
+    own: Tensor
+    received: Tensor | None = None
+
+
+class Batch(NamedTuple):
+    """Where one call's chunks are. A chunk's rows need only be there when that chunk is run."""
+
+    tokens: int
+    #: The first token of each piece, and then T.
+    bounds: list[int]
+    #: The same for the received rows, on the device. None if there are none.
+    starts: Tensor | None
+    #: The room for R, for P, and for the picks of one chunk. The last two are at least 1.
+    rows: int
+    picks: int
+    chunk_picks: int
+    #: If the host knows them: `starts`, and for each chunk how often each expert is picked.
+    known_starts: list[int] | None = None
+    counts: list[list[int]] | None = None
+
+    def slices(self, shape: Shape, chunk: int) -> tuple[slice, slice]:
+        """A chunk's tokens and its received rows. It waits for the device if it has to."""
+        first, end = chunk * shape.pieces_each, (chunk + 1) * shape.pieces_each
+        tokens = slice(self.bounds[first], self.bounds[end])
+        if self.starts is None:
+            return tokens, slice(0, 0)
+        starts = self.known_starts or self.starts.tolist()
+        return tokens, slice(starts[first], max(starts[first], starts[end]))
+
+
+def own_rows_only(weights: Weights, tokens: int, top_k: int) -> tuple[Shape, Batch]:
+    """A call of one chunk in which no row has come from another rank."""
+    (count, hidden, width), dtype = weights.down.shape, weights.down.dtype
+    shape = Shape(dtype, count, hidden, width, top_k, 0, 1, 1, False, bucket(tokens))
+    picks = max(1, tokens * top_k)
+    return shape, Batch(tokens, [0, tokens], None, 0, picks, picks)
 
 
 class Forward(ABC):
-    """A forward pass. What outlives a chunk is allocated here, on the caller's stream."""
+    """A forward pass. All its tensors are allocated here, on the caller's stream.
 
-    #: Whether the host must know the batch's `counts`.
-    needs_counts: ClassVar[bool]
-    #: What the backward pass needs beside the batch and the weights.
+    The own tokens' `ids` are int64 and count all ranks' experts. The received rows' are int32 and
+    count this rank's. Anything else is no pick, and a row with no pick gets zeros in `out`.
+    """
+
+    #: Whether it would wait for the device if the batch had no `counts`.
+    wants_counts: ClassVar[bool]
+    #: What the backward pass needs beside the batch, the rows and the weights.
     saved: tuple[Tensor, ...]
-
-    def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
-        self.weights, self.batch, self.stream = weights, batch, stream
-
-    @abstractmethod
-    def run(self, chunk: int, ids: Tensor, pick_weights: Tensor, out: Tensor) -> None:
-        """Queue a chunk. `ids` (int32, -1 for none) and `pick_weights` are its [rows, k]."""
-
-
-class Backward(ABC):
-    """A backward pass, for the gradients `grad` of the rows' results, in the form of `batch.x`."""
-
-    #: The gradients of `Weights.tensors()`, once `weight_grads` has run. None if not `wanted`.
-    grads: list[Tensor | None]
 
     def __init__(
         self,
+        shape: Shape,
         weights: Weights,
         batch: Batch,
-        stream: Stream,
+        x: Split,
+        ids: Split,
+        pick_weights: Split,
+        out: Split,
+    ) -> None:
+        self.shape, self.weights, self.batch = shape, weights, batch
+        self.x, self.ids, self.pick_weights, self.out = x, ids, pick_weights, out
+        self.allocate()
+
+    @abstractmethod
+    def allocate(self) -> None:
+        """Make `saved`, and any scratch."""
+
+    @classmethod
+    @abstractmethod
+    def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+        """Add a chunk's work. Chunks run in their order."""
+
+
+class Backward(ABC):
+    """A backward pass, for the gradients `grad` of the rows' results, in the form of `x`."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        weights: Weights,
+        batch: Batch,
         saved: Sequence[Tensor],
-        grad: Tensor,
+        x: Split,
+        grad: Split,
+        grad_x: Split,
+        grad_pick_weights: Split,
         wanted: Sequence[bool],
     ) -> None:
-        self.weights, self.batch, self.stream = weights, batch, stream
-        self.saved, self.grad = saved, grad
+        self.shape, self.weights, self.batch, self.saved = shape, weights, batch, saved
+        self.x, self.grad, self.grad_x, self.grad_pick_weights = x, grad, grad_x, grad_pick_weights
+        #: The gradients of `Weights.tensors()`. None if not `wanted`.
         self.grads = [
-            weight.new_empty(weight.shape) if weight is not None and want else None
+            weight.new_empty(weight.shape) if want and weight is not None else None
             for weight, want in zip(weights.tensors(), wanted, strict=True)
         ]
+        self.grad_gate_up, self.grad_down = self.grads[:2]
+        self.allocate()
 
     @abstractmethod
-    def run(self, chunk: int, grad_x: Tensor, grad_pick_weights: Tensor) -> None:
-        """Queue a chunk's input gradients."""
+    def allocate(self) -> None:
+        """Make any scratch."""
 
+    @classmethod
     @abstractmethod
-    def weight_grads(self, scale: float) -> None:
-        """Queue the weights' gradients, times `scale`, after every chunk has run."""
+    def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+        """Add a chunk's input gradients."""
+
+    @classmethod
+    @abstractmethod
+    def lower_weight_grads(
+        cls,
+        plan: Plan,
+        stream: Stream,
+        shape: Shape,
+        this: Any,
+        wanted: Sequence[bool],
+        scale: float,
+    ) -> None:
+        """Add the weights' gradients, times `scale`, after every chunk."""

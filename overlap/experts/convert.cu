@@ -10,10 +10,13 @@ constexpr int kTileLanes = 16, kPerLane = kTile / kTileLanes;
 using Element = ELEMENT;
 
 struct Args {
-  char* plain;   // [rows, hidden]
-  char* packed;  // [rows, packed_bytes]
-  int rows, hidden, packed_bytes;
+  char* plain;                     // [rows, hidden]
+  char* packed;                    // [rows, packed_bytes]
+  const int *first_row, *end_row;  // null, or where the rows to convert start and stop
+  int first, end;                  // the same, if those are null
+  int hidden, packed_bytes;
   float most;  // the largest finite Element
+  int padding;
 };
 
 // A lane's part of one tile.
@@ -23,7 +26,7 @@ struct Share {
   int padding;  // the bytes that follow the exponent, if the tile is its row's last
   bool tile_exists, lane_exists;
 
-  DEVICE Share(const Args& args, u32 item) {
+  DEVICE Share(const Args& args, u32 item, u32 end) {
     const u32 tiles = ceil_div(args.hidden, kTile), row = item / tiles, tile = item % tiles;
     const int channel = tile * kTile + lane_index() % kTileLanes * kPerLane;
     char* packed = args.packed + i64(row) * args.packed_bytes;
@@ -31,7 +34,7 @@ struct Share {
     values = packed + channel;
     exponent = reinterpret_cast<u8*>(packed) + args.hidden + tile;
     padding = tile == tiles - 1 ? args.packed_bytes - args.hidden - tiles : 0;
-    tile_exists = row < args.rows;
+    tile_exists = row < end;
     lane_exists = tile_exists && channel < args.hidden;
   }
 };
@@ -83,16 +86,17 @@ DEVICE void store(const Args& args, const Share& share, const Unit<16>& loaded) 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     convert(const __grid_constant__ Args args, const Status status) {
   status.mark_sm();
-  const u32 items = u32(args.rows) * ceil_div(args.hidden, kTile);
+  const u32 tiles = ceil_div(args.hidden, kTile), end = args.end_row ? *args.end_row : args.end;
+  const u32 start = (args.first_row ? *args.first_row : args.first) * tiles, items = end * tiles;
   constexpr u32 kAtOnce = kThreads / kTileLanes;
   // The bound is the block's, so that all lanes reach the shuffles together.
-  for (u32 first = blockIdx.x * kDepth * kAtOnce; first < items;
+  for (u32 first = start + blockIdx.x * kDepth * kAtOnce; first < items;
        first += gridDim.x * kDepth * kAtOnce) {
     const u32 item = first + threadIdx.x / kTileLanes;
     Unit<16> loaded[kDepth];
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) loaded[d] = load(Share(args, item + d * kAtOnce));
+    for (int d = 0; d < kDepth; ++d) loaded[d] = load(Share(args, item + d * kAtOnce, end));
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) store(args, Share(args, item + d * kAtOnce), loaded[d]);
+    for (int d = 0; d < kDepth; ++d) store(args, Share(args, item + d * kAtOnce, end), loaded[d]);
   }
 }

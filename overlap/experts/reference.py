@@ -1,21 +1,22 @@
-"""The experts in plain PyTorch: the CPU path, the fallback, and the fused kernels' reference.
+"""The experts in plain PyTorch: the CPU path, the fallback, and the fused kernels' test oracle.
 
-The plan has put the group sizes on the host, so nothing here waits for the device. Only with a
-fixed capacity has it not, and then they are counted here.
+Nothing here waits for the device if the batch says how often each expert is picked. With a fixed
+capacity it does not, and then the picks are counted here.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from overlap._torch_private import sm_carveout
-from overlap.cuda import Stream, driver
-from overlap.experts.base import Backward, Batch, Forward, Weights
+from overlap.cuda import Plan, Stream, driver
+from overlap.experts.base import Backward, Forward, Shape, Split, Weights
 
 
 class _Groups:
@@ -59,9 +60,9 @@ class _Groups:
 class Operands:
     """How rows enter a product. Here they do as they are; `reference_fp8` rounds them."""
 
-    def gather(self, arrived: Tensor, rows: Tensor, weights: Weights) -> Tensor:
-        """Some of the rows that have arrived, in the weights' dtype."""
-        return arrived[rows]
+    def unpack(self, rows: Tensor, weights: Weights) -> Tensor:
+        """Rows as they have arrived, in the weights' dtype."""
+        return rows
 
     def by_channels(self, picks: Tensor) -> Tensor:
         """For a product that sums over a pick's channels."""
@@ -72,70 +73,95 @@ class Operands:
         return picks
 
 
-@contextmanager
-def _on(stream: Stream) -> Iterator[None]:
-    with stream.use(), sm_carveout(driver.sm_count(stream.device) - stream.sms):
-        yield
-
-
-def _counted(ids: Tensor, weights: Weights) -> list[int]:
-    """How often each expert is among `ids`."""
-    count = len(weights.down)
-    return torch.where(ids < 0, count, ids).flatten().bincount(minlength=count)[:count].tolist()
-
-
-def _front(picks: slice, counts: Sequence[int]) -> slice:
-    return slice(picks.start, picks.start + sum(counts))
+def _beside_the_comm_lane(stream: Stream) -> AbstractContextManager[None]:
+    return sm_carveout(driver.sm_count(stream.device) - stream.sms)
 
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _sum_picks(results: Tensor, order: Tensor, top_k: int, out: Tensor) -> None:
+def _join(split: Split, tokens: slice, rows: slice) -> Tensor:
+    """A chunk's rows, own tokens first."""
+    own = split.own[tokens]
+    return own if split.received is None else torch.cat([own, split.received[rows]])
+
+
+def _part(joined: Tensor, split: Split, tokens: slice, rows: slice) -> None:
+    """The reverse of `_join`."""
+    own = tokens.stop - tokens.start
+    split.own[tokens] = joined[:own]
+    if split.received is not None:
+        split.received[rows] = joined[own:]
+
+
+def _sum_picks(results: Tensor, order: Tensor, rows: int, top_k: int) -> Tensor:
     """Add up each row's picks, in the order of the picks."""
-    places = order.new_full((len(out) * top_k,), len(order))
+    places = order.new_full((rows * top_k,), len(order))
     places[order] = torch.arange(len(order), device=order.device)
     padded = F.pad(results, (0, 0, 0, 1))
-    total = _wide(torch.zeros_like(out))
+    total = _wide(results.new_zeros((rows, results.shape[1])))
     for column in places.view(-1, top_k).unbind(1):
         total += padded[column]
-    out.copy_(total)
+    return total
+
+
+def _picks_of(counts: Sequence[Sequence[int]], chunk: int) -> slice:
+    first = sum(map(sum, counts[:chunk]))
+    return slice(first, first + sum(counts[chunk]))
 
 
 class TorchForward(Forward):
     """Keeps each pick's pre-activation, weight, expert, and position in its chunk's [rows, k]."""
 
-    needs_counts = True
+    wants_counts = True
     operands = Operands()
 
-    def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
-        super().__init__(weights, batch, stream)
-        like, picks = weights.down, batch.total_picks
+    def allocate(self) -> None:
+        like, picks = self.weights.down, self.batch.picks
+        self._counts: list[list[int]] = []
         self.saved = self._kept = (
-            like.new_empty((picks, weights.gate_up.shape[1])),
+            like.new_empty((picks, self.weights.gate_up.shape[1])),
             like.new_empty((picks, 1), dtype=torch.promote_types(like.dtype, torch.float32)),
             like.new_empty(picks, dtype=torch.int32),
             like.new_empty(picks, dtype=torch.int64),
+            like.new_empty((self.shape.chunks, self.shape.experts), dtype=torch.int64),
         )
 
-    def run(self, chunk: int, ids: Tensor, pick_weights: Tensor, out: Tensor) -> None:
-        batch, weights = self.batch, self.weights
-        with _on(self.stream):
-            last, counts = len(weights.down) - 1, batch.counts[chunk]
-            if counts is None:
-                counts = _counted(ids, weights)
-                self._kept[2][batch.picks[chunk]] = last + 1
-            picks = _front(batch.picks[chunk], counts)
-            preactivation, weight, experts, order = (part[picks] for part in self._kept)
-            keys, positions = torch.where(ids < 0, last + 1, ids).flatten().sort(stable=True)
-            # The clamp matters only for poisoned rows, which have fewer picks than were planned.
-            experts.copy_(keys[: len(order)].clamp(max=last))
-            order.copy_(positions[: len(order)])
-            weight.copy_(pick_weights.reshape(-1, 1)[order])
-            groups = _Groups(experts, counts, weights)
+    @classmethod
+    def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+        plan.call(stream, cls._run, this, stream, chunk)
 
-            x = self.operands.gather(batch.x[batch.chunks[chunk]], order // batch.top_k, weights)
+    def _sort(self, chunk: int, tokens: slice, rows: slice) -> tuple[Tensor, Tensor]:
+        """The experts and the positions of the picks for which there is room. Counts them too."""
+        shape, batch, count = self.shape, self.batch, self.shape.experts
+        ids = self.ids.own[tokens] - shape.first_expert
+        if self.ids.received is not None:
+            ids = torch.cat([ids, self.ids.received[rows]])
+        keys, positions = (
+            torch.where((ids >= 0) & (ids < count), ids, count).flatten().sort(stable=True)
+        )
+        if batch.counts is None:
+            room = min(batch.picks - sum(map(sum, self._counts)), batch.chunk_picks)
+            self._kept[4][chunk] = keys[:room].bincount(minlength=count)[:count]
+        self._counts.append(batch.counts[chunk] if batch.counts else self._kept[4][chunk].tolist())
+        picks = sum(self._counts[chunk])
+        # The clamp matters only for poisoned rows, which have fewer picks than were counted.
+        return keys[:picks].clamp(max=count - 1), positions[:picks]
+
+    def _run(self, stream: Stream, chunk: int) -> None:
+        weights, top_k = self.weights, self.shape.top_k
+        where = self.batch.slices(self.shape, chunk)
+        with _beside_the_comm_lane(stream):
+            keys, positions = self._sort(chunk, *where)
+            picks = _picks_of(self._counts, chunk)
+            preactivation, weight, experts, order = (part[picks] for part in self._kept[:4])
+            experts.copy_(keys)
+            order.copy_(positions)
+            weight.copy_(_join(self.pick_weights, *where).reshape(-1, 1)[order])
+            groups, rows = _Groups(experts, self._counts[chunk], weights), _join(self.x, *where)
+
+            x = self.operands.unpack(rows[order // top_k], weights)
             preactivation.copy_(groups.times(x, weights.gate_up.mT))
             if weights.gate_up_bias is not None:
                 preactivation += weights.gate_up_bias[experts]
@@ -143,7 +169,7 @@ class TorchForward(Forward):
             results = groups.times(self.operands.by_channels(activation), weights.down.mT)
             if weights.down_bias is not None:
                 results += weights.down_bias[experts] * weight
-            _sum_picks(results, order, batch.top_k, out)
+            _part(_sum_picks(results, order, len(rows), top_k), self.out, *where)
 
 
 class TorchBackward(Backward):
@@ -151,31 +177,35 @@ class TorchBackward(Backward):
 
     operands = Operands()
 
-    def __init__(
-        self,
-        weights: Weights,
-        batch: Batch,
-        stream: Stream,
-        saved: Sequence[Tensor],
-        grad: Tensor,
-        wanted: Sequence[bool],
-    ) -> None:
-        super().__init__(weights, batch, stream, saved, grad, wanted)
-        self._counts = [
-            _counted(saved[2][picks], weights) if counts is None else counts
-            for picks, counts in zip(batch.picks, batch.counts, strict=True)
-        ]
-        self._grad_preactivation = torch.empty_like(saved[0])
-        self._activation = saved[0].new_empty((batch.total_picks, weights.down.shape[2]))
+    def allocate(self) -> None:
+        preactivation, batch = self.saved[0], self.batch
+        self._counts = batch.counts or self.saved[4].tolist()
+        self._grad_preactivation = torch.empty_like(preactivation)
+        self._activation = preactivation.new_empty((batch.picks, self.weights.down.shape[2]))
 
-    def run(self, chunk: int, grad_x: Tensor, grad_pick_weights: Tensor) -> None:
-        batch, weights, counts = self.batch, self.weights, self._counts[chunk]
-        picks = _front(batch.picks[chunk], counts)
-        preactivation, weight, experts, order = (part[picks] for part in self.saved)
-        with _on(self.stream):
-            groups = _Groups(experts, counts, weights)
-            arrived = self.grad[batch.chunks[chunk]]
-            grad = self.operands.gather(arrived, order // batch.top_k, weights)
+    @classmethod
+    def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+        plan.call(stream, cls._run, this, stream, chunk)
+
+    @classmethod
+    def lower_weight_grads(
+        cls,
+        plan: Plan,
+        stream: Stream,
+        shape: Shape,
+        this: Any,
+        wanted: Sequence[bool],
+        scale: float,
+    ) -> None:
+        plan.call(stream, cls._weight_grads, this, stream, scale)
+
+    def _run(self, stream: Stream, chunk: int) -> None:
+        weights, top_k, picks = self.weights, self.shape.top_k, _picks_of(self._counts, chunk)
+        preactivation, weight, experts, order = (part[picks] for part in self.saved[:4])
+        where = self.batch.slices(self.shape, chunk)
+        with _beside_the_comm_lane(stream):
+            groups, rows = _Groups(experts, self._counts[chunk], weights), _join(self.grad, *where)
+            grad = self.operands.unpack(rows[order // top_k], weights)
             grad_weighted = _wide(groups.times(grad, weights.down))
             with (
                 torch.enable_grad(),
@@ -191,33 +221,43 @@ class TorchBackward(Backward):
             grad_weight = (grad_weighted * activation).sum(1)
             if weights.down_bias is not None:
                 grad_weight += (_wide(grad) * weights.down_bias[experts]).sum(1)
-            grad_pick_weights.zero_().view(-1)[order] = grad_weight
+            grad_weights = grad_weight.new_zeros((len(rows), top_k))
+            grad_weights.view(-1)[order] = grad_weight
+            _part(grad_weights, self.grad_pick_weights, *where)
             grad_preactivation = self.operands.by_channels(self._grad_preactivation[picks])
             results = groups.times(grad_preactivation, weights.gate_up)
-            _sum_picks(results, order, batch.top_k, grad_x)
+            _part(_sum_picks(results, order, len(rows), top_k), self.grad_x, *where)
 
-    def weight_grads(self, scale: float) -> None:
-        batch, (_, weight, experts, order) = self.batch, self.saved
+    def _by_pick(self, split: Split, merged: Tensor) -> Tensor:
+        """The row of each of the call's picks, in the `merged` order."""
+        shape, order = self.shape, self.saved[3]
+        chunks = [
+            _join(split, *self.batch.slices(shape, c))[
+                order[_picks_of(self._counts, c)] // shape.top_k
+            ]
+            for c in range(shape.chunks)
+        ]
+        return self.operands.unpack(torch.cat(chunks)[merged], self.weights)
+
+    def _weight_grads(self, stream: Stream, scale: float) -> None:
         gate_up, down, gate_up_bias, down_bias = self.grads
-        with _on(self.stream):
-            rows = order // batch.top_k
-            for picks, chunk in zip(batch.picks, batch.chunks, strict=True):
-                rows[picks] += chunk.start
-            counts = [sum(expert) for expert in zip(*self._counts, strict=True)]
-            experts, merged = (part[: sum(counts)] for part in experts.sort(stable=True))
-            groups, rows = _Groups(experts, counts, self.weights), rows[merged]
+        counts = [sum(expert) for expert in zip(*self._counts, strict=True)]
+        with _beside_the_comm_lane(stream):
+            experts, merged = self.saved[2][: sum(counts)].sort(stable=True)
+            groups = _Groups(experts, counts, self.weights)
 
             by_picks = partial(self.operands.by_picks, counts=counts)
             grad_preactivation = self._grad_preactivation[merged]
-            grad = self.operands.gather(self.grad, rows, self.weights)
             if gate_up is not None:
-                x = self.operands.gather(batch.x, rows, self.weights)
+                x = self._by_pick(self.x, merged)
                 groups.outer(by_picks(grad_preactivation), by_picks(x), gate_up, scale)
                 del x
+            grad = self._by_pick(self.grad, merged)
             if down is not None:
                 groups.outer(by_picks(grad), by_picks(self._activation[merged]), down, scale)
             if gate_up_bias is not None:
-                ones = grad.new_ones((len(rows), 1))
+                ones = grad.new_ones((len(merged), 1))
                 groups.outer(grad_preactivation, ones, gate_up_bias[..., None], scale)
             if down_bias is not None:
-                groups.outer(grad, weight[merged].to(grad.dtype), down_bias[..., None], scale)
+                weight = self.saved[1][merged].to(grad.dtype)
+                groups.outer(grad, weight, down_bias[..., None], scale)

@@ -5,14 +5,12 @@ sums in fp32. The scales are powers of two, so that dtype holds the rounded numb
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from overlap import fp8
-from overlap.cuda import Stream
-from overlap.experts.base import Batch, Weights
+from overlap.experts.base import Weights
 from overlap.experts.reference import Operands, TorchBackward, TorchForward
 
 
@@ -40,12 +38,12 @@ def _expanded(weights: Weights, quantized: Sequence[Tensor]) -> Weights:
     for matrices, stacks in ((gate_up, quantized[:2]), (down, quantized[2:])):
         for matrix, *parts in zip(matrices, *stacks, strict=True):
             matrix.copy_(fp8.expand(fp8.Quantized(*parts), matrix.dtype, fp8.TILE))
-    return replace(weights, gate_up=gate_up, down=down)
+    return weights._replace(gate_up=gate_up, down=down)
 
 
 class _Rounded(Operands):
-    def gather(self, arrived: Tensor, rows: Tensor, weights: Weights) -> Tensor:
-        return fp8.unpack(arrived[rows], weights.down.shape[1], weights.down.dtype)
+    def unpack(self, rows: Tensor, weights: Weights) -> Tensor:
+        return fp8.unpack(rows, weights.down.shape[1], weights.down.dtype)
 
     def by_channels(self, picks: Tensor) -> Tensor:
         return fp8.rounded(picks)
@@ -59,9 +57,10 @@ class Fp8Forward(TorchForward):
 
     operands = _Rounded()
 
-    def __init__(self, weights: Weights, batch: Batch, stream: Stream) -> None:
-        super().__init__(_expanded(weights, weights.quantized), batch, stream)
-        self.saved = (*self._kept, *weights.quantized)
+    def allocate(self) -> None:
+        self.weights = _expanded(self.weights, self.weights.quantized)
+        super().allocate()
+        self.saved = (*self._kept, *self.weights.quantized)
 
 
 class Fp8Backward(TorchBackward):
@@ -69,13 +68,6 @@ class Fp8Backward(TorchBackward):
 
     operands = _Rounded()
 
-    def __init__(
-        self,
-        weights: Weights,
-        batch: Batch,
-        stream: Stream,
-        saved: Sequence[Tensor],
-        grad: Tensor,
-        wanted: Sequence[bool],
-    ) -> None:
-        super().__init__(_expanded(weights, saved[-4:]), batch, stream, saved[:-4], grad, wanted)
+    def allocate(self) -> None:
+        self.weights = _expanded(self.weights, self.saved[-4:])
+        super().allocate()

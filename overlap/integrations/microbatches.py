@@ -37,7 +37,7 @@ def forward_backward(
     if not callable(loss_fn):
         raise InputError(f"loss_fn must be a function, not {type(loss_fn).__name__}")
     pairing, losses = Pairing(model), list[Tensor]()
-    if any(engine.turns.paired for engine in pairing.engines):
+    if any(engine.interleaver.paired for engine in pairing.engines):
         raise InputError("forward_backward cannot be called from its own loss_fn")
 
     def forward(batch: T) -> Tensor:

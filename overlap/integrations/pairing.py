@@ -53,8 +53,8 @@ def _like_caller(function: Callable[[], object], device: torch.device) -> Callab
 class _Sides:
     """State of the whole process of which each side needs its own copy.
 
-    That is the random state, which recomputation rewinds, and some attributes. It is swapped six
-    times in a block, and a model has thousands of attributes, so only those that differ are set.
+    That is the random state, which recomputation rewinds, and some attributes. It is swapped
+    twice in a block. A model has thousands of attributes, so only those that differ are set.
     """
 
     def __init__(self, device: torch.device, attributes: Attributes) -> None:
@@ -79,7 +79,7 @@ class _Sides:
 
 
 def _switches(roots: Sequence[nn.Module]) -> Attributes:
-    """What a loss turns off and on around a pass of a teacher, or of a PEFT model's reference."""
+    """What a loss interleaver off and on around a pass of a teacher, or of a PEFT model's reference."""
     modules = [module for root in roots for module in root.modules()]
     names = ("training", "_disable_adapters", "_active_adapter")
     return [
@@ -114,11 +114,11 @@ class Pairing:
         failed: Callable[[BaseException], None],
         per_side: Attributes = (),
     ) -> T:
-        """Returns what `forward` does. Unless `enabled`, they run one after the other."""
+        """Reinterleaver what `forward` does. Unless `enabled`, they run one after the other."""
         if not self.enabled:
             backward()
             return forward()
-        device, turns = self.engines[0].device, self.engines[0].turns
+        device, interleaver = self.engines[0].device, self.engines[0].interleaver
         swap = _Sides(device, [*per_side, *_switches(self._modules), *mode_flags()]).swap
 
         def second() -> T:
@@ -128,9 +128,9 @@ class Pairing:
 
         with ExitStack() as undo:
             for engine in self.engines[1:]:
-                undo.callback(setattr, engine, "turns", engine.turns)
-                engine.turns = turns
-            return turns.run(_like_caller(backward, device), second, swap, failed)
+                undo.callback(setattr, engine, "interleaver", engine.interleaver)
+                engine.interleaver = interleaver
+            return interleaver.run(_like_caller(backward, device), second, swap, failed)
 
     @contextmanager
     def dense_layers(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from overlap import experts
-from overlap.a2a.tag import FLOATS
+from overlap.a2a.header import FLOATS
 from overlap.config import ExpertsConfig, RouterConfig, nearest, not_one_of
 from overlap.errors import ConfigError, InputError
 from overlap.moe import balancing

@@ -11,6 +11,7 @@ from overlap._torch_private import in_backward_pass
 from overlap.config import RouterConfig
 from overlap.errors import InputError
 from overlap.moe.init import draw_like_linear
+from overlap.router import Rule, can_fuse, route, route_fused
 from overlap.runtime import Runtime
 
 
@@ -38,6 +39,11 @@ class Router(nn.Module):
         super().__init__()
         config.check_groups(num_experts, top_k)
         self.top_k, self.config, self.runtime = top_k, config, runtime
+        self._rule = Rule(
+            top_k, config.scores == "sigmoid", config.renormalize, config.scale,
+            config.groups, config.top_groups or config.groups, config.group_score_top,
+        )  # fmt: skip
+        self._has_kernels = runtime.config.kernels != "torch"
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, **placement))
         bias = torch.empty(num_experts, device=self.weight.device, dtype=torch.float32)
         self.register_buffer("bias", None if config.bias_step is None else bias)
@@ -66,42 +72,19 @@ class Router(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The ids and the weights, [tokens, top_k]. Where `mask` is false they are -1 and 0."""
         config = self.config
-        wide = torch.promote_types(x.dtype, torch.float32)
         if config.fp32_logits:
+            wide = torch.promote_types(x.dtype, torch.float32)
             with torch.autocast(self.runtime.device.type, enabled=False):
                 logits = F.linear(x.to(wide), self.weight.to(wide))
         else:
-            logits = F.linear(x, self.weight).to(wide)
-        scores = logits.sigmoid() if config.scores == "sigmoid" else logits.softmax(-1)
-
-        ids = self._choose(scores.detach())
-        weights = scores.gather(1, ids)
-        if config.renormalize:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        if config.scale != 1:
-            weights = weights * config.scale
-        if mask is not None:
-            ids, weights = torch.where(mask[:, None], ids, -1), weights * mask[:, None]
-
-        picks = ids.flatten()
-        load = picks.new_zeros(scores.shape[1]).scatter_add_(
-            0, picks.clamp(min=0), (picks >= 0).long()
-        )
+            logits = F.linear(x, self.weight)
+        arguments = (self._rule, logits, self.bias, mask)
+        # The compiler fuses the reference by itself, and with its neighbours.
+        fuses = self._has_kernels and not torch.compiler.is_compiling() and can_fuse(*arguments)
+        ids, weights, scores, load = (route_fused if fuses else route)(*arguments)
         loss = self._balance_loss(scores, load, mask) if config.balance_loss else None
         self._record(weights, load, loss)
         return ids, weights
-
-    def _choose(self, scores: Tensor) -> Tensor:
-        config = self.config
-        if self.bias is not None:
-            scores = scores + self.bias
-        if config.top_groups and config.top_groups < config.groups:
-            grouped = scores.unflatten(1, (config.groups, -1))
-            best = grouped.topk(min(config.group_score_top, grouped.shape[2])).values.sum(2)
-            closed = torch.ones_like(best, dtype=torch.bool)
-            closed.scatter_(1, best.topk(config.top_groups).indices, False)
-            scores = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
-        return scores.topk(self.top_k).indices
 
     def _balance_loss(self, scores: Tensor, load: Tensor, mask: Tensor | None) -> Tensor:
         """Each expert's share of the picks times its share of the scores; 1 when all are even."""
@@ -113,10 +96,11 @@ class Router(nn.Module):
 
     @torch.compiler.disable
     def _record(self, weights: Tensor, load: Tensor, loss: Tensor | None) -> None:
-        self.last_load = load
+        # Not through `Module.__setattr__`, which takes longer than the kernel's launch.
+        vars(self)["last_load"] = load
         self.count_in_backward(weights, load)
         if not in_backward_pass():  # a recomputed loss is of use to nobody, and would hold a graph
-            self._loss = loss
+            vars(self)["_loss"] = loss
 
     def take_balance_loss(self) -> Tensor:
         """See `MoE.balance_loss`."""

@@ -1,37 +1,21 @@
-"""What a runtime's calls have in common: planning, lanes, schedules and failures."""
+"""What a runtime's calls have in common: lanes, launch plans, checks and failures."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from overlap import schedulers
-from overlap.a2a import (
-    Combine,
-    Dispatch,
-    Exchange,
-    Format,
-    Plan,
-    Request,
-    Rows,
-    Tag,
-    Transport,
-)
+from overlap.a2a import Rows, Transport
 from overlap.config import MAX_EXPERTS, RuntimeConfig
-from overlap.cuda import Stream, aligned, capturing, driver, raise_if_stalled
+from overlap.cuda import Cache, Stream, aligned, capturing, raise_if_stalled
 from overlap.distributed import Group, Topology
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
-from overlap.runtime.automatic import Automatic, Choice
-from overlap.runtime.codec import Codec
-from overlap.schedulers import costs
+from overlap.runtime.automatic import Automatic
+from overlap.schedulers import Interleaver, Program
 from overlap.sm_partition import Lanes, Partition
-
-_ONE_CHUNK = Choice()
 
 
 class Engine:
@@ -62,11 +46,15 @@ class Engine:
         #: Whether a backward exchange has begun since the last check that passed.
         self.ran_backward = False
         self._layers = self._calls = 0
-        self._overlaps = transport.ranks > 1 and config.schedule != "serial"
+        self.overlaps = transport.ranks > 1 and config.schedule != "serial"
         #: Whether micro-batches may be paired, and the turns that they then take.
-        self.pairs = self._overlaps and config.schedule == "paired"
-        self.turns = schedulers.Interleaver()
-        self.automatic = Automatic(config, transport, partition)
+        self.pairs = self.overlaps and config.schedule == "paired"
+        self.interleaver = Interleaver()
+        self.automatic = Automatic(config, transport, partition, self.overlaps)
+        #: Both lanes on the caller's stream.
+        self.inline = Lanes.inline(device)
+        #: Each kind of layer's `LayerSpec`, and the passes that have been lowered.
+        self.specs, self.programs = Cache[Any](), Cache[Program]()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy of a model runs on the same runtime."""
@@ -81,20 +69,8 @@ class Engine:
     def lanes(self) -> Lanes:
         """With nothing to overlap, each kernel gets every SM."""
         if self.transport.ranks == 1:
-            return Lanes.inline(self.device)
-        return self.partition.lanes if self._overlaps else self.partition.whole
-
-    def choose(self, layer: costs.Layer, tokens: int) -> Choice:
-        """How to run a layer's call."""
-        return self.automatic.choose(layer, tokens) if self._overlaps else _ONE_CHUNK
-
-    def lanes_for(self, choice: Choice, tokens: Rows) -> Lanes:
-        """Streams cost the host time, so a pass that runs alone gets them only if it needs them."""
-        if self.turns.paired or not choice.alone:
-            return self.lanes
-        transport = self.transport
-        both_ways = transport.pieces > 1 and tokens.x.nbytes >= 2 * transport.least_piece_bytes
-        return self.partition.whole if both_ways else Lanes.inline(self.device)
+            return self.inline
+        return self.partition.lanes if self.overlaps else self.partition.whole
 
     @property
     def confines_dense(self) -> bool:
@@ -107,17 +83,10 @@ class Engine:
         wanted = self.transport.name != "peer" if asked == "auto" else asked
         return wanted and self.device.type == "cuda" and self.config.partition != "off"
 
-    def schedule(
-        self, call: "Call", *, backward: bool, shared: bool, weight_grads: bool
-    ) -> schedulers.Schedule:
-        """The schedule of a layer's pass."""
-        chunks, extras = len(call.plan.chunks), {"shared": shared, "weight_grads": weight_grads}
-        if self.turns.paired:
-            schedulers.pair(chunks, shared=shared)  # checks the two sides together
-            return schedulers.side(chunks, backward=backward, **extras)
-        if chunks > 1 or (self._overlaps and not call.choice.alone):
-            return schedulers.chunked(chunks, **extras)
-        return schedulers.serial(**extras)
+    def number_call(self) -> int:
+        """A new call's number, the same on every rank."""
+        self._calls += 1
+        return self._calls
 
     def number_layer(self) -> int:
         """A new layer's number, the same on every rank."""
@@ -151,25 +120,12 @@ class Engine:
         self.raise_if_failed()
         self.ran_backward = False
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Surrounds each exchange. An error in one leaves the ranks out of step for good."""
+    def running(self) -> "_Running":
+        """Surrounds each pass. An error in one leaves the ranks out of step for good."""
         if self.closed:
             raise OverlapError("this runtime is closed")
         self.raise_if_failed()
-        kind = self.device.type
-        casts = torch.is_autocast_enabled(kind)
-        try:
-            with (
-                driver.context(self.device),
-                torch.autocast(kind, enabled=False) if casts else nullcontext(),
-            ):
-                yield
-        except InputError:
-            raise
-        except BaseException as error:
-            self.give_up(error)
-            raise
+        return _Running(self)
 
     def give_up(self, error: BaseException, where: str = "") -> None:
         """Tell every rank that this one will not come to the next exchange."""
@@ -206,104 +162,29 @@ class Engine:
             raise InputError(f"topk_ids must be integers, not {topk_ids.dtype}")
         if not topk_weights.is_floating_point():
             raise InputError(f"topk_weights must be floats, not {topk_weights.dtype}")
-        wide = torch.promote_types(x.dtype, torch.float32)
+        wide = torch.float64 if x.dtype == torch.float64 else torch.float32
         return Rows(x, topk_ids.long().contiguous(), topk_weights.to(wide).contiguous())
 
-    def plan(
-        self,
-        tokens: Rows,
-        *,
-        layer: int,
-        experts: int,
-        grad: bool,
-        choice: Choice = _ONE_CHUNK,
-        counts: bool = True,
-        fp8_experts: bool = False,
-        stream: Stream | None = None,
-    ) -> "Call":
-        """Begin a call: agree with the other ranks on who sends what. Its dispatch must follow."""
-        assert tokens.ids is not None
-        packs = self.config.packs_rows(fp8_experts)
-        if (packs or fp8_experts) and tokens.x.dtype == torch.float64:
-            raise InputError("FP8 takes rows of bf16, fp16 or fp32, not torch.float64")
-        factor = self.config.capacity_factor if layer >= 0 else None
-        in_graph = capturing(self.device)
-        if in_graph and (counts or not factor or not self.transport.plans_ahead):
-            raise InputError(
-                "this call waits for the GPU, so a CUDA graph cannot capture it. That needs "
-                "capacity_factor, the fused experts, and one rank or the peer or host transport"
-            )
-        self.transport.health.captured |= in_graph
-        codec = Codec(packs, fp8_experts, self.config.kernels)
-        row = Format.of(tokens, tokens.ids.shape[1])  # unpacked: several widths pack alike
-        with self.running():
-            tokens = replace(tokens, x=codec.depart(tokens.x))
-            if stream is not None:
-                stream.wait(Stream.current(self.device).record())
-            self.turns.take("plan")
-            self._calls += 1
-            tag = Tag.first(layer, self._calls, grad, experts, row)
-            self.transport.health.begin(tag)
-            stream = stream or Stream.current(self.device)
-            meanwhile = self.turns.give_way if self.turns.paired else None
-            trace, lanes = schedulers.tracing.current, self.lanes_for(choice, tokens)
-            sends_early = meanwhile is None and self.transport.ranks > 1
-            try:
-                with trace.plan(lanes) if trace and sends_early else nullcontext():
-                    plan = self.transport.plan(
-                        Request(
-                            tokens,
-                            tag,
-                            choice.chunks,
-                            stream,
-                            lanes,
-                            counts,
-                            meanwhile,
-                            factor,
-                            choice.most_chunks,
-                        )
-                    )
-            finally:
-                self.turns.release("plan")
-        return Call(self, plan, tag, codec, choice, lanes if sends_early else None, tokens.x)
 
+class _Running:
+    """Turns autocast off, since a pass has its dtypes, and tells the other ranks of an error."""
 
-@dataclass
-class Call:
-    """A planned call. Its exchanges, forward and backward, start here."""
+    __slots__ = ("_casts", "_engine")
 
-    engine: Engine
-    plan: Plan
-    tag: Tag
-    codec: Codec
-    choice: Choice
-    #: Those on which the plan may have begun the first dispatch.
-    _planned_lanes: Lanes | None
-    #: The rows of the first dispatch, until it begins. The plan may have sent some already.
-    _planned: Tensor | None
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._casts = engine, torch.is_autocast_enabled(engine.device.type)
 
-    def lanes(self, tokens: Rows) -> Lanes:
-        """Those of the next pass."""
-        planned, self._planned_lanes = self._planned_lanes, None
-        return planned or self.engine.lanes_for(self.choice, tokens)
+    def __enter__(self) -> None:
+        if self._casts:
+            torch.set_autocast_enabled(self._engine.device.type, False)
 
-    def dispatch(self, kind: Exchange, lanes: Lanes, tokens: Rows) -> Dispatch:
-        """Begin to send `tokens` to their experts."""
-        self.engine.ran_backward |= kind is Exchange.BACKWARD_DISPATCH
-        planned, self._planned = self._planned, None
-        tokens = replace(tokens, x=self.codec.depart(tokens.x) if planned is None else planned)
-        tag = self.tag.then(kind, Format.of(tokens, self.plan.top_k))
-        self.engine.transport.health.begin(tag)
-        return self.engine.transport.dispatch(self.plan, lanes, tokens, tag)
-
-    def combine(self, kind: Exchange, lanes: Lanes, like: Tensor) -> Combine:
-        """Begin to sum rows like those of `like`; in a backward pass, their weights too."""
-        backward = kind is Exchange.BACKWARD_COMBINE
-        self.engine.ran_backward |= backward
-        row = Format(like.dtype, like.shape[1], self.plan.top_k, weights=backward)
-        tag = self.tag.then(kind, row)
-        self.engine.transport.health.begin(tag)
-        return self.engine.transport.combine(self.plan, lanes, row, tag)
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        engine = self._engine
+        if self._casts:
+            torch.set_autocast_enabled(engine.device.type, True)
+        engine.interleaver.resume()
+        if error is not None and not isinstance(error, InputError):
+            engine.give_up(error)
 
 
 def refuse_second_derivative() -> None:

@@ -3,17 +3,20 @@
 They are not paired with another micro-batch: that one first runs to its end.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from overlap.a2a import Exchange, Plan, Rows
-from overlap.cuda import Stream, aligned
+from overlap import experts
+from overlap.a2a import Exchange, Format, Kind, Rows
+from overlap.cuda import Plan, Stream, aligned
 from overlap.errors import InputError
-from overlap.runtime.engine import Call, Engine, refuse_second_derivative
-from overlap.schedulers import Phase, execute, transfer
+from overlap.runtime.codec import Codec, room_for
+from overlap.runtime.engine import Engine, refuse_second_derivative
+from overlap.runtime.passes import Call, Pass
+from overlap.runtime.spec import codec_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,55 +32,99 @@ class Dispatched:
     x: Tensor
     topk_ids: Tensor
     topk_weights: Tensor
-    _call: Call = field(repr=False)
+    _routed: "_Routed" = field(repr=False)
     #: Ties the combine to the dispatch in the graph, so that a rank whose experts got no rows, and
     #: so never read `x`, still joins the dispatch's backward pass.
     _link: Tensor = field(repr=False)
 
 
-def plan_of(dispatched: Dispatched) -> Plan:
-    """The routes by which it came."""
-    return dispatched._call.plan
+@dataclass(slots=True)
+class _Routed:
+    """A call, and which of the tokens that its last hop sees have a pick on this rank.
+
+    Those follow the received rows in what the user gets.
+    """
+
+    call: Call
+    codec: Codec
+    own: Tensor | None = None
 
 
-def _dispatch(call: Call, kind: Exchange, tokens: Rows) -> Rows:
-    call.engine.turns.go_last()
-    with call.engine.running():
-        lanes = call.engine.lanes
-        dispatch = call.dispatch(kind, lanes, tokens)
-        work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.collect}
-        execute(transfer(Phase.DISPATCH), lanes, work, backward=kind is Exchange.BACKWARD_DISPATCH)
-        rows = dispatch.rows
-        if rows.x is dispatch.tokens.x:  # a single rank's
-            rows = Rows(*(part.clone() for part in rows.tensors()))
-        x = call.codec.room(rows.x, tokens.x)
-        call.codec.arrive(Stream.current(x.device), rows.x, x, slice(None))
-    return replace(rows, x=x)
+def _gather(routed: _Routed, last: Exchange, like: Tensor) -> Rows:
+    """Copy a dispatch's rows out of the transport's memory, with the rank's own after them."""
+    handle, tokens, transport = last.handle, last.tokens, routed.call.engine.transport
+    if tokens.ids is not None and tokens.weights is not None:
+        assert handle.arrivals is not None
+        count = routed.call.handle.header.experts // transport.ranks
+        ids = tokens.ids - transport.last_rank * count
+        here = (ids >= 0) & (ids < count)
+        routed.own = here.any(1).argsort(descending=True, stable=True)[: handle.arrivals.own]
+        tokens = Rows(tokens.x, torch.where(here, ids, -1).int(), tokens.weights)
+    assert routed.own is not None
+    first = handle.rows
+    out = Format.of(tokens, handle.header.top_k).empty(first + len(routed.own), like.device)
+    for own, to in zip(tokens.tensors(), out[first:].tensors(), strict=True):
+        torch.index_select(own, 0, routed.own, out=to)
+    if last.received is not None and handle.starts is not None:
+        came = handle.starts[-1] == first  # after a failure, the device has fewer
+        for rows, to in zip(last.received[:first].tensors(), out[:first].tensors(), strict=True):
+            poison = rows.new_full((), torch.nan if rows.is_floating_point() else -1)
+            torch.where(came, rows, poison, out=to)
+    if how := routed.codec.conversion(like.dtype, like.shape[1]):
+        packed, out.x = out.x, room_for(how, like, len(out))
+        experts.convert(packed, out.x, how.kernels)
+    return out
 
 
-def _combine(call: Call, kind: Exchange, rows: Rows) -> Rows:
-    call.engine.turns.go_last()
-    with call.engine.running():
-        lanes = call.engine.lanes
-        combine = call.combine(kind, lanes, rows.x)
+def _dispatch(routed: _Routed, grad: Tensor) -> Tensor:
+    """The backward pass of a combine."""
+    engine = routed.call.engine
+    engine.interleaver.go_last()
+    with engine.running():
+        this = Pass()
+        this.run(routed.call, Kind.BACKWARD_DISPATCH, Rows(routed.codec.encode(grad)), None)
+        return _gather(routed, this.exchange.last, grad).x
 
-        def offer(chunk: int) -> None:
-            reserved = combine.reserve(chunk)
-            with lanes.compute.use():
-                for to, part in zip(reserved.tensors(), rows.tensors(), strict=True):
-                    to.copy_(part)
-            combine.offer(chunk)
 
-        work = {Phase.EXPERTS: offer, Phase.COMBINE: combine.move}
-        execute(transfer(Phase.COMBINE), lanes, work, backward=kind is Exchange.BACKWARD_COMBINE)
-    return combine.result
+class _CombinePass(Pass):
+    """The reverse of `_gather`, once the send buffer is free."""
+
+    def __init__(self, rows: Rows, own: Tensor | None) -> None:
+        self._rows, self._own = rows, own
+
+    def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
+        plan.call(stream, _CombinePass._scatter, this)
+
+    def _scatter(self) -> None:
+        last, rows = self.exchange.last, self._rows
+        first = last.handle.rows
+        assert self._own is not None
+        for sums, own in zip(last.sums.tensors(), rows[first:].tensors(), strict=True):
+            sums.zero_()[self._own] = own
+        if last.results is not None:
+            for to, part in zip(
+                last.results[:first].tensors(), rows[:first].tensors(), strict=True
+            ):
+                to.copy_(part)
+
+
+def _combine(routed: _Routed, kind: Kind, rows: Rows) -> Rows:
+    engine = routed.call.engine
+    engine.interleaver.go_last()
+    with engine.running():
+        this = _CombinePass(rows, routed.own)
+        this.run(routed.call, kind, None, Format.of(rows, routed.call.handle.header.top_k))
+    return this.exchange.sums
 
 
 class _Dispatch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Any, ...]:
-        ctx.call = call
-        rows = _dispatch(call, Exchange.FORWARD_DISPATCH, Rows(x, ids, weights))
+    def forward(
+        ctx: Any, routed: _Routed, sent: Rows, x: Tensor, weights: Tensor
+    ) -> tuple[Any, ...]:
+        ctx.routed, this = routed, Pass()
+        this.run(routed.call, Kind.PLAN, sent, None)
+        rows = _gather(routed, this.exchange.last, x)
         ctx.mark_non_differentiable(rows.ids)
         return rows.x, rows.ids, rows.weights, x.new_empty(0)
 
@@ -86,20 +133,20 @@ class _Dispatch(torch.autograd.Function):
         ctx: Any, grad_x: Tensor, _: Any, grad_weights: Tensor, __: Any
     ) -> tuple[Any, ...]:
         refuse_second_derivative()
-        grads = _combine(ctx.call, Exchange.BACKWARD_COMBINE, Rows(grad_x, None, grad_weights))
-        return None, grads.x, None, grads.weights
+        grads = _combine(ctx.routed, Kind.BACKWARD_COMBINE, Rows(grad_x, None, grad_weights))
+        return None, None, grads.x, grads.weights
 
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, rows: Tensor, link: Tensor) -> Tensor:
-        ctx.call = call
-        return _combine(call, Exchange.FORWARD_COMBINE, Rows(rows)).x
+    def forward(ctx: Any, routed: _Routed, rows: Tensor, link: Tensor) -> Tensor:
+        ctx.routed = routed
+        return _combine(routed, Kind.FORWARD_COMBINE, Rows(rows)).x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         refuse_second_derivative()
-        return None, _dispatch(ctx.call, Exchange.BACKWARD_DISPATCH, Rows(aligned(grad))).x, None
+        return None, _dispatch(ctx.routed, aligned(grad)), None
 
 
 def dispatch(
@@ -109,17 +156,21 @@ def dispatch(
     engine.local_experts(num_experts)
     tokens = engine.tokens(x, topk_ids, topk_weights)
     grad = torch.is_grad_enabled() and (x.requires_grad or topk_weights.requires_grad)
-    engine.turns.go_last()
-    call = engine.plan(tokens, layer=-1, experts=num_experts, grad=grad)
-    rows, ids, weights, link = _Dispatch.apply(call, *tokens.tensors())
+    codec, row = codec_of(engine, x.dtype, False), Format.of(tokens, topk_ids.shape[1])
+    engine.interleaver.go_last()
+    with engine.running():
+        sent = Rows(codec.encode(tokens.x), tokens.ids, tokens.weights)
+        call = Call.begin(engine, sent, row, layer=-1, experts=num_experts, grad=grad)
+        routed = _Routed(call, codec)
+        rows, ids, weights, link = _Dispatch.apply(routed, sent, tokens.x, tokens.weights)
     # The mask also keeps this rank's gradients away from other ranks' picks.
     weights = torch.where(ids >= 0, weights, 0).to(topk_weights.dtype)
-    return Dispatched(rows, ids.long(), weights, call, link)
+    return Dispatched(rows, ids.long(), weights, routed, link)
 
 
 def combine(engine: Engine, rows: Tensor, dispatched: Dispatched) -> Tensor:
     """See `Runtime.combine`."""
-    if not isinstance(dispatched, Dispatched) or dispatched._call.engine is not engine:
+    if not isinstance(dispatched, Dispatched) or dispatched._routed.call.engine is not engine:
         raise InputError("combine needs what this runtime's dispatch returned")
     rows = engine.rows(rows, "rows")
     if len(rows) != len(dispatched.x):
@@ -128,4 +179,4 @@ def combine(engine: Engine, rows: Tensor, dispatched: Dispatched) -> Tensor:
     if torch.is_grad_enabled() and not link.requires_grad:
         # Whether `rows` need a gradient can differ between ranks, but all must go backward.
         link = link.detach().requires_grad_()
-    return _Combine.apply(dispatched._call, rows, link)
+    return _Combine.apply(dispatched._routed, rows, link)

@@ -1,50 +1,35 @@
 """Dispatch, experts and combine as one autograd function, so that a schedule can overlap them."""
 
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from overlap import experts
-from overlap.a2a import Plan, Rows
+from overlap.a2a import Format, Kind, Rows
 from overlap.cuda import aligned
-from overlap.runtime.engine import Call, refuse_second_derivative
-from overlap.runtime.passes import Pass
+from overlap.experts import Activation, Split, Weights
+from overlap.runtime import shared_expert
+from overlap.runtime.engine import refuse_second_derivative
+from overlap.runtime.layer_passes import BackwardPass, ForwardPass
+from overlap.runtime.passes import Call
 from overlap.runtime.quantized import CallWeights
-from overlap.runtime.shared_expert import SharedBackward, SharedForward
+from overlap.runtime.spec import LayerSpec
 
 #: A set of experts is four arguments, as in `Weights.tensors`.
 _WEIGHTS = 4
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Layer(NamedTuple):
     """What the function needs beside its tensors."""
 
-    call: Call
-    path: experts.Path
-    #: None if there is no shared expert.
-    shared_path: experts.Path | None
-    gate: experts.Activation
-    #: What the routed experts' gradients are multiplied by.
-    grad_scale: float
+    spec: LayerSpec
+    #: Its number in the call headers.
+    number: int
+    gate: Activation
+    #: Whether a backward pass can follow.
+    needs_grad: bool
     #: None unless the routed experts run in FP8.
     quantized: CallWeights | None
-
-    def weights(self, tensors: Any) -> experts.Weights:
-        """Put a set of experts together again."""
-        gate_up, down, gate_up_bias, down_bias = tensors
-        return experts.Weights(gate_up, down, gate_up_bias, down_bias, self.gate)
-
-
-def batch_of(plan: Plan, x: Tensor) -> experts.Batch:
-    """The received rows `x`, as the experts see them."""
-    chunks = plan.chunks
-    return experts.Batch(
-        x, plan.top_k, [c.rows for c in chunks], [c.picks for c in chunks], plan.room
-    )
 
 
 class ExpertParallel(torch.autograd.Function):
@@ -55,79 +40,71 @@ class ExpertParallel(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, recipe: Recipe, x: Tensor, ids: Tensor, pick_weights: Tensor, *parameters: Any
+        ctx: Any, layer: Layer, x: Tensor, ids: Tensor, pick_weights: Tensor, *parameters: Any
     ) -> Tensor:
-        with recipe.call.engine.running():
-            this = Pass(recipe.call, Rows(x, ids, pick_weights), backward=False)
-            batch, stream = batch_of(recipe.call.plan, this.rows.x), this.lanes.compute
-            weights = recipe.weights(parameters[:_WEIGHTS])
-            if recipe.quantized:
-                weights = replace(weights, quantized=recipe.quantized.tensors)
-            routed = recipe.path.forward(weights, batch, stream)
-            shared = None
-            if recipe.shared_path:
-                weights = recipe.weights(parameters[_WEIGHTS:])
-                shared = SharedForward(recipe.shared_path, weights, x, ids, stream)
+        spec, quantized = layer.spec, layer.quantized
+        weights = Weights.of(
+            parameters[:_WEIGHTS], layer.gate, quantized.tensors if quantized else ()
+        )
+        shared = Weights.of(parameters[_WEIGHTS:], layer.gate) if spec.shared_path else None
+        row = Format(spec.dtype, spec.sizes.hidden, spec.sizes.top_k)
+        with spec.engine.running():
+            tokens = Rows(spec.codec.encode(x), ids, pick_weights)
+            call = Call.begin(
+                spec.engine, tokens, row, layer=layer.number, experts=spec.num_experts,
+                grad=layer.needs_grad, sizes=spec.sizes,
+                by_expert=spec.path.forward.wants_counts, few_picks=spec.few_picks,
+            )  # fmt: skip
+            this = ForwardPass(spec, weights, shared, x, ids)
+            this.run(call, Kind.PLAN, tokens, row)
 
-            def compute(chunk: int, out: Rows) -> None:
-                rows = this.rows[batch.chunks[chunk]]
-                assert rows.ids is not None and rows.weights is not None
-                routed.run(chunk, rows.ids, rows.weights, out.x)
-
-            y = this.run(compute, shared.run if shared else None).x
-
-        if recipe.quantized:  # of the matrices, backward then needs only the shapes
+        y = this.exchange.sums.x
+        if this.shared is not None:
+            y.add_(this.shared.out.own)
+        if not layer.needs_grad:
+            return y
+        if quantized:  # of the matrices, backward then needs only the shapes
             shapes = (matrix.new_empty(()).expand(matrix.shape) for matrix in parameters[:2])
             parameters = (*shapes, *parameters[2:])
-            recipe = replace(recipe, quantized=recipe.quantized._replace(tensors=()))
+            layer = layer._replace(quantized=quantized._replace(tensors=()))
         # Unlike saved tensors, attributes last for as long as somebody keeps the loss.
-        ctx.recipe, ctx.counts = recipe, (len(parameters), len(routed.saved))
-        ctx.save_for_backward(
-            batch.x, *parameters, *routed.saved, *(shared.saved if shared else ())
+        ctx.layer, ctx.call, ctx.sizes = (
+            layer,
+            call,
+            (this.shape, this.batch, len(this.routed.saved)),
         )
-        return y.add_(shared.out) if shared else y
+        for_shared = () if this.shared is None else (x, *this.shared.saved)
+        ctx.save_for_backward(*this.taken, *parameters, *this.routed.saved, *for_shared)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        recipe: Recipe = ctx.recipe
-        # Before anything is announced: under activation checkpointing this runs a forward pass.
-        x, *rest = ctx.saved_tensors
-        parameters, rest = rest[: ctx.counts[0]], rest[ctx.counts[0] :]
-        saved, shared_saved = rest[: ctx.counts[1]], rest[ctx.counts[1] :]
+        layer: Layer = ctx.layer
+        spec, (shape, batch, routed_count) = layer.spec, ctx.sizes
         grad, wanted = aligned(grad), ctx.needs_input_grad[4:]
-        with recipe.call.engine.running():
-            if recipe.quantized:
-                recipe.quantized.restore()
-            this = Pass(recipe.call, Rows(grad), backward=True)
-            stream = this.lanes.compute
-            routed = recipe.path.backward(
-                recipe.weights(parameters[:_WEIGHTS]),
-                batch_of(recipe.call.plan, x),
-                stream,
-                saved,
-                this.rows.x,
-                wanted[:_WEIGHTS],
-            )
+        # Before anything is announced: under activation checkpointing this runs a forward pass.
+        own, received, *rest = ctx.saved_tensors
+        parameters, rest = rest[: len(wanted)], rest[len(wanted) :]
+        with spec.engine.running():
+            if layer.quantized:
+                layer.quantized.restore()
             shared = None
-            if recipe.shared_path:
-                weights = recipe.weights(parameters[_WEIGHTS:])
-                shared = SharedBackward(
-                    recipe.shared_path, weights, shared_saved, grad, wanted[_WEIGHTS:], stream
+            if spec.shared_path:
+                x, *saved = rest[routed_count:]
+                weights = Weights.of(parameters[_WEIGHTS:], layer.gate)
+                shared = shared_expert.backward(
+                    spec.shared_path, weights, x, saved, grad, wanted[_WEIGHTS:]
                 )
+            this = BackwardPass(
+                spec, shape, batch, Weights.of(parameters[:_WEIGHTS], layer.gate),
+                Split(own, received), rest[:routed_count], wanted[:_WEIGHTS], shared,
+            )  # fmt: skip
+            back = Format(spec.dtype, spec.sizes.hidden, spec.sizes.top_k, weights=True)
+            this.run(ctx.call, Kind.BACKWARD_DISPATCH, Rows(spec.codec.encode(grad)), back)
 
-            def compute(chunk: int, out: Rows) -> None:
-                assert out.weights is not None
-                routed.run(chunk, out.x, out.weights)
-
-            weight_grads = partial(routed.weight_grads, recipe.grad_scale)
-            result = this.run(
-                compute,
-                shared.run if shared else None,
-                weight_grads if any(wanted[:_WEIGHTS]) else None,
-            )
-
-        grad_x, grads = result.x, routed.grads
-        if shared:
-            grad_x, grads = grad_x.add_(shared.grad_x), [*grads, *shared.grads]
-        return None, grad_x, None, result.weights, *grads
+        sums, grads = this.exchange.sums, this.routed.grads
+        if shared is not None:
+            sums.x.add_(shared.grad_x.own)
+            grads = [*grads, *shared.grads]
+        return None, sums.x, None, sums.weights, *grads

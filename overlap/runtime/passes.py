@@ -1,88 +1,165 @@
-"""One pass of a call, forward or backward: its dispatch, its combine and its schedule."""
+"""A call and its passes: a schedule, a transport and some work between the two exchanges."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
 
-import torch
+from overlap import schedulers
+from overlap.a2a import Exchange, Format, Handle, Header, Kind, Request, Rows
+from overlap.cuda import FRAME, Plan, Stream, capturing
+from overlap.errors import InputError
+from overlap.runtime.engine import Engine
+from overlap.schedulers import Phase, Program, Step, costs
+from overlap.sm_partition import Lanes
 
-from overlap.a2a import Combine, Exchange, Rows
-from overlap.cuda import Stream
-from overlap.runtime.engine import Call
-from overlap.schedulers import Phase, execute
 
-_EXCHANGES = {
-    False: (Exchange.FORWARD_DISPATCH, Exchange.FORWARD_COMBINE),
-    True: (Exchange.BACKWARD_DISPATCH, Exchange.BACKWARD_COMBINE),
-}
+@dataclass(slots=True)
+class Call:
+    """A call whose ranks have agreed on its routing."""
+
+    engine: Engine
+    handle: Handle
+    #: Whether its passes overlap nothing, unless they are paired.
+    alone: bool
+    #: That of its first pass, which has begun with the counting.
+    channel: int
+
+    @classmethod
+    def begin(
+        cls,
+        engine: Engine,
+        tokens: Rows,
+        row: Format,
+        *,
+        layer: int,
+        experts: int,
+        grad: bool,
+        sizes: costs.Layer | None = None,
+        by_expert: bool = True,
+        few_picks: int = -1,
+    ) -> "Call":
+        """Count the picks. The pass that dispatches the `tokens` must follow.
+
+        Args:
+            row: The tokens' format before they were packed, since several widths pack alike.
+            sizes: What chooses the chunks. None is one chunk, with no capacity.
+        """
+        transport, interleaver, automatic = engine.transport, engine.interleaver, engine.automatic
+        factor = engine.config.capacity_factor if sizes else None
+        if capturing(engine.device):
+            if by_expert or not factor or not transport.capturable:
+                raise InputError(
+                    "this call waits for the GPU, so a CUDA graph cannot capture it. That needs "
+                    "capacity_factor, the fused experts, and one rank or the peer or host transport"
+                )
+            transport.health.captured = True
+        header = Header.first(layer, engine.number_call(), grad, experts, row)
+        transport.health.begin(header)
+        # NCCL would hold the caller's stream back behind the other micro-batch's rows.
+        aside = interleaver.paired and transport.counts_by_collective
+        request = Request(
+            header,
+            tokens,
+            lambda most: automatic.choose(sizes, most).chunks,
+            automatic.most_chunks if sizes else 1,
+            (engine.lanes if aside else engine.inline).between_nodes,
+            interleaver.side,
+            by_expert and not factor,
+            factor,
+            few_picks,
+        )
+        if schedulers.tracing.current is not None:
+            schedulers.tracing.current.enter_layer()
+        handle = transport.begin(request)
+        interleaver.give_way()
+        transport.agree(handle, request)
+        return cls(
+            engine, handle, automatic.choose(sizes, handle.most_tokens).alone, request.channel
+        )
+
+    def lanes(self) -> Lanes:
+        """Streams cost the host time, so a pass that runs alone gets them only if it needs them."""
+        engine = self.engine
+        if engine.interleaver.paired or not self.alone:
+            return engine.lanes
+        both_ways = engine.transport.sends_and_receives_at_once(self.handle)
+        return engine.partition.whole if both_ways else engine.inline
 
 
 class Pass:
-    """Beside another micro-batch, it holds the inbox and the outbox only while it has to.
+    """The frame of a pass's launch plans. As it is, it does nothing between its two exchanges."""
 
-    The schedules never make a side wait for a box. That happens when the two are out of phase, as
-    under recomputation. A side takes the inbox before the outbox, so they cannot deadlock.
-    """
-
-    def __init__(self, call: Call, tokens: Rows, *, backward: bool) -> None:
-        self._call, self._backward, self._like = call, backward, tokens.x
-        self._turns, self.lanes = call.engine.turns, call.lanes(tokens)
-        self._last = len(call.plan.chunks) - 1
-        self._turns.take("inbox")
-        self._dispatch = call.dispatch(_EXCHANGES[backward][0], self.lanes, tokens)
-        arrived = self._dispatch.rows
-        #: The rows that this rank receives, as the experts take them.
-        self.rows = replace(arrived, x=call.codec.room(arrived.x, tokens.x))
-        self._collected: torch.cuda.Event | None = None
-        self._combine = None if self._turns.paired else self._begin_combine()
-
-    def _begin_combine(self) -> Combine:
-        self._turns.take("outbox")
-        return self._call.combine(_EXCHANGES[self._backward][1], self.lanes, self._like)
+    exchange: Exchange
+    #: With the class, it tells apart passes whose own work is lowered differently.
+    key: Hashable = None
+    shared_expert = weight_grads = False
 
     def run(
         self,
-        experts: Callable[[int, Rows], None],
-        shared: Callable[[], None] | None,
-        weight_grads: Callable[[], None] | None = None,
-    ) -> Rows:
-        """Returns the tokens' sums. `experts` is given a chunk and where its results go."""
+        call: Call,
+        kind: Kind,
+        tokens: Rows | None,
+        back: Format | None,
+        lanes: Lanes | None = None,
+    ) -> None:
+        """Queue a pass that sends the `tokens`, and brings rows of the format `back` home."""
+        engine, handle = call.engine, call.handle
+        transport, interleaver = engine.transport, engine.interleaver
+        header, channel = handle.header, call.channel
+        if kind is not Kind.PLAN:
+            row = back if tokens is None else Format.of(tokens, header.top_k)
+            assert row is not None
+            header, channel = header.then(kind, row), interleaver.side
+            transport.health.begin(header)
+        backward = kind >= Kind.BACKWARD_DISPATCH
+        engine.ran_backward |= backward
+        lanes, self._transport = lanes or call.lanes(), transport
+        self.exchange = exchange = transport.open(handle, header, tokens, back, lanes, channel)
 
-        def compute(chunk: int) -> None:
-            if self._combine is None:
-                self._combine = self._begin_combine()
-                self.lanes.follow_caller()  # whose stream its tensors were allocated on
-            self._dispatch.collect(chunk)
-            span = self._call.plan.chunks[chunk].rows
-            self._call.codec.arrive(self.lanes.compute, self._dispatch.rows.x, self.rows.x, span)
-            experts(chunk, self._combine.reserve(chunk))
-            self._combine.offer(chunk)
-            if chunk == self._last:
-                self._turns.release("inbox")
-                self._collected = self.lanes.compute.record() if self._turns.paired else None
+        how = (backward, interleaver.paired, call.alone, exchange.last.handle.sized)
+        key = (type(self), self.key, transport.key(exchange), lanes, how)
+        engine.programs.get(key, self._lower, engine, *how).run(self, self._allocate, interleaver)
+        transport.finish(exchange)
 
-        def combine(chunk: int) -> None:
-            assert self._combine is not None
-            self._combine.move(chunk)
-            if chunk == self._last:
-                self._turns.release("outbox")
-                if self._turns.paired:  # so that the other side can reuse the dispatch's scratch
-                    Stream.current(self._like.device).wait(self._collected)
-                    del self._dispatch
+    def _allocate(self, send_again: Callable[[], None]) -> None:
+        self._transport.allocate(self.exchange, send_again)
+        self.allocate(self.exchange.last)
 
-        work: dict[Phase, Callable[..., None] | None] = {
-            Phase.DISPATCH: lambda chunk: self._dispatch.move(chunk),
-            Phase.EXPERTS: compute,
-            Phase.COMBINE: combine,
-            Phase.SHARED_EXPERT: shared,
-            Phase.WEIGHT_GRADS: weight_grads,
+    def _lower(
+        self, engine: Engine, backward: bool, paired: bool, alone: bool, sized: bool
+    ) -> Program:
+        exchange, chunks = self.exchange, self.exchange.spec.chunks
+        extras = {"shared": self.shared_expert, "weight_grads": self.weight_grads}
+        if paired:
+            schedule = schedulers.side(chunks, backward=backward, **extras)
+        elif alone:
+            schedule = schedulers.serial(**extras)
+        else:
+            schedule = schedulers.chunked(chunks, **extras)
+        moving, stream = engine.transport.lowering(exchange, FRAME.exchange), exchange.lanes.compute
+        on_the_link = {
+            Phase.DISPATCH: moving.send,
+            Phase.RECEIVE: moving.receive,
+            Phase.COMBINE: moving.combine,
         }
-        schedule = self._call.engine.schedule(
-            self._call,
-            backward=self._backward,
-            shared=bool(shared),
-            weight_grads=bool(weight_grads),
-        )
-        given = {phase: call for phase, call in work.items() if call}
-        execute(schedule, self.lanes, given, self._turns, backward=self._backward)
-        assert self._combine is not None
-        return self._combine.result
+
+        def lower(plan: Plan, step: Step) -> None:
+            if step.chunk is None:
+                self.lower_whole(plan, stream, FRAME, step.phase)
+            elif step.phase is Phase.EXPERTS:
+                moving.acquire(plan, step.chunk)
+                self.lower_chunk(plan, stream, FRAME, step.chunk)
+                moving.publish(plan, step.chunk)
+            else:
+                on_the_link[step.phase](plan, step.chunk)
+
+        return Program(schedule, exchange.lanes, lower, reads_counts=not sized, backward=backward)
+
+    def allocate(self, last: Exchange) -> None:
+        """Make the tensors whose sizes follow from the routing. `last` is the experts' hop."""
+
+    def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
+        """Add what turns a chunk's rows into its results. `this` is a `Ref` of the pass."""
+
+    def lower_whole(self, plan: Plan, stream: Stream, this: Any, phase: Phase) -> None:
+        """Add the shared expert, or the weight gradients."""

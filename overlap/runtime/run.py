@@ -1,5 +1,7 @@
 """A call of a module's experts, from its arguments to the autograd function."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -7,10 +9,9 @@ from overlap import experts
 from overlap._torch_private import unseen_by_selective_checkpointing
 from overlap.cuda import aligned
 from overlap.errors import InputError
-from overlap.fp8 import packed_width
-from overlap.runtime.function import ExpertParallel, Recipe
+from overlap.runtime.function import ExpertParallel, Layer
 from overlap.runtime.sharding import Sharded, local
-from overlap.schedulers import costs
+from overlap.runtime.spec import spec_of
 
 
 def check_input(device: torch.device, x: Tensor, hidden: int, weight: Tensor) -> None:
@@ -32,12 +33,11 @@ def check_input(device: torch.device, x: Tensor, hidden: int, weight: Tensor) ->
         )
 
 
-def _costs(mark: Sharded, x: Tensor, weights: experts.Weights, top_k: int) -> costs.Layer:
-    (count, hidden, intermediate), engine = weights.down.shape, mark.engine
-    in_fp8, back = mark.quantized is not None, hidden * x.itemsize
-    out = packed_width(hidden) if engine.config.packs_rows(in_fp8) else back
-    ranks = engine.transport.ranks
-    return costs.Layer(hidden, intermediate, top_k, count, ranks, out, back, in_fp8)
+def _prepare(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    mine = local(parameter).to(dtype)
+    # Transposed weights stay as they are: the PyTorch path takes them without a copy.
+    transposed = not mine.is_contiguous() and mine.dim() == 3 and mine.mT.is_contiguous()
+    return mine if transposed else aligned(mine)
 
 
 def run_experts(
@@ -58,31 +58,21 @@ def run_experts(
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))
     tokens = engine.tokens(x, topk_ids, topk_weights)
-    kernels, tile = engine.config.kernels, engine.config.gemm_tile
-
-    def prepare(parameter: Tensor) -> Tensor:
-        mine = local(parameter).to(x.dtype)
-        # Transposed weights stay as they are: the PyTorch path takes them without a copy.
-        return mine if mine.dim() == 3 and mine.mT.is_contiguous() else aligned(mine)
-
-    masters, fp8 = weights, mark.quantized is not None
+    masters, cache, prepare = weights, mark.quantized, partial(_prepare, dtype=x.dtype)
     weights, shared = weights.map(prepare), shared and shared.map(prepare)
     inputs = (*tokens.tensors(), *weights.tensors(), *(shared.tensors() if shared else ()))
-    mark.path = path = experts.choose(weights, topk_ids.shape[1], kernels, fp8=fp8, tile=tile)
+    spec = spec_of(
+        engine,
+        weights,
+        shared,
+        mark.num_experts,
+        topk_ids.shape[1],
+        cache is not None,
+        mark.grad_scale,
+    )
+    mark.path = spec.path
+    needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     with unseen_by_selective_checkpointing():
-        cache = mark.quantized
-        quantized = cache.of(module, masters.map(local), path) if cache else None
-        call = engine.plan(
-            tokens,
-            layer=mark.number,
-            experts=mark.num_experts,
-            choice=engine.choose(_costs(mark, x, weights, topk_ids.shape[1]), len(x)),
-            grad=torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs),
-            counts=path.forward.needs_counts,
-            fp8_experts=fp8,
-        )
-        shared_path = experts.choose(shared, 1, kernels, tile=tile) if shared else None
-        recipe = Recipe(call, path, shared_path, weights.gate, mark.grad_scale, quantized)
-        y = ExpertParallel.apply(recipe, *inputs)
-        call.plan.confirm()
-    return y
+        quantized = cache.of(module, masters.map(local), spec.path) if cache else None
+        layer = Layer(spec, mark.number, weights.gate, needs_grad, quantized)
+        return ExpertParallel.apply(layer, *inputs)

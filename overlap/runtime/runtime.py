@@ -57,7 +57,7 @@ class Runtime:
             self.engine = self._connect(mesh, cleanup)
             cleanup.callback(self.transport.health.close)  # early, so that nobody waits for us
             cleanup.callback(self.partition.synchronize)
-            cleanup.callback(self.engine.turns.close)
+            cleanup.callback(self.engine.interleaver.close)
             if self.mesh is not None and self.pp_size > 1:
                 self.engine.pipeline = self.mesh["pp"]
                 world.stage_mesh(device, self.mesh)  # now, while all ranks are at the same place

@@ -5,58 +5,54 @@ to the compute lane's SMs.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from overlap import experts
-from overlap.cuda import Stream
+from overlap.cuda import Plan, Stream
+from overlap.experts import Split
 
 
-def _batch(x: Tensor) -> experts.Batch:
-    return experts.Batch(x, 1, [slice(0, len(x))], [[len(x)]])
+def _sizes(
+    weights: experts.Weights, tokens: int
+) -> tuple[experts.Shape, experts.Weights, experts.Batch]:
+    shape, batch = experts.own_rows_only(weights, tokens, top_k=1)
+    return shape, weights, batch._replace(counts=[[tokens]])
 
 
-class SharedForward:
-    """Allocates on the caller's stream; `run` queues the work on `stream`."""
-
-    def __init__(
-        self, path: experts.Path, weights: experts.Weights, x: Tensor, ids: Tensor, stream: Stream
-    ) -> None:
-        self._pass = path.forward(weights, _batch(x), stream)
-        self._ids = ids.new_zeros((len(x), 1), dtype=torch.int32)
-        # Padding has no pick at all, and gets nothing from this expert either.
-        self._weights = (
-            (ids >= 0).any(1, keepdim=True).to(torch.promote_types(x.dtype, torch.float32))
-        )
-        self.out = torch.empty_like(x)
-        self.saved = (x, *self._pass.saved)
-
-    def run(self) -> None:
-        """Fill `out`."""
-        self._pass.run(0, self._ids, self._weights, self.out)
+def forward(
+    path: experts.Path, weights: experts.Weights, x: Tensor, ids: Tensor
+) -> experts.Forward:
+    """Its result is `out.own`."""
+    # Padding has no pick at all, and gets nothing from this expert either.
+    real = (ids >= 0).any(1, keepdim=True).to(torch.promote_types(x.dtype, torch.float32))
+    splits = map(Split, (x, ids.new_zeros((len(x), 1)), real, torch.empty_like(x)))
+    return path.forward(*_sizes(weights, len(x)), *splits)
 
 
-class SharedBackward:
-    """The same for the gradients."""
+def backward(
+    path: experts.Path,
+    weights: experts.Weights,
+    x: Tensor,
+    saved: Sequence[Tensor],
+    grad: Tensor,
+    wanted: Sequence[bool],
+) -> experts.Backward:
+    """Its results are `grad_x.own` and `grads`."""
+    unused = grad.new_empty((len(x), 1), dtype=torch.promote_types(grad.dtype, torch.float32))
+    x_, grad_, grad_x, grad_weights = map(Split, (x, grad, torch.empty_like(grad), unused))
+    return path.backward(*_sizes(weights, len(x)), saved, x_, grad_, grad_x, grad_weights, wanted)
 
-    def __init__(
-        self,
-        path: experts.Path,
-        weights: experts.Weights,
-        saved: Sequence[Tensor],
-        grad: Tensor,
-        wanted: Sequence[bool],
-        stream: Stream,
-    ) -> None:
-        self._pass = path.backward(weights, _batch(saved[0]), stream, saved[1:], grad, wanted)
-        self._unused = grad.new_empty(
-            (len(grad), 1), dtype=torch.promote_types(grad.dtype, torch.float32)
-        )
-        self.grad_x, self.grads = torch.empty_like(grad), self._pass.grads
 
-    def run(self) -> None:
-        """Fill `grad_x` and `grads`."""
-        self._pass.run(0, self.grad_x, self._unused)
-        if any(grad is not None for grad in self.grads):
-            self._pass.weight_grads(1.0)
+def wanted_of(shared: experts.Backward) -> tuple[bool, ...]:
+    """Which of its tensors get a gradient."""
+    return tuple([grad is not None for grad in shared.grads])
+
+
+def lower_backward(plan: Plan, stream: Stream, shared: experts.Backward, this: Any) -> None:
+    """Add all its gradients. `this` is a `Ref` of passes like `shared`."""
+    shared.lower(plan, stream, shared.shape, this, 0)
+    if any(wanted := wanted_of(shared)):
+        shared.lower_weight_grads(plan, stream, shared.shape, this, wanted, 1.0)

@@ -1,22 +1,21 @@
 """Proves a schedule free of deadlock and of races on its buffers."""
 
-from itertools import pairwise
-
 from overlap.errors import ConfigError
 from overlap.schedulers.schedule import Phase, Schedule, Step
 
 #: Its name, whether it is a backward pass's, and its chunk.
 Buffer = tuple[str, bool, int | None]
 
-_EXCHANGES = (Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE)
-#: A rank has one of each, which a pass fills in the first phase and has emptied after the second.
-_BOXES = {"inbox": (Phase.DISPATCH, Phase.EXPERTS), "outbox": (Phase.EXPERTS, Phase.COMBINE)}
+_IN_CHUNKS = (Phase.DISPATCH, Phase.RECEIVE, Phase.EXPERTS, Phase.COMBINE)
+#: What can be queued before the host knows the counts, and again if the rows did not fit.
+_EARLY = (Phase.DENSE, Phase.DISPATCH, Phase.SHARED_EXPERT)
 
 
 def _reads(step: Step, chunks: int) -> set[Buffer]:
     if step.phase is Phase.WEIGHT_GRADS:
         return {(name, step.backward, c) for name in ("rows", "results") for c in range(chunks)}
-    name = {Phase.EXPERTS: "rows", Phase.COMBINE: "results"}.get(step.phase)
+    names = {Phase.RECEIVE: "sent rows", Phase.EXPERTS: "rows", Phase.COMBINE: "results"}
+    name = names.get(step.phase)
     return set() if name is None else {(name, step.backward, step.chunk)}
 
 
@@ -24,32 +23,39 @@ def _writes(step: Step) -> set[Buffer]:
     if step.phase is Phase.EXPERTS:
         # All chunks use the same scratch memory.
         return {("results", step.backward, step.chunk), ("scratch", step.backward, None)}
-    return {("rows", step.backward, step.chunk)} if step.phase is Phase.DISPATCH else set()
+    name = {Phase.DISPATCH: "sent rows", Phase.RECEIVE: "rows"}.get(step.phase)
+    return set() if name is None else {(name, step.backward, step.chunk)}
 
 
 def check(schedule: Schedule) -> Schedule:
     """Return `schedule`, or raise with what is wrong with it.
 
-    A step may wait only for steps that are issued before it, each phase takes its chunks in order,
-    as the ranks' counters do, and a pass begins to fill a box only once the steps that empty it of
-    another have been issued. So every rank can run the steps one by one: there is no deadlock.
-    Each buffer must be written before it is read, and steps that share one are ordered.
+    A step may wait only for steps that are issued before it, and each phase takes its chunks in
+    order, as the ranks' signals do. So every rank can run the steps one by one: there is no
+    deadlock. Each buffer must be written before it is read, and steps that share one are ordered.
+    The two passes of a pair have signals and buffers of their own.
     """
     chunks = 1 + max(step.chunk or 0 for step in schedule)
     for backward in {step.backward for step in schedule}:
-        for phase in _EXCHANGES:
+        for phase in _IN_CHUNKS:
             order = [s.chunk for s in schedule if (s.phase, s.backward) == (phase, backward)]
             if order != list(range(chunks)):
                 raise ConfigError(
                     f"the {phase.value} steps take chunks {order}, not 0 to {chunks - 1}"
                 )
-    for box, phases in _BOXES.items():
-        users = [step for step in schedule if step.phase in phases]
-        for step, later in pairwise(users[: 2 * chunks]):
-            if later.backward != step.backward:
-                raise ConfigError(f"deadlock: {later} needs the {box} before it is emptied")
+        _check_allocation([step for step in schedule if step.backward == backward])
     _check_races(schedule, chunks)
     return schedule
+
+
+def _check_allocation(steps: list[Step]) -> None:
+    allocated = False
+    for step in steps:
+        allocated |= step.phase is Phase.ALLOCATE
+        if not allocated and step.phase not in _EARLY:
+            raise ConfigError(f"{step} is issued before its tensors are allocated")
+        if allocated and step.phase is Phase.DISPATCH:
+            raise ConfigError(f"{step} is issued too late to be sent again")
 
 
 def _check_races(schedule: Schedule, chunks: int) -> None:

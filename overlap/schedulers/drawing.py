@@ -26,6 +26,9 @@ def draw(schedule: Schedule) -> str:
     for step in schedule:
         row = rows[step.lane]
         row += [".  "] * (max((ends[other] for other in step.after), default=0) - len(row))
+        if step.phase not in _LETTERS:  # it is the host's, or is drawn as a part of the dispatch
+            ends.append(0)
+            continue
         if step.chunk is None and step.phase is not Phase.SHARED_EXPERT:
             row += [_label(step) + "--", *["---"] * (chunks - 1)]
             row[-1] = row[-1][:-1] + " "

@@ -1,90 +1,147 @@
-"""Issues a schedule onto the lanes."""
+"""Lowers a schedule to launch plans, and replays them."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 
 from overlap._torch_private import profiling
-from overlap.cuda import Stream
+from overlap.cuda import Event, Plan, Stream
+from overlap.cuda.plan import Call, make_calls
 from overlap.schedulers import tracing
 from overlap.schedulers.interleaver import Interleaver
 from overlap.schedulers.schedule import Phase, Schedule, Step
-from overlap.sm_partition import Lane, Lanes
-
-_UNOBSERVED = nullcontext()
+from overlap.sm_partition import Lanes
 
 
-def execute(
-    schedule: Schedule,
-    lanes: Lanes,
-    work: Mapping[Phase, Callable[..., None]],
-    turns: Interleaver | None = None,
-    *,
-    backward: bool = False,
-) -> None:
-    """Call `work[phase](chunk)` for each step; it queues its kernels on the step's lane.
+@dataclass
+class _Segment:
+    """What the host can queue in one go, and what it does before."""
 
-    The lanes start after all that the caller's stream has queued, and that stream continues after
-    they end, even on an error. So tensors that were allocated before this call, and are held until
-    it returns, need no further care. The host does not wait.
+    plan: Plan
+    gives_way: bool = False
+    allocates: bool = False
+    #: Each step that has any work: its entries in the plan, and its streams.
+    steps: list[tuple[Step, slice, list[Stream]]] = field(default_factory=list)
+    #: The streams that wait for the caller's, and the event that they wait for.
+    following: list[Stream] = field(default_factory=list)
+    caller_event: Event | None = None
 
-    With `turns`, the other side runs between the schedule's turns and after the last. The caller's
-    stream then waits for that side's experts too, since dense layers would only compete with them
-    for SMs, but not for its traffic. `backward` only names the steps.
+
+def _distinct(streams: Iterable[Stream]) -> list[Stream]:
+    return list({id(stream.queue): stream for stream in streams}.values())
+
+
+class Program:
+    """One pass's schedule as launch plans. `lower(plan, step)` adds a step's own work.
+
+    A new plan starts where the turn passes to another micro-batch, and at the `ALLOCATE` step if
+    the pass `reads_counts`. In each, the lanes start after all that the caller's stream has queued,
+    and that stream continues after the last one ends, even on an error. So tensors that are
+    allocated on it, and held until `run` returns, need no further care.
+
+    Beside another micro-batch, the caller's stream also waits for that one's experts, since dense
+    layers would only compete with them for SMs, but not for its traffic.
     """
-    others = lanes.apart_from_caller()
-    awaited = {position for step in schedule for position in step.after}
-    done: dict[int, list[torch.cuda.Event | None]] = {}
-    turn, trace = schedule[0].turn, tracing.current
-    observed = trace is not None or profiling()
 
-    def begin_turn() -> None:
-        if trace is not None:
-            trace.enter_layer()
-        lanes.follow_caller()
-
-    begin_turn()
-    try:
+    def __init__(
+        self,
+        schedule: Schedule,
+        lanes: Lanes,
+        lower: Callable[[Plan, Step], None],
+        *,
+        reads_counts: bool = False,
+        backward: bool = False,
+    ) -> None:
+        self._lanes, self._backward, self._device = lanes, backward, lanes.compute.device
+        self._caller = Stream.of_caller(self._device)
+        self._segments = [_Segment(Plan(self._device), allocates=not reads_counts)]
+        awaited = {position for step in schedule for position in step.after}
+        ends: dict[int, list[tuple[Stream, Event]]] = {}
         for position, step in enumerate(schedule):
-            if turns and step.turn != turn:
-                turn = step.turn
-                turns.give_way()
-                begin_turn()
-            for earlier in step.after if others else ():
-                for stream in lanes.streams(step.lane):
-                    for event in done[earlier]:
-                        stream.wait(event)
-            with _observe(step, lanes, backward) if observed else _UNOBSERVED:
-                work[step.phase](*(() if step.chunk is None else (step.chunk,)))
-            if others and position in awaited:
-                done[position] = [stream.record() for stream in lanes.streams(step.lane)]
-    except BaseException:
-        _join(lanes, [stream.record() for stream in others])
-        raise
+            gives_way = position > 0 and step.turn != schedule[position - 1].turn
+            allocates = reads_counts and step.phase is Phase.ALLOCATE
+            if gives_way or allocates:
+                self._segments.append(_Segment(Plan(self._device), gives_way, allocates))
+            if step.phase is not Phase.ALLOCATE:
+                after = [end for earlier in step.after for end in ends[earlier]]
+                streams = self._add(step, lower, after)
+                plan, marked = self._segments[-1].plan, streams if position in awaited else ()
+                ends[position] = [(stream, plan.record(stream)) for stream in marked]
+        self._join(paired=schedule[-1].turn > 0)
 
-    ends = [stream.record() for stream in others]
-    try:
-        if turns and turns.paired:
-            turns.give_way()
-            if trace is not None:
-                trace.enter_layer()
-            ends += [stream.record() for stream in lanes.streams(Lane.COMPUTE)]
-    finally:
-        _join(lanes, ends)
-    if trace is not None:
-        trace.leave_layer()
+    def _add(
+        self, step: Step, lower: Callable[[Plan, Step], None], after: list[tuple[Stream, Event]]
+    ) -> list[Stream]:
+        """Only the streams that a step turns out to use wait for anything. Returns those."""
+        segment = self._segments[-1]
+        plan, first = segment.plan, len(segment.plan.entries)
+        lower(plan, step)
+        work = plan.entries[first:]
+        del plan.entries[first:]
+        used = _distinct(stream for stream, _ in work)
+        queues = [stream for stream in used if stream.queue is not None]
+        for stream in queues:
+            self._follow_caller(segment, stream)
+            for other, event in after:
+                if other.queue is not stream.queue:
+                    plan.wait(stream, event)
+        if work:
+            segment.steps.append(
+                (step, slice(len(plan.entries), len(plan.entries) + len(work)), used)
+            )
+        plan.entries += work
+        return queues
 
+    def _follow_caller(self, segment: _Segment, stream: Stream) -> None:
+        if all(stream.queue is not other.queue for other in segment.following):
+            segment.caller_event = segment.caller_event or segment.plan.record(self._caller)
+            segment.plan.wait(stream, segment.caller_event)
+            segment.following.append(stream)
 
-@contextmanager
-def _observe(step: Step, lanes: Lanes, backward: bool) -> Iterator[None]:
-    """Name the step for `torch.profiler`, which passes it on to NVTX, and time it for a trace."""
-    timed = tracing.current.step(step, lanes, backward) if tracing.current else _UNOBSERVED
-    with torch.profiler.record_function(f"overlap: {step.name(backward)}"), timed:
-        yield
+    def _join(self, *, paired: bool) -> None:
+        plan = self._segments[-1].plan
+        used = _distinct(stream for segment in self._segments for stream in segment.following)
+        ends = [plan.record(stream) for stream in used]
+        if paired:
+            plan = Plan(self._device)
+            self._segments.append(_Segment(plan, gives_way=True))
+            plan.follow(self._caller, self._lanes.compute)
+        for event in ends:
+            plan.wait(self._caller, event)
 
+    def run(
+        self, frame: Any, allocate: Callable[[Callable[[], None]], None], interleaver: Interleaver
+    ) -> None:
+        """Queue the pass. `allocate` gets a function that queues the steps before it once more."""
+        trace, last = tracing.current, self._segments[0]
+        observed = trace is not None or profiling()
+        try:
+            for segment in self._segments:
+                if segment.gives_way:
+                    interleaver.give_way()
+                if trace is not None:
+                    trace.enter_layer()
+                if segment.allocates:
+                    allocate(partial(last.plan.run, frame))
+                segment.plan.run(frame, partial(self._observe, segment) if observed else None)
+                last = segment
+        except BaseException:
+            self._lanes.join_caller()
+            raise
+        if trace is not None:
+            trace.leave_layer()
 
-def _join(lanes: Lanes, ends: list[torch.cuda.Event | None]) -> None:
-    caller = Stream.current(lanes.compute.device)
-    for event in ends:
-        caller.wait(event)
+    def _observe(self, segment: _Segment, calls: list[Call]) -> None:
+        """Name each step for `torch.profiler`, and through it NVTX, and time it for a trace."""
+        done, trace = 0, tracing.current
+        for step, entries, streams in segment.steps:
+            make_calls(calls[done : entries.start])
+            name, done = step.name(self._backward), entries.stop
+            timed = trace.step(name, step.lane, streams, self._lanes) if trace else nullcontext()
+            with torch.profiler.record_function(f"overlap: {name}"), timed:
+                make_calls(calls[entries])
+        make_calls(calls[done:])

@@ -7,6 +7,7 @@ points of the program and never because of a time or a size, so every rank has t
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -22,7 +23,8 @@ class _Pair:
     swap: Callable[[], None]
     failed: Callable[[BaseException], None]
     errors: list[BaseException] = field(default_factory=list)
-    holders: dict[object, int] = field(default_factory=dict)
+    #: The side whose state the process has.
+    resumed: int = _CALLER
 
     def fail(self, error: BaseException) -> None:
         self.errors.append(error)
@@ -33,7 +35,8 @@ class Interleaver:
     """Outside `run` there is one side, and no method waits."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        #: What wakes each side up. It then looks whether the turn is its own.
+        self._bells = (SimpleQueue[None](), SimpleQueue[None]())
         self._turn = _CALLER
         #: Whether there is another side to give way to.
         self.paired = False
@@ -42,27 +45,30 @@ class Interleaver:
         self._helper: threading.Thread | None = None
 
     def give_way(self) -> None:
-        """Let the other side run until it does the same, or ends."""
+        """Let the other side run until it does the same, or ends.
+
+        It swaps no state, which makes it cheap. So `resume` must come before the user's code.
+        """
         if self.paired:
             self._switch(self._turn)
 
-    def take(self, resource: object) -> None:
-        """Give way until the other side has let go of `resource`, and hold it."""
-        while self.paired and self._pair:
-            if self._pair.holders.setdefault(resource, self._turn) == self._turn:
-                return
-            self.give_way()
+    def resume(self) -> None:
+        """Give the process this side's state, if the other side's code has run since its own."""
+        if (pair := self._pair) is not None and pair.resumed != self._turn:
+            pair.resumed = self._turn
+            pair.swap()
 
-    def release(self, resource: object) -> None:
-        """The reverse of `take`."""
-        if self._pair:
-            self._pair.holders.pop(resource, None)
+    @property
+    def side(self) -> int:
+        """1 for the second function of a pair, and 0 for the first and outside pairs."""
+        return int(self._pair is not None and self._turn == _CALLER)
 
     def go_last(self) -> None:
-        """Let the other side run to its end. This one holds nothing."""
+        """Let the other side run to its end."""
         if self.paired:
             self.paired = False
             self._switch(self._turn)
+            self.resume()
 
     def run(
         self,
@@ -73,8 +79,8 @@ class Interleaver:
     ) -> T:
         """Run `first` on the helper thread and `second` on this one, to their ends.
 
-        `swap` is called whenever the turn passes. If a side raises, `failed` hears of it at once,
-        the other side goes on alone, and the earliest error is raised here.
+        `swap` is called whenever one side resumes after the other has. If a side raises, `failed`
+        hears of it at once, the other side goes on alone, and the earliest error is raised here.
         """
         pair = _Pair(first, swap, failed)
         try:
@@ -84,15 +90,19 @@ class Interleaver:
                 self._helper.start()
             self._pair, self.paired = pair, True
             self.give_way()
+            self.resume()
             result = second()
         except BaseException as error:
             pair.fail(error)
-        while self._pair is pair and (pair.first or self._turn != _CALLER):
+        while self._pair is pair and (
+            pair.first or self._turn != _CALLER or pair.resumed != _CALLER
+        ):
             try:
-                self._wait_for(_CALLER)
+                self._wait_for(_CALLER, again=True)
                 self.paired = False
                 if pair.first:
                     self._switch(_CALLER)
+                self.resume()
             except BaseException as interrupt:
                 pair.fail(interrupt)
         self._pair, self.paired = None, False
@@ -106,9 +116,8 @@ class Interleaver:
 
     def close(self) -> None:
         """End the helper thread. The next `run` starts another."""
-        with self._changed:
-            helper, self._helper = self._helper, None
-            self._changed.notify_all()
+        helper, self._helper = self._helper, None
+        self._bells[_HELPER].put(None)
         idle = self._pair is None and helper is not threading.current_thread()
         if helper is not None and helper.is_alive() and idle:
             helper.join()
@@ -116,16 +125,17 @@ class Interleaver:
     def _serve(self) -> None:
         me = threading.current_thread()
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._turn == _HELPER or self._helper is not me)
-                if self._helper is not me:
-                    return
+            while self._turn != _HELPER and self._helper is me:
+                self._bells[_HELPER].get()
+            if self._helper is not me:
+                return
             self._run_first()
 
     def _run_first(self) -> None:
         pair = self._pair
         assert pair is not None and pair.first is not None
         try:
+            self.resume()
             pair.first()
         except BaseException as error:
             pair.fail(error)
@@ -139,17 +149,15 @@ class Interleaver:
         except BaseException as interrupt:  # Ctrl-C must not make two sides run at once
             assert self._pair is not None
             self._pair.fail(interrupt)
-            self._wait_for(side)
+            self._wait_for(side, again=True)
             raise
 
     def _hand_over(self, side: int) -> None:
-        assert self._pair is not None
-        self._pair.swap()
-        with self._changed:
-            self._turn = _HELPER if side == _CALLER else _CALLER
-            self._changed.notify_all()
+        self._turn = 1 - side
+        self._bells[1 - side].put(None)
 
-    def _wait_for(self, side: int) -> None:
-        with self._changed:
-            self._changed.notify_all()  # in case an interrupt came in the middle of a hand-over
-            self._changed.wait_for(lambda: self._turn == side)
+    def _wait_for(self, side: int, *, again: bool = False) -> None:
+        if again:  # an interrupt may have come in the middle of a hand-over
+            self._bells[1 - side].put(None)
+        while self._turn != side:
+            self._bells[side].get()

@@ -11,15 +11,12 @@ from overlap.sm_partition import Lane
 @functools.cache
 def serial(*, shared: bool = False, weight_grads: bool = False) -> Schedule:
     """One chunk, and nothing at the same time as anything else."""
-    steps = [
-        Step(Lane.COMM, Phase.DISPATCH, 0),
-        Step(Lane.COMPUTE, Phase.EXPERTS, 0, after=(0,)),
-        Step(Lane.COMM, Phase.COMBINE, 0, after=(1,)),
-    ]
+    steps = list(chunked(1))
+    combine = (len(steps) - 1,)
     if weight_grads:
-        steps.append(Step(Lane.COMPUTE, Phase.WEIGHT_GRADS, None, after=(2,)))
+        steps.append(Step(Lane.COMPUTE, Phase.WEIGHT_GRADS, None, after=combine))
     if shared:
-        steps.append(Step(Lane.COMPUTE, Phase.SHARED_EXPERT, None, after=(2,)))
+        steps.append(Step(Lane.COMPUTE, Phase.SHARED_EXPERT, None, after=combine))
     return check(tuple(steps))
 
 
@@ -28,17 +25,18 @@ def chunked(chunks: int, *, shared: bool = False, weight_grads: bool = False) ->
     """Each chunk's experts run while the other chunks are on the link.
 
     All dispatches go first. On a slow link that keeps it busy from start to end, and it lets the
-    weight gradients, which need every chunk, start as early as they can.
+    weight gradients, which need every chunk, start as early as they can. It also gives the GPU work
+    for the time in which the host reads the counts.
     """
-    steps: list[Step] = []
+    steps = [Step(Lane.COMM, Phase.DISPATCH, chunk) for chunk in range(chunks)]
+    if shared:
+        steps.append(Step(Lane.COMPUTE, Phase.SHARED_EXPERT, None))
+    steps.append(Step(Lane.COMM, Phase.ALLOCATE, None))
     computed = []
     for chunk in range(chunks):
-        dispatch = len(steps)
-        steps.append(Step(Lane.COMM, Phase.DISPATCH, chunk))
-        if shared and chunk == 0:
-            steps.append(Step(Lane.COMPUTE, Phase.SHARED_EXPERT, None))
-        computed.append(len(steps))
-        steps.append(Step(Lane.COMPUTE, Phase.EXPERTS, chunk, after=(dispatch,)))
+        steps.append(Step(Lane.COMM, Phase.RECEIVE, chunk))
+        steps.append(Step(Lane.COMPUTE, Phase.EXPERTS, chunk, after=(chunk, len(steps) - 1)))
+        computed.append(len(steps) - 1)
     steps += [Step(Lane.COMM, Phase.COMBINE, c, after=(at,)) for c, at in enumerate(computed)]
     if weight_grads:
         steps.append(Step(Lane.COMPUTE, Phase.WEIGHT_GRADS, None))
@@ -46,52 +44,49 @@ def chunked(chunks: int, *, shared: bool = False, weight_grads: bool = False) ->
 
 
 #: The turn in which each phase is issued, forward and backward. The dense layers come in turn 0,
-#: and so does a forward pass's plan: the host waits for it a turn later, when the GPU has work.
+#: and so does the counting of a forward pass's picks.
 _TURNS = {
     Phase.DISPATCH: (1, 0),
     Phase.SHARED_EXPERT: (1, 1),
+    Phase.ALLOCATE: (1, 0),
+    Phase.RECEIVE: (1, 0),
     Phase.EXPERTS: (2, 1),
     Phase.COMBINE: (2, 2),
     Phase.WEIGHT_GRADS: (2, 2),
 }
 
 
-def _reorder(steps: list[Step], order: list[int]) -> Schedule:
+def _select(steps: Schedule, order: list[int]) -> Schedule:
+    """Some of the steps, in another order, without their waits for those that are left out."""
     moved = {old: new for new, old in enumerate(order)}
     return tuple(
-        replace(steps[old], after=tuple(moved[other] for other in steps[old].after))
+        replace(steps[old], after=tuple(moved[at] for at in steps[old].after if at in moved))
         for old in order
     )
+
+
+@functools.cache
+def pair(chunks: int, *, shared: bool = False, weight_grads: bool = True) -> Schedule:
+    """One block of a backward pass, which has the first turn, and of a forward pass."""
+    steps: list[Step] = []
+    for backward in (True, False):
+        dense = len(steps)
+        steps.append(Step(Lane.COMPUTE, Phase.DENSE, None, backward=backward))
+        for step in chunked(chunks, shared=shared, weight_grads=backward and weight_grads):
+            after = tuple(dense + 1 + other for other in step.after) or (dense,)
+            turn = _TURNS[step.phase][backward]
+            steps.append(replace(step, after=after, backward=backward, turn=turn))
+    return check(_select(tuple(steps), sorted(range(len(steps)), key=lambda at: steps[at].turn)))
 
 
 @functools.cache
 def side(
     chunks: int, *, backward: bool, shared: bool = False, weight_grads: bool = False
 ) -> Schedule:
-    """The steps of `chunked`, in the turns that they take beside a pass of the other kind."""
-    steps = [
-        replace(step, backward=backward, turn=_TURNS[step.phase][backward])
-        for step in chunked(chunks, shared=shared, weight_grads=weight_grads)
-    ]
-    return check(_reorder(steps, sorted(range(len(steps)), key=lambda at: steps[at].turn)))
+    """One micro-batch's steps of the `pair`. The model queues the dense layers itself.
 
-
-@functools.cache
-def pair(chunks: int, *, shared: bool = False) -> Schedule:
-    """What two sides come to for one block, when the backward has the first turn."""
-    steps: list[Step] = []
-    for backward in (True, False):
-        dense = len(steps)
-        steps.append(Step(Lane.COMPUTE, Phase.DENSE, None, backward=backward))
-        for step in side(chunks, backward=backward, shared=shared, weight_grads=backward):
-            after = tuple(dense + 1 + other for other in step.after)
-            steps.append(replace(step, after=after or (dense,)))
-    return check(_reorder(steps, sorted(range(len(steps)), key=lambda at: steps[at].turn)))
-
-
-@functools.cache
-def transfer(phase: Phase) -> Schedule:
-    """A dispatch or a combine alone, with the part of it that the compute lane does."""
-    if phase is Phase.DISPATCH:
-        return serial()[:2]
-    return (Step(Lane.COMPUTE, Phase.EXPERTS, 0), Step(Lane.COMM, Phase.COMBINE, 0, after=(0,)))
+    The two sides share no buffer, so it does no harm if the other has more chunks or fewer.
+    """
+    both = pair(chunks, shared=shared, weight_grads=weight_grads or not backward)
+    ours = [at for at, step in enumerate(both) if step.backward == backward]
+    return _select(both, [at for at in ours if both[at].phase is not Phase.DENSE])

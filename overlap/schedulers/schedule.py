@@ -13,6 +13,10 @@ class Phase(Enum):
     DENSE = "dense layers"
     SHARED_EXPERT = "shared expert"
     DISPATCH = "dispatch"
+    #: The host's: it makes the tensors that the later steps need. It may wait for the counts.
+    ALLOCATE = "allocate"
+    #: The second half of a dispatch, where rows have stopped half way.
+    RECEIVE = "receive"
     EXPERTS = "experts"
     COMBINE = "combine"
     WEIGHT_GRADS = "weight gradients"
@@ -24,7 +28,7 @@ class Step:
 
     lane: Lane
     phase: Phase
-    #: The shared expert and the weight gradients cover all the chunks and have none.
+    #: None for a phase that covers all the chunks.
     chunk: int | None
     #: Positions in the schedule.
     after: tuple[int, ...] = ()
@@ -33,12 +37,15 @@ class Step:
     turn: int = 0
 
     def name(self, backward: bool) -> str:
-        """In a pass of the given kind."""
+        """For a timeline, in a pass of the given kind."""
+        return self._named(Phase.DISPATCH if self.phase is Phase.RECEIVE else self.phase, backward)
+
+    def _named(self, phase: Phase, backward: bool) -> str:
         chunk = "" if self.chunk is None else f" {self.chunk}"
-        return "backward " * backward + self.phase.value + chunk
+        return "backward " * backward + phase.value + chunk
 
     def __str__(self) -> str:
-        return self.name(self.backward)
+        return self._named(self.phase, self.backward)
 
 
 Schedule = tuple[Step, ...]

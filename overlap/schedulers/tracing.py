@@ -1,23 +1,19 @@
 """When each step really ran, on which stream."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
 from overlap.cuda import Stream
-from overlap.schedulers.schedule import Phase, Step
 from overlap.sm_partition import Lane, Lanes
 
 Mark = torch.cuda.Event | float
 #: The track of all that the program itself queues between our layers.
 OTHER = "other layers"
-_RECEIVE = "comm: receive"
-_COMM_TRACKS = ("comm", _RECEIVE, "comm: network")
-#: A stream that had nothing to do in a step still takes about this long to pass its two marks.
-_IDLE_MS = 0.01
+_COMM_TRACKS = ("comm", "comm: receive", "comm: network")
 
 
 class Span(NamedTuple):
@@ -30,16 +26,24 @@ class Span(NamedTuple):
 
 
 def _mark(stream: Stream) -> Mark:
+    stream = stream.resolved()
     if stream.queue is None:
         return time.perf_counter() * 1e3
     return stream.queue.record_event(torch.cuda.Event(enable_timing=True))
 
 
+def _track(lane: Lane, stream: Stream, lanes: Lanes) -> str:
+    if lane is Lane.COMPUTE:
+        return lane.value
+    tracks = zip(_COMM_TRACKS, lanes.streams(lane), strict=False)
+    return next(track for track, one in tracks if one.queue is stream.queue)
+
+
 class Trace:
     """Is told of every step that runs in its `recording` context."""
 
-    def __init__(self, device: torch.device, idle: Collection[str]) -> None:
-        self._device, self._idle = device, idle
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._marks: list[tuple[str, str, Mark, Mark]] = []
         self._origin = _mark(Stream.current(device))
         self._left: Mark | None = self._origin
@@ -56,25 +60,12 @@ class Trace:
             self._left = _mark(Stream.current(self._device))
 
     @contextmanager
-    def step(self, step: Step, lanes: Lanes, backward: bool) -> Iterator[None]:
-        """Surrounds the queueing of a step."""
-        streams = lanes.streams(step.lane)[: None if lanes.compute.queue else 1]
-        tracks = _COMM_TRACKS if step.lane is Lane.COMM else (Lane.COMPUTE.value,)
+    def step(self, name: str, lane: Lane, streams: list[Stream], lanes: Lanes) -> Iterator[None]:
+        """Surrounds the queueing of a step's work on these streams."""
         starts = list(map(_mark, streams))
         yield
-        for track, start, stream in zip(tracks, starts, streams, strict=False):
-            if track not in self._idle:
-                self._marks.append((track, step.name(backward), start, _mark(stream)))
-
-    @contextmanager
-    def plan(self, lanes: Lanes) -> Iterator[None]:
-        """Surrounds a call's planning, during which its first rows may leave."""
-        self.enter_layer()
-        lanes.follow_caller()
-        start = _mark(lanes.send)
-        yield
-        first = Step(Lane.COMM, Phase.DISPATCH, 0).name(False)
-        self._marks.append((_COMM_TRACKS[0], first, start, _mark(lanes.send)))
+        for start, stream in zip(starts, streams, strict=True):
+            self._marks.append((_track(lane, stream, lanes), name, start, _mark(stream)))
 
     def spans(self) -> list[Span]:
         """Waits for the device."""
@@ -86,8 +77,7 @@ class Trace:
             mark.synchronize()
             return self._origin.elapsed_time(mark)  # type: ignore[union-attr]
 
-        spans = (Span(track, name, since(a), since(b)) for track, name, a, b in self._marks)
-        return [span for span in spans if span.end - span.start > _IDLE_MS]
+        return [Span(track, name, since(a), since(b)) for track, name, a, b in self._marks]
 
 
 #: The trace that is being recorded. It is the process's, since backward has threads of its own.
@@ -95,13 +85,10 @@ current: Trace | None = None
 
 
 @contextmanager
-def recording(device: torch.device, receives: bool) -> Iterator[Trace]:
-    """Trace all that runs in this context.
-
-    `receives` is whether the receiving stream is used: an idle one's marks would time the host.
-    """
+def recording(device: torch.device) -> Iterator[Trace]:
+    """Trace all that runs in this context."""
     global current
-    current = trace = Trace(device, () if receives else (_RECEIVE,))
+    current = trace = Trace(device)
     try:
         yield trace
         trace.enter_layer()

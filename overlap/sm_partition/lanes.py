@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -26,7 +25,7 @@ class Lane(Enum):
     COMPUTE = "compute"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lanes:
     """The compute lane has one stream and the comm lane two, or three across nodes.
 
@@ -56,7 +55,7 @@ class Lanes:
     @classmethod
     def inline(cls, device: torch.device) -> Self:
         """Both lanes on the caller's stream, for work that has nothing to overlap."""
-        stream = Stream.current(device)
+        stream = Stream.of_caller(device)
         return cls(stream, stream, stream, stream)
 
     @property
@@ -64,11 +63,10 @@ class Lanes:
         """The SMs of the whole comm lane."""
         return self.comm.sms + (self.network.sms if self.network else 0)
 
-    @cached_property
-    def outer_hop(self) -> "Lanes":
-        """The lanes as the hop between nodes sees them: its rows go on to the comm lane."""
-        network = self.network or self.comm
-        return Lanes(self.comm, network, network, network)
+    @property
+    def between_nodes(self) -> Stream:
+        """The stream of the hop between nodes."""
+        return self.network or self.comm
 
     def streams(self, lane: Lane) -> tuple[Stream, ...]:
         """A lane's distinct queues."""
@@ -76,14 +74,24 @@ class Lanes:
             return (self.compute,)
         return (self.send, self.receive, *([self.network] if self.network else ()))
 
-    def apart_from_caller(self) -> list[Stream]:
-        """The queues of both lanes, without the current stream."""
-        caller = Stream.current(self.compute.device)
-        return [s for lane in Lane for s in self.streams(lane) if s.queue != caller.queue]
+    def queues(self) -> list[Stream]:
+        """Those of both lanes, apart from the caller's stream."""
+        return [s for lane in Lane for s in self.streams(lane) if s.queue is not None]
 
     def follow_caller(self) -> None:
         """Hold the lanes back until the current stream has done all that it has queued."""
-        if others := self.apart_from_caller():
+        if queues := self.queues():
             queued = Stream.current(self.compute.device).record()
-            for stream in others:
+            for stream in queues:
                 stream.wait(queued)
+
+    def join_caller(self) -> None:
+        """The reverse."""
+        caller = Stream.current(self.compute.device)
+        for stream in self.queues():
+            caller.wait(stream.record())
+
+    def synchronize(self) -> None:
+        """Block the host until the lanes and the current stream are idle."""
+        for stream in (*self.queues(), Stream.current(self.compute.device)):
+            stream.synchronize()

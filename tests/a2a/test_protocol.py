@@ -1,8 +1,9 @@
-"""Thousands of tagged rounds, with ranks that are threads of one process.
+"""Thousands of checked rounds, with ranks that are threads of one process.
 
 On a GPU each rank has a slice of the SMs, so the ranks truly run at once; processes would take
-turns. The threads issue each step together, because streams of one process can share a hardware
-queue, but the GPU runs far behind them and at each rank's own pace.
+turns. Every round is a new call on the layers' own path: counted and placed on the device, lowered
+once and replayed. No thread queues a wait before all have queued the signal, because streams of one
+process can share a hardware queue. But the GPU runs behind them, and at each rank's own pace.
 """
 
 import gc
@@ -10,24 +11,33 @@ import mmap
 import random
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from overlap.a2a import Counters, Exchange, Format, Request, Rows, Tag
-from overlap.a2a.ops import Kernels, Reference
-from overlap.a2a.shared import SharedTransport
+from overlap.a2a import Counters, Format, Kind, Rows
+from overlap.a2a.host import HostTransport
+from overlap.a2a.ops import NO_HANDSHAKE, Kernels, Reference, Transfer
+from overlap.a2a.peer import PeerTransport
+from overlap.a2a.peers import Peers
+from overlap.a2a.signals import Signal, Signals
+from overlap.config import RuntimeConfig
 from overlap.cuda import Stream, driver
 from overlap.distributed import Group, Health
+from overlap.runtime.automatic import Choice
+from overlap.runtime.engine import Engine
+from overlap.runtime.passes import Call, Pass
 from overlap.sm_partition import Lanes, green
 
 TOP_K = 3
+TRANSPORTS = {"peer": PeerTransport, "host": HostTransport}
 
 
 class ThreadGroup(Group):
@@ -60,42 +70,66 @@ def slices(device, ranks):
         ]
 
 
-class Rank:
-    """It adds its number to the rows that it gets, and counts the wrong sums at home."""
+class Echo(Pass):
+    """Its results are its rows, plus those that the call's first pass has `kept`."""
 
-    def __init__(self, group, lanes, name, ops, *, hidden, most_tokens, most_cycles):
+    def __init__(self, rank, kept=None):
+        self.rank, self.kept, self.key = rank, kept, kept is None
+
+    def lower_chunk(self, plan, stream, this, chunk):
+        exchange, job = this.exchange, Transfer(self.rank.row, self.exchange.spec.tokens)
+        plan.call(stream, Echo.add, this, chunk)
+        for piece in self.exchange.spec.pieces_of(chunk) if self.kept is None else ():
+            rows = (exchange.received, exchange.results, exchange.handle.starts, piece)
+            self.rank.transport.ops.copy(plan, stream, NO_HANDSHAKE, job, *rows)
+
+    def add(self, chunk):
+        exchange, rows = self.exchange, self.exchange.handle.rows
+        pieces, bounds = exchange.spec.pieces_of(chunk), exchange.handle.bounds
+        own = slice(bounds[pieces.start], bounds[pieces.stop])
+        self.rank.pause()
+        if self.kept is None:
+            exchange.sums.x[own] = exchange.tokens.x[own]
+        else:
+            torch.add(exchange.tokens.x[own], self.kept[0][own], out=exchange.sums.x[own])
+            torch.add(exchange.received.x[:rows], self.kept[1], out=exchange.results.x[:rows])
+
+
+class Rank:
+    """It counts the tokens whose sums come home wrong."""
+
+    def __init__(self, group, lanes, name, ops, together, *, hidden, most_tokens, most_cycles):
         self.group, self.lanes, self.device = group, lanes, lanes.compute.device
         self.row, self._dice = Format(torch.float32, hidden, TOP_K), random.Random(group.rank)
         self._most_tokens, self._most_cycles = most_tokens, most_cycles
         with self.current():
-            counters = Counters(group.size, [])
-            self.transport = SharedTransport(name, ops, self.device, group, counters)
+            self.transport = TRANSPORTS[name](
+                ops, self.device, Peers(group), Counters(group.size, [])
+            )
             self._wrong = torch.zeros((), dtype=torch.int64, device=self.device)
-        self._calls = self._rounds = 0
-        self._planned = deque(maxlen=7)
+        group.health.peers, self.transport.least_piece_bytes = group.members, hidden * most_tokens
+        partition = SimpleNamespace(lanes=lanes, whole=lanes)
+        config, signals = RuntimeConfig(comm_sms=2), self.transport.signals
+        self.engine = Engine(
+            config, self.device, partition, self.transport, group, group, None, None
+        )
+        self.engine.automatic.choose = lambda _, most: Choice(max(1, most % 4), alone=most % 4 == 0)
+
+        def wait(plan, stream, *signal):
+            if self.device.type == "cuda":
+                plan.call(stream, together)
+            Signals.wait(signals, plan, stream, *signal)
+
+        signals.wait = wait
+        self._rounds, self._open, self.seen = 0, deque(), Counter()
 
     @contextmanager
     def current(self):
         with driver.context(self.device), self.lanes.compute.use():
             yield
 
-    def plan(self, tokens=None, chunks=2):
-        """For random tokens and picks, or for so many tokens that each go everywhere."""
-        ranks = torch.arange(self.group.size, device=self.device)
-        count = tokens or self._dice.randrange(self._most_tokens)
-        ids = torch.randint(-1, len(ranks), (count, TOP_K), device=self.device)
-        if tokens:
-            ids[:, : len(ranks)] = ranks
-        goes = (ids[:, :, None] == ranks).any(1).float()
-        copies, added = goes.sum(1, keepdim=True), (goes * ranks).sum(1, keepdim=True)
-        self._calls += 1
-        tag = Tag.first(0, self._calls, False, len(ranks), self.row)
-        rows = Rows(self.row.empty(count, self.device).x, ids)
-        plan = self.transport.plan(Request(rows, tag, chunks, self.lanes.compute))
-        self._planned.append((plan, tag, copies, added))
-
-    def _pause(self):
-        if self._dice.random() >= (0.2 if self.group.rank == 1 else 0.02):
+    def pause(self):
+        if self._dice.random() >= (0.1 if self.group.rank == 1 else 0.02):
             return
         if self.device.type == "cpu":
             time.sleep(1e-3)
@@ -103,60 +137,60 @@ class Rank:
         with self._dice.choice([self.lanes.compute, self.lanes.send, self.lanes.receive]).use():
             torch.cuda._sleep(self._dice.randrange(self._most_cycles))
 
-    def round(self):
-        """Yields after each step, which every rank must issue before any issues the next.
-
-        It takes the last few plans in turn, so that the sizes change in every round.
-        """
-        plan, tag, copies, added = self._planned[self._rounds % len(self._planned)]
-        transport, lanes, row = self.transport, self.lanes, self.row
-        compute, comm = [lanes.compute], [lanes.send, lanes.receive]
-        # Whole numbers, so that the sums are exact, and new ones in every round.
-        tokens = torch.randint(2**16, (plan.tokens, row.hidden), device=self.device).float()
-        out, back = (
-            tag.then(s, row) for s in (Exchange.FORWARD_DISPATCH, Exchange.FORWARD_COMBINE)
+    def _new_rows(self, count):
+        """Whole numbers, so that the sums are exact, and new ones every time."""
+        return torch.randint(
+            2**16, (count, self.row.hidden), dtype=torch.float32, device=self.device
         )
-        dispatch = transport.dispatch(plan, lanes, Rows(tokens), out)
-        combine = transport.combine(plan, lanes, row, back)
 
-        def experts(chunk):
-            rows = dispatch.rows.x[plan.chunks[chunk].rows]
-            torch.add(rows, transport.rank, out=combine.reserve(chunk).x)
-            combine.offer(chunk)
-
-        for action, waiting, awaited in (
-            (dispatch.send, comm, compute),
-            (dispatch.receive, [], []),
-            (dispatch.collect, compute, comm),
-            (experts, [], []),
-            (combine.send, comm, compute),
-            (combine.receive, [], []),
-        ):
-            for stream, other in product(waiting, awaited):
-                stream.wait(other.record())
-            self._pause()
-            for chunk in range(len(plan.chunks)):
-                action(chunk)
-            yield
-        for stream in comm:
-            lanes.compute.wait(stream.record())
-        self._wrong += (combine.result.x != tokens * copies + added).any(1).sum()
+    def round(self, everywhere=False):
+        """A forward pass, and the backward pass of the call before last. By default with random
+        picks; else with the most tokens, which each go to as many ranks as they can.
+        """
+        ranks = torch.arange(self.group.size, device=self.device)
+        count = self._most_tokens if everywhere else self._dice.randrange(self._most_tokens)
+        ids = torch.randint(-1, len(ranks), (count, TOP_K), device=self.device)
+        if everywhere:
+            ids[:, : len(ranks)] = ranks[:TOP_K]
+        copies = (ids[:, :, None] == ranks).any(1).sum(1, keepdim=True)
+        tokens, few = Rows(self._new_rows(count), ids, ids.float()), self._most_tokens * len(ranks)
+        self.pause()
+        call = Call.begin(
+            self.engine, tokens, self.row, layer=0, experts=len(ranks), grad=True, sizes=True,
+            by_expert=False, few_picks=few,
+        )  # fmt: skip
+        self.seen["worst case" if call.handle.sized else "counted"] += 1
+        forward = Echo(self)
+        forward.run(call, Kind.PLAN, tokens, self.row)
+        self._check(forward, tokens.x, copies)
+        self._open.append((call, (tokens.x, forward.exchange.received.x), copies))
+        if len(self._open) > 2:
+            call, kept, copies = self._open.popleft()
+            backward, grad = Echo(self, kept), self._new_rows(len(copies))
+            self.pause()
+            backward.run(call, Kind.BACKWARD_DISPATCH, Rows(grad), self.row)
+            self._check(backward, grad + kept[0], copies)
         self._rounds += 1
+
+    def _check(self, done, rows, copies):
+        self._wrong += (done.exchange.sums.x != rows * copies).any(1).sum()
 
     def outcome(self):
         """The rounds, and the wrong rows in them."""
         self.lanes.compute.synchronize()
         self.transport.raise_if_failed()
+        assert self.seen["worst case"] and self.seen["counted"]
         return self._rounds, int(self._wrong)
 
     def close(self):
+        self._open.clear()
         self.lanes.compute.synchronize()
         self.transport.close()
 
 
 @contextmanager
 def ranks_in_threads(count, device, name, ops, **sizes):
-    """Gives the ranks, and a function that calls `work(rank, together)` on a thread for each."""
+    """Gives a function that calls `work(rank)` on a thread for each."""
     Stream.current(device).synchronize()
     board, barrier = [None] * count, threading.Barrier(count, timeout=60)
     groups = [ThreadGroup(rank, board, barrier, device) for rank in range(count)]
@@ -164,7 +198,7 @@ def ranks_in_threads(count, device, name, ops, **sizes):
     def run(rank, work):
         with rank.current():
             try:
-                return work(rank, barrier.wait)
+                return work(rank)
             except BaseException:
                 barrier.abort()
                 rank.group.health.fail("the test failed")
@@ -179,19 +213,17 @@ def ranks_in_threads(count, device, name, ops, **sizes):
         return [job.result() for job in jobs]
 
     with ThreadPoolExecutor(count) as threads:
-        make = partial(Rank, name=name, ops=ops, **sizes)
+        make = partial(Rank, name=name, ops=ops, together=barrier.wait, **sizes)
         ranks = list(threads.map(make, groups, slices(device, count)))
         try:
-            yield ranks, on_each
+            yield on_each
         finally:
-            on_each(lambda rank, _: rank.close())
+            on_each(Rank.close)
 
 
-def play(rank, together, rounds, tokens=None):
-    rank.plan(tokens)
+def play(rank, rounds, everywhere=False):
     for _ in range(rounds):
-        for _ in rank.round():
-            together()
+        rank.round(everywhere)
 
 
 GPU, HOPPER = pytest.mark.gpu, pytest.mark.hopper
@@ -201,10 +233,10 @@ GPU, HOPPER = pytest.mark.gpu, pytest.mark.hopper
 @pytest.mark.parametrize(
     ("kind", "ops", "ranks", "rounds"),
     [
-        pytest.param("cpu", Reference(), 2, 500, id="cpu"),
+        pytest.param("cpu", Reference(), 2, 200, id="cpu"),
         pytest.param("cpu", Reference(), 2, 2000, id="long", marks=pytest.mark.slow),
-        pytest.param("cuda", Kernels(hopper=True), 4, 2000, id="hopper", marks=[GPU, HOPPER]),
-        pytest.param("cuda", Kernels(hopper=False), 2, 2000, id="portable", marks=GPU),
+        pytest.param("cuda", Kernels(hopper=True), 4, 500, id="hopper", marks=[GPU, HOPPER]),
+        pytest.param("cuda", Kernels(hopper=False), 2, 500, id="portable", marks=GPU),
         pytest.param("cuda", Kernels(hopper=False), 8, 50, id="eight", marks=GPU),
     ],
 )
@@ -215,10 +247,27 @@ def test_every_round_is_exact(name, kind, ops, ranks, rounds):
         "most_tokens": 1200 if kind == "cuda" else 40,
         "most_cycles": 4_000_000,
     }
-    with ranks_in_threads(ranks, device, name, ops, **sizes) as (_, on_each):
-        for _ in range(rounds // 25):
-            on_each(partial(play, rounds=25))
-        assert on_each(lambda rank, _: rank.outcome()) == [(rounds, 0)] * ranks
+    with ranks_in_threads(ranks, device, name, ops, **sizes) as on_each:
+        on_each(partial(play, rounds=rounds))
+        assert on_each(Rank.outcome) == [(rounds, 0)] * ranks
+
+
+@pytest.mark.parametrize("name", ["peer", "host"])
+@pytest.mark.parametrize("signal", [Signal.SENT, Signal.PUBLISHED], ids=lambda signal: signal.name)
+def test_a_planted_fault_gives_wrong_rows(name, signal):
+    wait = Signals.wait
+
+    def careless(signals, plan, stream, channel, awaited, level):
+        if awaited is not signal:
+            wait(signals, plan, stream, channel, awaited, level)
+
+    sizes = {"hidden": 64, "most_tokens": 40, "most_cycles": 1}
+    with (
+        mock.patch.object(Signals, "wait", careless),
+        ranks_in_threads(2, torch.device("cpu"), name, Reference(), **sizes) as on_each,
+    ):
+        on_each(partial(play, rounds=40))
+        assert any(wrong for _, wrong in on_each(Rank.outcome))
 
 
 def held_bytes(device):
@@ -235,32 +284,19 @@ def held_bytes(device):
     ("kind", "ops", "rounds"),
     [
         pytest.param("cpu", Reference(), 5000, id="cpu"),
-        pytest.param("cuda", Kernels(hopper=True), 100_000, id="hopper", marks=[GPU, HOPPER]),
+        pytest.param("cuda", Kernels(hopper=True), 20_000, id="hopper", marks=[GPU, HOPPER]),
     ],
 )
 def test_a_soak_gives_no_wrong_row_and_no_growth(name, kind, ops, rounds):
-    """One thread issues both ranks' rounds, which is faster than two that take turns."""
     device = torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
     most = 400 if kind == "cuda" else 40
     sizes, held = {"hidden": 256, "most_tokens": most, "most_cycles": 200_000}, []
-    with (
-        ranks_in_threads(2, device, name, ops, **sizes) as (ranks, on_each),
-        driver.context(device),
-    ):
-        on_each(partial(play, rounds=1, tokens=most))  # buffers grow on all ranks at once
-        for done in range(rounds):
-            if done and done % (rounds // 10) == 0:
-                held.append(held_bytes(device))
-                print(on_each(lambda rank, _: rank.outcome()), held[-1], flush=True)
-            if done % 100 == 0:
-                on_each(lambda rank, _, chunks=1 if done % 700 else 3: rank.plan(chunks=chunks))
-            left = {rank: rank.round() for rank in ranks}
-            while left:
-                for rank, steps in list(left.items()):
-                    with rank.lanes.compute.use():
-                        if next(steps, "ended"):
-                            del left[rank]
-        assert on_each(lambda rank, _: rank.outcome()) == [(rounds + 1, 0)] * 2
-        held.append(held_bytes(device))
+    with ranks_in_threads(2, device, name, ops, **sizes) as on_each:
+        on_each(partial(play, rounds=4, everywhere=True))  # the buffers grow to their full size
+        for _ in range(10):
+            on_each(partial(play, rounds=rounds // 10))
+            held.append(held_bytes(device))
+            print(on_each(Rank.outcome), held[-1], flush=True)
+        assert on_each(Rank.outcome) == [(rounds + 4, 0)] * 2
     print("bytes held after the first tenth, and at the end:", held[0], held[-1])
     assert all(last - first <= 4 * 2**20 for first, *_, last in zip(*held, strict=True)), held

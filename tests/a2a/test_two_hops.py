@@ -116,7 +116,8 @@ def crossings(settings):
     handed, all_to_all = [], dist.all_to_all_single
 
     def spy(received, sent, *sizes, group, **options):
-        if {rank // 2 for rank in dist.get_process_group_ranks(group)} != {node}:
+        across = {rank // 2 for rank in dist.get_process_group_ranks(group)} != {node}
+        if across and sent.dtype != torch.int64:  # not the counts
             handed.append(sent.nbytes)
         return all_to_all(received, sent, *sizes, group=group, **options)
 

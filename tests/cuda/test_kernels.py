@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,15 +11,18 @@ import torch
 
 from overlap.a2a.ops import kernels as a2a
 from overlap.a2a.throttle import THROTTLE
-from overlap.cuda import ELEMENTS
+from overlap.cuda import ELEMENTS, compiler
 from overlap.cuda.compiler import PACKAGE, Build, build
 from overlap.experts.convert import convert_source, has_fp8
 from overlap.experts.hopper import kernels as experts
 from overlap.experts.hopper import quantizers
+from overlap.router.fused import route_source
 
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 PORTABLE = [
-    a2a.PLAN,
+    a2a.COUNT,
+    a2a.PLACE,
+    a2a.SIGNAL,
     *(a2a.copy_source(False, unit) for unit in (16, 4, 2)),
     *(a2a.dispatch_source(False, unit, 8) for unit in (16, 4, 2)),
     *(a2a.combine_source(dtype, unit, 8) for dtype in ELEMENTS for unit in (16, dtype.itemsize)),
@@ -33,11 +37,12 @@ QUANTIZERS = [
 ]
 HOPPER = [*BULK, experts.SORT, *map(experts.sum_source, HALVES), *GEMMS, *QUANTIZERS]
 CONVERTERS = [convert_source(pack, dtype) for pack in (True, False) for dtype in HALVES]
+ROUTERS = [route_source(dtype, backward) for dtype in ELEMENTS for backward in (False, True)]
 VARIANTS = [
     *((source, architecture) for source in PORTABLE for architecture in ARCHITECTURES),
-    *((source, "sm_90a") for source in HOPPER),
+    *((source, "sm_90a") for source in (*HOPPER, *ROUTERS[2:])),
     (a2a.dispatch_source(True, 16, 256), "sm_90a"),
-    *((source, arch) for source in (THROTTLE, a2a.LAY_OUT, a2a.CATCH_UP) for arch in ARCHITECTURES),
+    *((source, arch) for source in (THROTTLE, *ROUTERS[:2]) for arch in ARCHITECTURES),
     *((source, arch) for source in CONVERTERS for arch in filter(has_fp8, ARCHITECTURES)),
 ]
 
@@ -85,35 +90,86 @@ def test_the_gemms_keep_the_tensor_cores_busy(source):
     assert "setmaxnreg" not in result.log, "the compiler ignored it"
 
 
-@pytest.mark.parametrize("source", [*PORTABLE, *BULK], ids=name)
-def test_flags_are_released_at_system_scope_after_the_data(source):
-    ptx = built(source, "sm_90a").ptx
-    assert ptx.count("st.release.sys") == 1
-    before, after = ptx.split("st.release.sys")
+#: A load of rows or of counts. The routes and the words of progress are this GPU's own.
+DATA = r"ld\.global\.(?:L1::no_allocate|cg|u32|u16)|cp\.async\.bulk\.shared"
+STORE = r"st\.global(?!\.u8)|cp\.async\.bulk\.global"
+
+
+def breaches(source, ptx):
+    """The ordering rules that a kernel of an exchange does not keep."""
+    last_release = ptx.rfind("st.release.sys")
+    before, after = ptx[:last_release], ptx[last_release:]
     # The block's barrier, a system fence, the count in local memory, and another fence.
-    assert re.search(
-        r"bar\.sync.*fence\.acq_rel\.sys.*atom\.global\.inc.*fence\.acq_rel\.sys", before, re.S
-    )
-    assert not re.search(r"st\.global|cp\.async\.bulk\.global", after)
-    assert len(re.findall(r"\s(?:atom|red)\.(?!shared)", ptx)) == 1, "no atomics on remote memory"
-    if source is not a2a.PLAN:
-        assert "ld.acquire.sys" in before
-        assert "ld.global.nc" not in ptx, "received rows need coherent loads"
+    leaving = r"bar\.sync.*fence\.acq_rel\.sys.*atom\.global\.inc.*fence\.acq_rel\.sys"
+    atomics = len(re.findall(r"\s(?:atom|red)\.(?!shared)", ptx))
+    rules = {
+        "release": last_release > 0 and re.search(leaving, before, re.S),
+        "no data after the release": not re.search(STORE, after.partition("\n$L__")[0]),
+        "only its own two counters are atomic": atomics <= 2,
+    }
+    if source is not a2a.COUNT:
+        # One block acquires at system scope and passes that on, and then the data may be read.
+        entering = r"(?=.*ld\.acquire\.sys.*st\.release\.gpu)(?=.*ld\.acquire\.gpu)"
+        first_read = re.search(DATA, ptx) if source.entry in ("copy", "combine") else None
+        entry = ptx[: first_read.start()] if first_read else before
+        rules["acquire"] = re.match(entering, before, re.S) and "ld.acquire" in entry
+        rules["coherent loads"] = "ld.global.nc" not in ptx
+    if source in BULK:
+        first_copy = ptx.index("cp.async.bulk.shared")
+        tail = ptx[ptx.rindex("cp.async.bulk.wait_group.read") : last_release]
+        done = r"cp\.async\.bulk\.wait_group 0;.*fence\.proxy\.async;.*bar\.sync"
+        rules["proxy fence before"] = "fence.proxy.async" in ptx[:first_copy]
+        rules["proxy fence after"] = re.search(done, tail, re.S)
+    return [rule for rule, kept in rules.items() if not kept]
 
 
-@pytest.mark.parametrize("source", BULK, ids=name)
-def test_bulk_copies_are_complete_and_fenced_before_the_flag(source):
-    ptx = built(source, "sm_90a").ptx
-    assert (
-        ptx.index("ld.acquire.sys")
-        < ptx.index("fence.proxy.async")
-        < ptx.index("cp.async.bulk.shared")
-    )
-    tail = ptx[ptx.rindex("cp.async.bulk.wait_group.read") : ptx.index("st.release.sys")]
-    assert re.search(r"cp\.async\.bulk\.wait_group 0;.*fence\.proxy\.async;.*bar\.sync", tail, re.S)
+@pytest.mark.parametrize("source", [*PORTABLE, *BULK], ids=name)
+def test_signals_are_acquired_before_the_data_and_released_after_it(source):
+    assert breaches(source, built(source, "sm_90a").ptx) == []
+
+
+COMBINE = a2a.combine_source(torch.bfloat16, 16, 8)
+
+
+@pytest.mark.parametrize(
+    ("source", "file", "right", "wrong", "rule"),
+    [
+        (COMBINE, "combine.cu", "args.handshake.acquire(status)", "true", "acquire"),
+        (BULK[0], "copy.cu", "args.handshake.acquire(status)", "true", "acquire"),
+        (BULK[1], "dispatch.cu", "args.handshake.acquire(status)", "true", "acquire"),
+        (COMBINE, "handshake.cuh", "ld_acquire_sys(words", "*(words", "acquire"),
+        (COMBINE, "handshake.cuh", "      fence_acq_rel_sys();\n", "", "release"),
+        (a2a.SIGNAL, "signal.cu", "args.handshake.release();", "", "release"),
+        (BULK[1], "dispatch.cu", "mover.finish();", "", "proxy fence after"),
+        (
+            BULK[0],
+            "mover.cuh",
+            "fence_proxy_async();\n    __syncwarp",
+            "__syncwarp",
+            "proxy fence before",
+        ),
+    ],
+    ids=name,
+)
+def test_a_planted_breach_is_found(tmp_path, monkeypatch, source, file, right, wrong, rule):
+    for folder in ("a2a", "cuda"):
+        shutil.copytree(PACKAGE / folder, tmp_path / folder)
+    path = tmp_path / "a2a/ops" / file
+    assert right in path.read_text()
+    path.write_text(path.read_text().replace(right, wrong))
+    assert all(job.result() for job in builds().values())  # none may see the planted files
+    monkeypatch.setattr(compiler, "PACKAGE", tmp_path)
+    assert rule in breaches(source, build(source, "sm_90a").ptx)
+
+
+@pytest.mark.parametrize("source", [experts.SORT, *GEMMS, *QUANTIZERS, *CONVERTERS], ids=name)
+def test_the_experts_read_received_rows_coherently(source):
+    assert "ld.global.nc" not in built(source, "sm_90a").ptx
 
 
 @pytest.mark.parametrize("source", [*BULK, *GEMMS], ids=name)
 def test_every_wait_has_a_deadline(source):
     ptx = built(source, "sm_90a").ptx
-    assert ptx.count("mbarrier.try_wait") == ptx.count("globaltimer") > 0
+    clocks = ptx.count("globaltimer_lo")
+    assert ptx.count("mbarrier.try_wait") == clocks > 0
+    assert ("ld.acquire.gpu" in ptx) == (ptx.count("globaltimer") > clocks)

@@ -1,13 +1,18 @@
 """A few small steps that launch every kernel between them: what to run under compute-sanitizer."""
 
+import importlib
 from dataclasses import replace
 
 import pytest
 import torch
 
+import overlap
 from overlap.cuda import kernel
 from overlap.experiments.kernels import catalogue
+from overlap.experts.hopper import quantizers
+from overlap.router import fused
 from tests.cases import Case, matches
+from tests.ranks import close_runtimes, shared_runtime
 
 RAGGED = Case(tokens=(150,), hidden=264, intermediate=136)
 FP8 = Case(tokens=(150,), hidden=256, intermediate=128, expert_dtype="fp8")
@@ -18,6 +23,7 @@ STEPS = [
     # In fp32, since racecheck aborts inside PyTorch's grouped_mm.
     ({"transport": "host", "kernels": "portable"}, replace(RAGGED, dtype=torch.float32)),
     ({"transport": "host"}, FP8),
+    ({"transport": "peer", "chunks": 1}, replace(FP8, tokens=(1100,))),
 ]
 
 
@@ -29,14 +35,22 @@ def variant(source):
 @pytest.mark.gpu
 @pytest.mark.hopper
 def test_every_kernel_runs(monkeypatch):
-    load, launched = kernel._load, set()
+    load, launched = kernel.load, set()
 
     def note_and_load(source, device):
         launched.add(variant(source))
         return load(source, device)
 
-    monkeypatch.setattr(kernel, "_load", note_and_load)
+    monkeypatch.setattr(kernel, "load", note_and_load)
+    # Kernels are loaded when a plan is lowered, so none may be left from another test.
+    close_runtimes()
+    fused._plan.cache_clear()
+    quantizers._weights_plan.cache_clear()
+    importlib.import_module("overlap.experts.convert")._plans.clear()
     for settings, case in STEPS:
         matches({"device": "cuda", "mirror": 2, "chunks": 2, **settings}, case)
+    routing = {"groups": 4, "top_groups": 2, "balance_loss": 0.1, "dtype": torch.bfloat16}
+    layer = overlap.MoE(64, 32, 12, 3, shared_runtime(), shared_experts=1, **routing)
+    (layer(torch.randn(70, 64).cuda().bfloat16()).sum() + layer.balance_loss()).backward()
     every = [*catalogue("sm_90a").values(), *catalogue("sm_80").values()]
     assert {variant(one.source) for one in every} - launched == set()

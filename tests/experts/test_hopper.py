@@ -1,15 +1,15 @@
 """The fused kernels against float64, held to the error of PyTorch's own kernels."""
 
 import random
-from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 
 import overlap
-from overlap.cuda import Stream, driver
+from overlap.cuda import FRAME, Plan, Stream, driver
 from overlap.experiments import reference
-from overlap.experts import Batch, Weights, choose
+from overlap.experts import Batch, Shape, Split, Weights, choose
 from overlap.fp8 import pack
 from tests.ranks import shared_runtime
 
@@ -19,7 +19,8 @@ NAMES = ("output", "x", "routing", "gate_up", "down")
 
 
 class Problem:
-    """Random sizes, chunks, and loads, with empty experts and missing picks."""
+    """Random sizes, chunks and loads, with empty experts and missing picks. The first rows are
+    the rank's own tokens, and the others have been received."""
 
     def __init__(self, seed, dtype, fp8=False):
         dice = random.Random(seed)
@@ -45,36 +46,50 @@ class Problem:
         picks = torch.multinomial(torch.tensor(loads), rows * self.top_k, replacement=True) - 1
         self.ids = picks.view(rows, self.top_k).int().to(self.device)
         self.routing = torch.rand(rows, self.top_k, device=self.device)
-        bounds = [0, *sorted(dice.choices(range(rows), k=dice.choice([0, 1, 3]))), rows]
-        self.chunks = [slice(*pair) for pair in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
+        cuts, self.tokens = dice.choice([0, 1, 3]), dice.choice([0, rows // 3, rows // 2, rows])
+        self.bounds, self.starts = (
+            [0, *sorted(dice.choices(range(end + 1), k=cuts)), end]
+            for end in (self.tokens, rows - self.tokens)
+        )
+
+    def split(self, tensor):
+        return Split(*(part.clone() for part in tensor.tensor_split([self.tokens])))
 
     def run(self, kernels, sms=None, tile=256):
+        ids, chunks, weights = self.split(self.ids), len(self.bounds) - 1, self.weights
         counts = [
-            (self.ids[rows].flatten() + 1).bincount(minlength=self.experts + 1)[1:].tolist()
-            for rows in self.chunks
+            (torch.cat([ids.own[slice(*own)], ids.received[slice(*received)]]).flatten() + 1)
+            .bincount(minlength=self.experts + 1)[1:]
+            .tolist()
+            for own, received in zip(pairwise(self.bounds), pairwise(self.starts), strict=True)
         ]
-        x, grad = (pack(rows) if self.fp8 else rows for rows in (self.x, self.grad))
-        batch, weights = Batch(x, self.top_k, self.chunks, counts), self.weights
-        stream = Stream(
-            self.device, torch.cuda.current_stream(), sms or driver.sm_count(self.device)
-        )
-        path = choose(self.weights, self.top_k, kernels, fp8=self.fp8, tile=tile)
-        if self.fp8:
-            weights = replace(weights, quantized=path.quantize(weights.gate_up, weights.down))
+        picks, starts = list(map(sum, counts)), self.ids.new_tensor(self.starts)
+        room = (len(ids.received), max(1, sum(picks)), max(1, *picks))
+        batch = Batch(self.tokens, self.bounds, starts, *room, self.starts, counts)
+        # Another rank's experts come first in the own tokens' ids, and stand in for "no pick".
+        ids, sizes = ids._replace(own=ids.own.long() + 5), weights.down.shape
+        shape = Shape(self.x.dtype, *sizes, self.top_k, 5, chunks, 1, True, len(self.x))
+        stream = Stream(self.device, None, sms or driver.sm_count(self.device))
+        path = choose(weights, self.top_k, kernels, fp8=self.fp8, tile=tile)
         assert path.name == ("hopper" if kernels == "auto" else "torch")
-        out, grad_x, grad_routing = (
-            torch.full_like(like, torch.nan) for like in (self.x, self.x, self.routing)
+        if self.fp8:
+            weights = weights._replace(quantized=path.quantize(weights.gate_up, weights.down))
+
+        plans, wanted = (Plan(self.device), Plan(self.device)), (True, True, False, False)
+        for chunk in range(chunks):
+            path.forward.lower(plans[0], stream, shape, FRAME, chunk)
+            path.backward.lower(plans[1], stream, shape, FRAME, chunk)
+        path.backward.lower_weight_grads(plans[1], stream, shape, FRAME, wanted, 0.5)
+
+        x, grad = (self.split(pack(rows) if self.fp8 else rows) for rows in (self.x, self.grad))
+        out, *grads = (
+            self.split(torch.full_like(like, torch.nan)) for like in (self.x, self.x, self.routing)
         )
-        with driver.context(self.device):
-            forward = path.forward(weights, batch, stream)
-            for chunk, rows in enumerate(self.chunks):
-                forward.run(chunk, self.ids[rows], self.routing[rows], out[rows])
-            wanted = (True, True, False, False)
-            backward = path.backward(self.weights, batch, stream, forward.saved, grad, wanted)
-            for chunk, rows in enumerate(self.chunks):
-                backward.run(chunk, grad_x[rows], grad_routing[rows])
-            backward.weight_grads(0.5)
-        return [out, grad_x, grad_routing, *backward.grads[:2]]
+        forward = path.forward(shape, weights, batch, x, ids, self.split(self.routing), out)
+        plans[0].run(forward)
+        backward = path.backward(shape, self.weights, batch, forward.saved, x, grad, *grads, wanted)
+        plans[1].run(backward)
+        return [*map(torch.cat, (out, *grads)), *backward.grads[:2]]
 
     def exact(self):
         parts = (self.x, self.routing, self.weights.gate_up, self.weights.down)

@@ -1,15 +1,17 @@
-"""The FP8 kernels against their twins: the quantisers bit for bit."""
+"""The FP8 kernels against their references: the quantisers bit for bit."""
+
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from overlap import fp8
-from overlap.cuda import Stream, driver
+from overlap.cuda import Stream, at_once
 from overlap.experiments import reference
-from overlap.experts import Batch
+from overlap.experts import Shape
 from overlap.experts.hopper import passes_fp8, quantizers
-from overlap.experts.hopper.kernels import Sorted
+from overlap.experts.hopper.kernels import Sorted, in_order
 from overlap.experts.hopper.quantizers import Fp8Weights, Operand
 from tests.cases import Case, matches
 from tests.experts.test_hopper import NAMES, Problem
@@ -19,14 +21,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 #: Of three experts in two chunks.
 COUNTS = [[130, 0, 77], [1, 256, 20]]
-PICKS = 484
+PICKS, SLOTS = 484, 11
 
 
 @pytest.fixture
 def stream():
-    device = torch.device("cuda", torch.cuda.current_device())
-    with driver.context(device):
-        yield Stream.current(device)
+    return Stream.of_caller(torch.device("cuda", torch.cuda.current_device()))
+
+
+def shape_of(dtype, counts):
+    return Shape(dtype, len(counts[0]), 0, 0, 1, 0, len(counts), 1, True, PICKS)
 
 
 def same_bytes(got, want):
@@ -35,7 +39,7 @@ def same_bytes(got, want):
 
 def sorted_picks(counts, row_of):
     ends = torch.tensor([[0, *chunk] for chunk in counts]).flatten().cumsum(0)
-    offsets = ends.view(len(counts), -1).int().cuda()
+    offsets = F.pad(ends, (0, 1)).int().cuda()
     return Sorted(offsets, row_of.int().cuda(), torch.ones(len(row_of)).cuda(), None)
 
 
@@ -73,11 +77,13 @@ def test_weights(dtype):
 def test_rows_that_have_arrived_are_transposed(stream):
     packed = fp8.pack(awkward_rows(640, torch.bfloat16))
     row_of = torch.arange(PICKS) * 5 % len(packed)
-    batch = Batch(packed.cuda(), 1, [slice(0, 0)] * 2, COUNTS)
-    slots, picks = Operand.of_slots(batch, 3, 640), sorted_picks(COUNTS, row_of)
-    quantizers.quantize_picks(
-        stream, "Arrived", picks, batch, None, source=batch.x, channels=640, transposed=slots
-    )
+    own, received = (part.cuda() for part in packed.tensor_split([7]))
+    slots, picks = Operand.of_slots(own, SLOTS, 640), sorted_picks(COUNTS, row_of)
+    with at_once(stream.device) as plan:
+        quantizers.quantize_picks(
+            plan, stream, shape_of(torch.bfloat16, COUNTS), "Arrived", picks, None, channels=640,
+            arrived=(own, received), tokens=7, row_bytes=packed.shape[1], transposed=slots,
+        )  # fmt: skip
     finite_or_nan = fp8.unpack(packed, 640, torch.float32)
     finite_or_nan[finite_or_nan.abs() == torch.finfo(torch.float32).max] = torch.inf
     assert_slots_hold(slots, finite_or_nan[row_of])
@@ -91,19 +97,23 @@ def test_the_activation_and_its_gradients(stream, dtype):
     up[1], up[140, 3], up[300, 200], grad[208, 7] = 0, torch.inf, 900, torch.nan
     preactivation = torch.cat([torch.full_like(up, 32), up], 1).cuda()
     activation, gate_grad = 32 * up, torch.cat([grad * up, 32 * grad], 1)
-    batch = Batch(preactivation, 1, [slice(0, 0)] * 2, COUNTS)
     picks, dots = sorted_picks(COUNTS, torch.arange(PICKS)), torch.empty(PICKS, 2).cuda()
-    wide, narrow = (Operand.of_slots(batch, 3, channels) for channels in (512, 256))
-    for chunk, span in enumerate(batch.picks):
-        rows = [fp8.empty_packed(preactivation, PICKS, channels) for channels in (256, 512)]
-        both = {"source": preactivation[span], "channels": 256}
-        quantizers.quantize_picks(stream, "Activation", picks, batch, chunk, packed=rows[0], **both)
-        quantizers.quantize_picks(
-            stream, "GateGrad", picks, batch, chunk, grad=grad[span].cuda(), packed=rows[1],
-            dots=dots[span], transposed=wide, activation=narrow, **both,
+    wide, narrow = (Operand.of_slots(preactivation, SLOTS, channels) for channels in (512, 256))
+    rows = [fp8.empty_packed(preactivation, PICKS, channels) for channels in (256, 512)]
+    on_gpu = grad.cuda()
+    with at_once(stream.device) as plan:
+        add = partial(
+            quantizers.quantize_picks, plan, stream, shape_of(dtype, COUNTS),
+            picks=picks, source=preactivation, channels=256,
         )  # fmt: skip
-        assert_packed(rows[0], activation[span])
-        assert_packed(rows[1], gate_grad[span])
+        for chunk in range(len(COUNTS)):
+            add("Activation", chunk=chunk, packed=rows[0], row_bytes=rows[0].shape[1])
+            add(
+                "GateGrad", chunk=chunk, grad=on_gpu, packed=rows[1], row_bytes=rows[1].shape[1],
+                dots=dots, transposed=wide, activation=narrow,
+            )  # fmt: skip
+    assert_packed(rows[0], activation)
+    assert_packed(rows[1], gate_grad)
     assert_slots_hold(wide, gate_grad)
     assert_slots_hold(narrow, activation)
     want = (grad.float() * activation.float()).view(PICKS, 2, 128).sum(2)
@@ -119,8 +129,10 @@ def test_a_long_sum_with_wild_scales_is_as_good_as_its_output(stream):
     matrix = torch.rand(1, 384, 7168) * torch.logspace(-2, 2, 384)[:, None]
     weights = Fp8Weights.of(quantizers.quantize_weights(matrix.cuda(), matrix.cuda())).gate_up
     out = torch.empty(300, 384, dtype=torch.bfloat16, device="cuda")
-    picks, next_work = sorted_picks([[300]], torch.arange(300)), torch.zeros(1).int().cuda()
-    passes_fp8.times(stream, picks, next_work, fp8.pack(x).cuda(), weights, out, gather=True)
+    picks, packed = sorted_picks([[300]], torch.arange(300)), fp8.pack(x).cuda()
+    with at_once(stream.device) as plan:
+        rows, shape = in_order(packed, packed.shape[1]), shape_of(out.dtype, [[300]])
+        passes_fp8.times(plan, stream, shape, picks, 0, rows, weights, 384, 7168, out=out)
     exact = fp8.expand(fp8.quantize(matrix[0], 128), torch.float32, 128).double()
     want = fp8.rounded(x).double() @ exact.T
     torch.testing.assert_close(out.cpu().double(), want, rtol=6e-3, atol=0, equal_nan=True)
@@ -138,10 +150,10 @@ def test_weight_gradients_whose_scales_jump_between_slots():
 
 @HALVES
 @pytest.mark.parametrize("seed", range(12))
-def test_both_passes_match_the_twin_and_are_repeatable(seed, dtype):
+def test_both_passes_match_the_reference_and_are_repeatable(seed, dtype):
     problem = Problem(seed, dtype, fp8=True)
-    ours, twin, exact = problem.run("auto"), problem.run("torch"), problem.exact()
-    for name, got, other, want in zip(NAMES, ours, twin, exact, strict=True):
+    ours, in_torch, exact = problem.run("auto"), problem.run("torch"), problem.exact()
+    for name, got, other, want in zip(NAMES, ours, in_torch, exact, strict=True):
         assert (got - other).float().norm() <= 0.3 * (other - want).norm(), name
         assert reference.worst_row(got, other) <= reference.worst_row(other, want), name
     for sms in (None, 2, 7):

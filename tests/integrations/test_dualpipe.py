@@ -62,8 +62,8 @@ def pipelined(settings, wrapper):
             else:
                 schedule.step()
         assert loads(mine[0]) == [(step + 1) * len(x) * 2] * 2
-    # A plan and four passes for each of four layers: no backward has run twice.
-    assert pairs.call_count > 0 and exchanges.call_count == MICROBATCHES * 4 * 5
+    # Two passes for each of four layers: no backward has run twice.
+    assert pairs.call_count > 0 and exchanges.call_count == MICROBATCHES * 4 * 2
     grads = dict(zip(numbers, map(gradients, mine), strict=True))
     norm = overlap.clip_grad_norm_(nn.ModuleList(mine).parameters(), 1e9)
     again = []

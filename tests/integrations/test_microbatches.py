@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import overlap
-from overlap.a2a import Exchange
 from overlap.errors import ExchangeError, InputError
+from overlap.schedulers import Phase, Program, pair
 from tests.integrations import models
 from tests.integrations.loops import (
     SIZES,
@@ -154,18 +154,22 @@ def test_dispatch_and_combine_of_the_users_own(on_ranks):
     on_ranks(2, own_experts)
 
 
-def test_the_order_of_exchanges(device):
-    runtime, order = shared_runtime(device=device, mirror=2), []
-    model, letters = make(runtime, layers=2), dict(zip(Exchange, "PDCdc", strict=True))
-    first = model[1].moe.experts._overlap.number
+def test_a_pair_runs_the_schedule_that_was_checked(device):
+    order, add = [], Program._add
 
-    def note(tag):
-        order.append(f"{letters[tag.kind]}{tag.layer - first}")
+    def add_with_a_note(program, step, lower, after):
+        def noting(plan, step):
+            plan.call(program._caller, order.append, step)
+            lower(plan, step)
 
-    with mock.patch.object(runtime.transport.health, "begin", note):
-        overlap.forward_backward(model, lambda x: square(model, x), batches(runtime, (4, 4)))
-    alone, paired = "P0 D0 C0 P1 D1 C1", "d1 P0 c1 D0 C0 d0 P1 c0 D1 C1"
-    assert " ".join(order) == f"{alone} {paired} d1 c1 d0 c0"
+        return add(program, step, noting, after)
+
+    with new_runtime(device=device, mirror=2, chunks=2) as runtime:
+        model = make(runtime, layers=2)
+        with mock.patch.object(Program, "_add", add_with_a_note):
+            overlap.forward_backward(model, lambda x: square(model, x), batches(runtime, (4, 4)))
+    block = [str(step) for step in pair(2) if step.phase not in (Phase.DENSE, Phase.ALLOCATE)]
+    assert [str(step) for step in order if step.backward or step.turn] == 2 * block
 
 
 def test_each_side_has_the_callers_settings(device):

@@ -12,7 +12,7 @@ def side(turns, log, name, steps):
     def run():
         for step in steps:
             log.append(name + step)
-            {"+": turns.take, "-": turns.release}.get(step, lambda _: turns.give_way())("box")
+            turns.resume() if step == "+" else turns.give_way()
         return threading.current_thread()
 
     return run
@@ -22,11 +22,12 @@ def nothing(*_):
     pass
 
 
-def test_a_side_waits_for_what_the_other_holds():
+def test_state_is_swapped_only_when_a_side_resumes_after_the_other():
     turns, log = Interleaver(), []
-    turns.run(side(turns, log, "b", "+12-3"), side(turns, log, "f", "+4-"), nothing, nothing)
+    sides = side(turns, log, "b", "123++4"), side(turns, log, "f", "123+")
+    turns.run(*sides, lambda: log.append("swap"), nothing)
     turns.close()
-    assert " ".join(log) == "b+ b1 f+ b2 b- b3 f4 f-"
+    assert " ".join(log) == "swap b1 swap f1 b2 f2 b3 f3 b+ swap b+ b4 f+ swap"
 
 
 def test_one_helper_serves_every_pair_until_it_is_closed():

@@ -25,7 +25,7 @@ def test_every_dense_layer_lies_in_a_span(schedule, transport, reentrant):
     for block in model[1:]:
         block.dense.register_forward_hook(note)
         block.dense.weight.register_hook(note)
-    with recording(torch.device("cpu"), transport == "host") as trace:
+    with recording(torch.device("cpu")) as trace:
         overlap.forward_backward(model, lambda x: model(x).sum(), batches(runtime, (9, 4, 7, 5)))
 
     spans = [span for span in trace.spans() if span.track == OTHER]

@@ -1,18 +1,15 @@
-"""The four operations that every transport is made of, as kernels and as their PyTorch twins."""
+"""The operations that every transport is made of, as kernels and in plain PyTorch."""
 
-from overlap.a2a.ops.base import OPEN, READS_PER_WRITE, Alarm, Early, Gate, Ops, Places, Placing
+from overlap.a2a.ops.base import NO_HANDSHAKE, READS_PER_WRITE, Handshake, Ops, Transfer
 from overlap.a2a.ops.kernels import Kernels
 from overlap.a2a.ops.reference import Reference
 
 __all__ = [
-    "OPEN",
+    "NO_HANDSHAKE",
     "READS_PER_WRITE",
-    "Alarm",
-    "Early",
-    "Gate",
+    "Handshake",
     "Kernels",
     "Ops",
-    "Places",
-    "Placing",
     "Reference",
+    "Transfer",
 ]

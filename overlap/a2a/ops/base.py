@@ -1,86 +1,54 @@
-"""What the kernels and their twins have in common."""
+"""What the kernels and their reference have in common."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from overlap.a2a.capacity import Capacity, Layout
-from overlap.a2a.rows import Rows
-from overlap.cuda import Stream
+from overlap.a2a.counts import Cut
+from overlap.a2a.faults import ErrorRecord
+from overlap.a2a.rows import Format
+from overlap.cuda import Plan, Stream
 
 #: A read is a round trip and a bulk store is not, so the same rate takes more bytes in flight.
 READS_PER_WRITE = 8
 
-Flags = NDArray[np.uint32]
 
+class Handshake(NamedTuple):
+    """The signals that an operation acquires first and raises last. See `handshake.cuh`."""
 
-@dataclass(frozen=True, slots=True)
-class Gate:
-    """The flags that an operation reads first and raises last. See `gate.cuh`."""
-
-    awaited: Flags | None = None
-    failed: Flags | None = None
-    raised: Flags | None = None
-    blocks_done: Tensor | None = None
-    round: int = 0
-    relative: bool = False
-    signature: int = 0
-    #: [ranks, 2]: the words beside the flags, which kernels find by themselves.
-    signatures: Flags | None = None
+    awaited: np.ndarray | None = None
+    failed: np.ndarray | None = None
+    raised: np.ndarray | None = None
+    lowered: np.ndarray | None = None
+    progress: Tensor | None = None
+    ranks: int = 0
+    stride: int = 0
+    level: int = 0
 
 
 #: For work that involves no other rank.
-OPEN = Gate()
+NO_HANDSHAKE = Handshake()
 
 
-@dataclass(frozen=True, slots=True)
-class Alarm:
-    """Where an operation reports a fault. See `fault.cuh`."""
+class Transfer(NamedTuple):
+    """What one launch moves."""
 
-    fault: NDArray[np.int32]
-    failed: Flags | None = None
-    posted: NDArray[np.int32] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Placing:
-    """What `lay_out` needs to know of a call."""
-
-    capacity: Capacity
-    chunks: int
-    rank: int
-    layer: int
-
-
-@dataclass(frozen=True, slots=True)
-class Early:
-    """What a dispatch needs to place a call's first piece by itself. See `dispatch.cu`."""
-
-    #: The piece's rows, [source, target]. They are there once the gate opens.
-    counts: Tensor
-    rank: int
-    #: The rows that a target can hold. A rank whose rows do not fit gets none.
-    capacity: int
-
-
-@dataclass(frozen=True, slots=True)
-class Places:
-    """For each rank, the rows that hold a piece's slots, and which of them is slot 0."""
-
-    rows: Sequence[Rows | None]
-    first: Sequence[int] | Tensor
-    early: Early | None = None
-    #: For a dispatch of several pieces to one rank: the tokens of each, and its `first` there.
-    pieces: tuple[int, Sequence[int]] | None = None
+    row: Format
+    #: About how many tokens, or for a copy how many rows. It only sizes the grid.
+    rows: int
+    #: Bounds the bytes that are on the link at once; 0 leaves them unbounded.
+    in_flight: int = 0
+    ranks: int = 1
+    #: The rank whose rows stay where they are, or -1.
+    own: int = -1
+    experts_per_rank: int = 0
 
 
 class Ops(Protocol):
-    """`in_flight` bounds the bytes that are on the link at once; 0 leaves them unbounded."""
+    """Each method adds one operation to a plan. An argument of type `Any` may be a `Ref`."""
 
     name: str
 
@@ -88,61 +56,76 @@ class Ops(Protocol):
     def dtypes(self) -> Sequence[torch.dtype]:
         """The element types that it can sum."""
 
-    def plan(
+    def count(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        ids: Tensor,
-        routes: Tensor,
-        reports: Tensor,
-        bounds: list[int],
-        ranks: int,
+        handshake: Handshake,
+        errors: ErrorRecord,
+        cut: Cut,
+        counting: Any,
+        stamped: np.ndarray | None = None,
     ) -> None:
-        """Fill `routes`, and a row of `reports` for each piece between `bounds`."""
+        """Write this rank's records into `counting.counts`, and then its stamp into `stamped`."""
 
-    def lay_out(
+    def place(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        alarm: Alarm,
-        reports: Tensor,
-        placing: Placing,
-        layout: Layout,
+        handshake: Handshake,
+        errors: ErrorRecord,
+        cut: Cut,
+        counting: Any,
+        routes: Any,
+        starts: Any,
+        counts: np.ndarray | Tensor | None,
+        stamps: np.ndarray | None = None,
     ) -> None:
-        """Fill `layout` from the reports, [reporters, pieces, width], or raise the alarm."""
+        """Fill `routes` and `starts` from each rank's `counts`; if `cut.packed`, this one's."""
+
+    def signal(
+        self, plan: Plan, stream: Stream, handshake: Handshake, starts: Any = None, piece: int = 0
+    ) -> None:
+        """Only make the handshake. After a failure, empty the piece of `starts`."""
 
     def dispatch(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        tokens: Rows,
-        routes: Tensor,
-        targets: Places,
-        experts_per_rank: int,
-        in_flight: int = 0,
+        handshake: Handshake,
+        job: Transfer,
+        tokens: Any,
+        handle: Any,
+        piece: int,
+        targets: Any,
     ) -> None:
-        """Store each token in its slots, leaving out the ranks that have no target."""
+        """Store each token of a piece at its routes, in the `Buffers` of the `targets`."""
 
     def copy(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        source: Rows,
-        target: Rows,
+        handshake: Handshake,
+        job: Transfer,
+        source: Any,
+        target: Any,
+        starts: Any = None,
+        piece: int = 0,
         *,
-        span: Tensor | None = None,
-        reads_in_flight: int = 0,
-        writes_in_flight: int = 0,
+        rows: int = 0,
+        writes: bool = False,
     ) -> None:
-        """Copy a run of rows, or of those only the `span`, which is a start and a stop."""
+        """Copy a piece of `starts`, or else the first `rows`. `writes` is what crosses the link."""
 
     def combine(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        out: Rows,
-        routes: Tensor,
-        sources: Places,
-        in_flight: int = 0,
+        handshake: Handshake,
+        job: Transfer,
+        sums: Any,
+        handle: Any,
+        piece: int,
+        sources: Any,
     ) -> None:
-        """Sum each token's slots, in rank order."""
+        """Add up, in rank order, the rows at the routes of each token of a piece."""

@@ -1,15 +1,23 @@
 // Copies a run of rows, with their picks, into or out of a shared buffer.
 //
-// The gate has shown that the source is complete or that the target is free, and releases this
-// rank's flag once the copy is. After a failure the target is poisoned instead.
-#include "a2a/ops/gate.cuh"
+// The handshake has shown that the source is complete or that the target is free, and raises this
+// rank's signal once the copy is. After a failure the target is poisoned instead.
+#include "a2a/ops/handshake.cuh"
 #include "a2a/ops/mover.cuh"
+#include "a2a/ops/route.cuh"
+
+// `ids` and `weights` are null where an exchange has none.
+struct Rows {
+  char* x;
+  int* ids;
+  float* weights;
+};
 
 struct Args {
-  Gate gate;
-  Rows from, to;
-  const int* span;  // null, or where to start and stop among the rows
-  int rows, row_bytes, top_k, slice_bytes, paced;
+  Handshake handshake;
+  Rows source, target;
+  const int* starts;  // where the run starts and where the next one does; null for all `rows`
+  int rows, row_bytes, top_k, slice_bytes, paced, padding;
 };
 
 // The picks are few, but each load may cross the link, so several are kept in flight.
@@ -33,30 +41,31 @@ DEVICE void copy_words(void* to, const void* from, i64 words, i64 thread, i64 th
 extern "C" __global__ void __launch_bounds__(1024, 1)
     copy(const __grid_constant__ Args args, const __grid_constant__ Status status) {
   status.mark_sm();
+  const bool healthy = args.handshake.acquire(status);
   const i64 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-  const u32 first = args.span ? args.span[0] : 0, end = args.span ? args.span[1] : args.rows;
+  const u32 first = args.starts ? args.starts[0] : 0,
+            end = args.starts ? args.starts[1] : args.rows;
   const i64 start = i64(first) * args.row_bytes, stop = i64(end) * args.row_bytes;
-  const bool healthy = args.gate.enter();
-  for (int part = 0; part < 2 && args.to.weights != nullptr; ++part) {
+  for (int part = 0; part < 2 && args.target.weights != nullptr; ++part) {
     const auto picks = [&](const Rows& rows) {
       return (part ? reinterpret_cast<int*>(rows.weights) : rows.ids) + i64(first) * args.top_k;
     };
     const i64 words = i64(end - first) * args.top_k;
-    if (part == 0 && args.to.ids == nullptr) continue;
-    if (healthy) copy_words(picks(args.to), picks(args.from), words, thread, threads);
-    if (!healthy) poison(picks(args.to), 4 * words, thread, threads);
+    if (part == 0 && args.target.ids == nullptr) continue;
+    if (healthy) copy_words(picks(args.target), picks(args.source), words, thread, threads);
+    if (!healthy) poison(picks(args.target), 4 * words);
   }
   if (healthy) {
     Mover mover(args.slice_bytes, args.paced, status);
     const i64 stride = threads / 32 * args.slice_bytes;
     i64 at = start + i64(warp_index() * gridDim.x + blockIdx.x) * args.slice_bytes;
     for (; at < stop; at += stride) {
-      mover.move(lane_index() == 0 ? args.to.x + at : nullptr, args.from.x + at,
+      mover.move(lane_index() == 0 ? args.target.x + at : nullptr, args.source.x + at,
                  min(i64(args.slice_bytes), stop - at));
     }
     mover.finish();
   } else {
-    poison(args.to.x + start, stop - start, thread, threads);
+    poison(args.target.x + start, stop - start);
   }
-  args.gate.leave();
+  args.handshake.release();
 }

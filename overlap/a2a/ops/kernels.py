@@ -1,23 +1,25 @@
-"""Launches the kernels in this folder."""
+"""Adds the kernels in this folder to a launch plan."""
 
 import ctypes
 import functools
-from ctypes import c_int, c_int64, c_uint32, c_void_p
+from ctypes import c_int, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from overlap.a2a.capacity import Capacity, Layout
-from overlap.a2a.ops.base import READS_PER_WRITE, Alarm, Early, Flags, Gate, Places, Placing
-from overlap.a2a.plan import HEADER
-from overlap.a2a.rows import Rows
+from overlap.a2a.counts import Cut
+from overlap.a2a.faults import ErrorRecord
+from overlap.a2a.ops.base import READS_PER_WRITE, Handshake, Transfer
+from overlap.a2a.rows import Format
 from overlap.config import MAX_CHUNKS
-from overlap.cuda import ELEMENTS, Source, Stream, address, launch
+from overlap.cuda import ELEMENTS, Plan, Source, Stream, fields_of, plus
 from overlap.errors import InputError
 
 _WARPS = 32
+#: Those of a block that counts or places (`picks.cuh`).
+_PICK_WARPS = 8
 #: A buffer for each of 32 warps fills Hopper's shared memory.
 BULK_SLICE_BYTES = 7168
 #: A row that is only this much longer, as a packed one is, takes fewer warps and not more slices.
@@ -28,71 +30,53 @@ _SLICE_UNITS = 7 * 32
 _SUM_WARPS, _SUM_UNITS = 16, 16 * 32
 
 
-class _Gate(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("awaited", "failed", "raised", "blocks_done")),
-        ("round", c_uint32),
-        *((name, c_int) for name in ("ranks", "relative")),
-        ("signature", c_uint32),
-    )
+def _struct(*fields: tuple[str, Any]) -> type[ctypes.Structure]:
+    return type("Args", (ctypes.Structure,), {"_fields_": fields})
 
 
-class _Alarm(ctypes.Structure):
-    _fields_ = tuple((name, c_void_p) for name in ("fault", "failed", "posted"))
+_HANDSHAKE = (
+    "handshake",
+    _struct(
+        *fields_of(c_void_p, "awaited failed raised lowered progress"),
+        *fields_of(c_int, "ranks stride level"),
+    ),
+)
+_ERRORS = ("errors", _struct(*fields_of(c_void_p, "fields failed posted")))
+_PICKS = (
+    "picks",
+    _struct(
+        ("ids", c_void_p),
+        *fields_of(c_int, "top_k experts ranks origin width pieces blocks_each"),
+        ("bounds", c_int * (MAX_CHUNKS + 1)),
+    ),
+)
+_CountArgs = _struct(
+    _HANDSHAKE,
+    _ERRORS,
+    _PICKS,
+    *fields_of(c_void_p, "tallies counts stamped"),
+    ("stamp", c_uint32),
+    *fields_of(c_int, "layer rank"),
+)
+_PlaceArgs = _struct(
+    _HANDSHAKE,
+    _ERRORS,
+    _PICKS,
+    *fields_of(c_void_p, "tallies counts stamps scratch routes starts"),
+    *fields_of(c_int, "source_stride fanout rank packed room capacity"),
+    ("stamp", c_uint32),
+    ("layer", c_int),
+)
+_CopyArgs = _struct(
+    _HANDSHAKE,
+    *fields_of(c_void_p * 3, "source target"),
+    ("starts", c_void_p),
+    *fields_of(c_int, "rows row_bytes top_k slice_bytes paced"),
+)
 
-
-class _Early(ctypes.Structure):
-    _fields_ = (
-        ("counts", c_void_p),
-        *((name, c_int) for name in ("stride", "sources", "rank", "capacity")),
-    )
-
-
-class _PlanArgs(ctypes.Structure):
-    _fields_ = (
-        ("gate", _Gate),
-        *((name, c_void_p) for name in ("ids", "routes", "reports")),
-        *((name, c_int) for name in ("top_k", "fanout", "ranks", "experts")),
-        ("bounds", c_int * (MAX_CHUNKS + 2)),
-    )
-
-
-class _LayOutArgs(ctypes.Structure):
-    _fields_ = (
-        ("gate", _Gate),
-        ("alarm", _Alarm),
-        *((name, c_void_p) for name in ("reports", "first", "remote")),
-        *((name, c_int) for name in ("stride", "sources", "pieces", "chunks", "rank", "ranks")),
-        *((name, c_int) for name in ("experts", "layer", *Capacity._fields)),
-    )
-
-
-class _CatchUpArgs(ctypes.Structure):
-    _fields_ = (
-        ("gate", _Gate),
-        ("alarm", _Alarm),
-        ("own", c_void_p),
-        ("nanoseconds", c_int64),
-        ("ahead", c_uint32),
-        ("rank", c_int),
-    )
-
-
-_Rows = c_void_p * 3
-
-
-class _CopyArgs(ctypes.Structure):
-    _fields_ = (
-        ("gate", _Gate),
-        *((name, _Rows) for name in ("from", "to")),
-        ("span", c_void_p),
-        *((name, c_int) for name in ("rows", "row_bytes", "top_k", "slice_bytes", "paced")),
-    )
-
-
-PLAN = Source("a2a/ops/plan.cu", "plan", _PlanArgs)
-LAY_OUT = Source("a2a/ops/lay_out.cu", "lay_out", _LayOutArgs)
-CATCH_UP = Source("a2a/ops/catch_up.cu", "catch_up", _CatchUpArgs)
+COUNT = Source("a2a/ops/count.cu", "count", _CountArgs)
+PLACE = Source("a2a/ops/place.cu", "place", _PlaceArgs)
+SIGNAL = Source("a2a/ops/signal.cu", "signal", _struct(_HANDSHAKE, ("starts", c_void_p)))
 
 
 @functools.cache
@@ -104,89 +88,59 @@ def copy_source(bulk: bool, unit: int) -> Source:
 @functools.cache
 def dispatch_source(bulk: bool, unit: int, ranks: int) -> Source:
     """The variant of `dispatch.cu`."""
-    sizes = ("tokens", "fanout", "top_k", "experts_per_rank", "row_bytes", "slice_bytes", "slices")
-
-    class Args(ctypes.Structure):
-        _fields_ = (
-            ("gate", _Gate),
-            ("early", _Early),
-            *((name, c_void_p) for name in ("x", "ids", "weights", "routes", "first")),
-            *((name, c_int) for name in (*sizes, "paced", "piece_tokens")),
-            ("piece_first", c_int * 16),
-            ("targets", _Rows * ranks),
-        )
-
+    arguments = _struct(
+        _HANDSHAKE,
+        *fields_of(c_void_p, "x ids weights routes"),
+        *fields_of(c_int, "first_token end_token fanout top_k experts_per_rank row_bytes"),
+        *fields_of(c_int, "slice_bytes slices paced own"),
+        *fields_of(c_void_p * ranks, "to_x to_ids to_weights"),
+    )
     defines = (("BULK", int(bulk)), ("UNIT", unit), ("RANKS", ranks))
-    return Source("a2a/ops/dispatch.cu", "dispatch", Args, defines)
+    return Source("a2a/ops/dispatch.cu", "dispatch", arguments, defines)
 
 
 @functools.cache
 def combine_source(dtype: torch.dtype, unit: int, ranks: int) -> Source:
     """The variant of `combine.cu`."""
-
-    class Args(ctypes.Structure):
-        _fields_ = (
-            ("gate", _Gate),
-            ("out", _Rows),
-            *((name, c_void_p) for name in ("routes", "first")),
-            *((name, c_int) for name in ("tokens", "fanout", "top_k", "row_bytes")),
-            ("sources", _Rows * ranks),
-        )
-
+    arguments = _struct(
+        _HANDSHAKE,
+        *fields_of(c_void_p, "x weights routes"),
+        *fields_of(c_int, "first_token end_token fanout top_k row_bytes own"),
+        *fields_of(c_void_p * ranks, "from_x from_weights"),
+    )
     defines = (("ELEMENT", ELEMENTS[dtype]), ("UNIT", unit), ("RANKS", ranks))
-    return Source("a2a/ops/combine.cu", "combine", Args, defines)
+    return Source("a2a/ops/combine.cu", "combine", arguments, defines)
 
 
-def _at(flags: np.ndarray | None) -> int:
-    return 0 if flags is None else flags.ctypes.data
+def _picks(cut: Cut, counting: Any) -> dict[str, Any]:
+    sizes = ("top_k", "experts", "ranks", "origin", "width", "pieces", "blocks_each")
+    bounds = [counting.bounds[piece] for piece in range(cut.pieces + 1)]
+    return {"ids": counting.ids, "bounds": bounds, **{name: getattr(cut, name) for name in sizes}}
 
 
-def _gate(gate: Gate) -> _Gate:
-    ranks = 0 if gate.failed is None else len(gate.failed)
-    flags = (_at(gate.awaited), _at(gate.failed), _at(gate.raised))
-    return _Gate(
-        *flags, address(gate.blocks_done), gate.round, ranks, gate.relative, gate.signature
-    )
+def _routes(job: Transfer, handle: Any, piece: int) -> dict[str, Any]:
+    return {
+        "routes": handle.routes,
+        "first_token": handle.bounds[piece],
+        "end_token": handle.bounds[piece + 1],
+        "fanout": min(job.row.top_k, job.ranks),
+        "top_k": job.row.top_k,
+        "row_bytes": job.row.x_bytes,
+        "own": job.own,
+    }
 
 
-def _alarm(alarm: Alarm) -> _Alarm:
-    return _Alarm(_at(alarm.fault), _at(alarm.failed), _at(alarm.posted))
+def _addresses(blocks: Any, job: Transfer) -> list[Any]:
+    return [blocks.addresses[rank] for rank in range(job.ranks)]
 
 
-def _early(early: Early | None) -> _Early:
-    if early is None:
-        return _Early()
-    counts = early.counts
-    return _Early(counts.data_ptr(), counts.stride(0), len(counts), early.rank, early.capacity)
+def _parts(rows: Any, row: Format) -> tuple[Any, Any, Any]:
+    return rows.x, rows.ids if row.ids else None, rows.weights if row.weights else None
 
 
-def _rows(rows: Rows | None, first: int = 0) -> tuple[int, ...]:
-    """The addresses of row `first`."""
-    parts = (None,) * 3 if rows is None else (rows.x, rows.ids, rows.weights)
-    return tuple(
-        0 if part is None else part.data_ptr() + first * part.shape[1] * part.itemsize
-        for part in parts
-    )
-
-
-def _places(places: Places) -> tuple[Any, ...]:
-    if isinstance(places.first, Tensor):
-        return tuple(map(_rows, places.rows))
-    return tuple(map(_rows, places.rows, places.first))
-
-
-def _first_on_device(places: Places) -> int:
-    return places.first.data_ptr() if isinstance(places.first, Tensor) else 0
-
-
-def _row_shape(rows: Rows) -> tuple[int, int]:
-    """A row's bytes, and the unit that it is moved in."""
-    size = rows.x.shape[1] * rows.x.itemsize
-    return size, rows.x.itemsize if size % 16 else 16
-
-
-def _top_k(rows: Rows) -> int:
-    return 0 if rows.weights is None else rows.weights.shape[1]
+def _unit(row: Format) -> int:
+    """The bytes that a thread moves at once."""
+    return row.dtype.itemsize if row.x_bytes % 16 else 16
 
 
 def _spread(stream: Stream, most_warps: int, work: int, allowed: int) -> tuple[int, int]:
@@ -210,15 +164,6 @@ def _warps_for(in_flight: int, warp_bytes: int) -> int:
     return in_flight and max(1, round(in_flight / warp_bytes))
 
 
-def catch_up(
-    stream: Stream, gate: Gate, alarm: Alarm, own: Flags, ahead: int, rank: int, seconds: float
-) -> None:
-    """Hold `stream` until the gate's awaited flags are `ahead` of what `own` is by then."""
-    deadline = int(min(seconds * 1e9, 2**62))
-    arguments = _CatchUpArgs(_gate(gate), _alarm(alarm), _at(own), deadline, ahead, rank)
-    launch(CATCH_UP, arguments, stream, blocks=1, threads=32)
-
-
 class Kernels:
     """Implements `Ops`. Tensors are contiguous and aligned to 16 bytes where their rows are."""
 
@@ -233,115 +178,131 @@ class Kernels:
         bulk = self._hopper and unit == 16
         return bulk, BULK_SLICE_BYTES if bulk else _SLICE_UNITS * unit
 
-    def plan(
+    def count(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        ids: Tensor,
-        routes: Tensor,
-        reports: Tensor,
-        bounds: list[int],
-        ranks: int,
+        handshake: Handshake,
+        errors: ErrorRecord,
+        cut: Cut,
+        counting: Any,
+        stamped: np.ndarray | None = None,
     ) -> None:
-        if routes.shape[1] > 32:
-            raise InputError(f"a token can go to 32 ranks at most, not {routes.shape[1]}")
-        experts = reports.shape[1] - HEADER - ranks
-        arguments = _PlanArgs(
-            _gate(gate), address(ids), address(routes), address(reports),
-            ids.shape[1], routes.shape[1], ranks, experts, tuple(bounds),
+        if cut.fanout > 32:  # each gets a lane of a warp
+            raise InputError(f"a token can go to 32 ranks at most, not {cut.fanout}")
+        plan.launch(
+            COUNT, stream, blocks=cut.pieces * cut.blocks_each, threads=32 * _PICK_WARPS,
+            shared_bytes=4 * (cut.experts + _PICK_WARPS * cut.ranks),
+            handshake=handshake, errors=errors, picks=_picks(cut, counting),
+            tallies=counting.tallies, counts=counting.counts, stamped=stamped, stamp=counting.stamp,
+            layer=counting.layer, rank=cut.rank,
         )  # fmt: skip
-        shared = 4 * (experts + _WARPS * ranks)
-        blocks = len(bounds) - 1
-        launch(PLAN, arguments, stream, blocks=blocks, threads=32 * _WARPS, shared_bytes=shared)
 
-    def lay_out(
+    def place(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        alarm: Alarm,
-        reports: Tensor,
-        placing: Placing,
-        layout: Layout,
+        handshake: Handshake,
+        errors: ErrorRecord,
+        cut: Cut,
+        counting: Any,
+        routes: Any,
+        starts: Any,
+        counts: np.ndarray | Tensor | None,
+        stamps: np.ndarray | None = None,
     ) -> None:
-        (sources, pieces, width), ranks = reports.shape, layout.first.shape[1]
-        arguments = _LayOutArgs(
-            _gate(gate), _alarm(alarm), *map(address, (reports, *layout)),
-            reports.stride(0), sources, pieces, placing.chunks, placing.rank, ranks,
-            width - HEADER - ranks, placing.layer, *placing.capacity,
+        plan.launch(
+            PLACE, stream, blocks=cut.pieces * cut.blocks_each, threads=32 * _PICK_WARPS,
+            shared_bytes=4 * (_PICK_WARPS + 1) * cut.ranks,
+            handshake=handshake, errors=errors, picks=_picks(cut, counting),
+            tallies=counting.tallies, counts=counts, stamps=stamps, scratch=counting.scratch,
+            source_stride=counts.strides[0] // 8 if isinstance(counts, np.ndarray) else 0,
+            routes=routes, starts=starts, fanout=cut.fanout, rank=cut.rank, packed=cut.packed,
+            room=counting.room, capacity=counting.capacity, stamp=counting.stamp,
+            layer=counting.layer,
         )  # fmt: skip
-        launch(LAY_OUT, arguments, stream, blocks=1, threads=32 * _WARPS, shared_bytes=8 * ranks)
+
+    def signal(
+        self, plan: Plan, stream: Stream, handshake: Handshake, starts: Any = None, piece: int = 0
+    ) -> None:
+        span = None if starts is None else plus(starts, 4 * piece)
+        plan.launch(SIGNAL, stream, blocks=1, threads=32, handshake=handshake, starts=span)
 
     def dispatch(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        tokens: Rows,
-        routes: Tensor,
-        targets: Places,
-        experts_per_rank: int,
-        in_flight: int = 0,
+        handshake: Handshake,
+        job: Transfer,
+        tokens: Any,
+        handle: Any,
+        piece: int,
+        targets: Any,
     ) -> None:
-        row_bytes, unit = _row_shape(tokens)
+        row, unit = job.row, _unit(job.row)
         bulk, most = self._mover(unit)
         most += bulk * _SLICE_SLACK
-        slices = -(-row_bytes // most)
+        slices = -(-row.x_bytes // most)
         # Even slices, in whole cache lines.
-        slice_bytes = min(most, -(-row_bytes // (slices * 128)) * 128)
-        allowed = _warps_for(_writes(in_flight, bulk), slice_bytes)
-        # Each rank takes a word of shared memory, which a large job has to find room for.
-        most_warps = _WARPS - (len(targets.rows) > 512)
-        most_warps = min(most_warps, most_warps * BULK_SLICE_BYTES // slice_bytes)
-        blocks, warps = _spread(stream, most_warps, len(tokens) * slices, allowed)
-        source = dispatch_source(bulk, unit, len(targets.rows))
-        piece_tokens, piece_first = targets.pieces or (2**31 - 1, ())
-        arguments = source.arguments(
-            _gate(gate), _early(targets.early), *_rows(tokens),
-            address(routes), _first_on_device(targets),
-            len(tokens), routes.shape[1], _top_k(tokens), experts_per_rank,
-            row_bytes, slice_bytes, slices, in_flight > 0,
-            piece_tokens, tuple(piece_first), _places(targets),
+        slice_bytes = min(most, -(-row.x_bytes // (slices * 128)) * 128)
+        allowed = _warps_for(_writes(job.in_flight, bulk), slice_bytes)
+        most_warps = min(_WARPS, _WARPS * BULK_SLICE_BYTES // slice_bytes)
+        blocks, warps = _spread(stream, most_warps, job.rows * slices, allowed)
+        x, ids, weights = _parts(tokens, row)
+        plan.launch(
+            dispatch_source(bulk, unit, job.ranks), stream, blocks=blocks, threads=32 * warps,
+            shared_bytes=bulk * warps * slice_bytes, handshake=handshake,
+            x=x, ids=ids, weights=weights, **_routes(job, handle, piece),
+            experts_per_rank=job.experts_per_rank, slice_bytes=slice_bytes, slices=slices,
+            paced=job.in_flight > 0, to_x=_addresses(targets.x, job),
+            to_ids=_addresses(targets.ids, job) if row.ids else None,
+            to_weights=_addresses(targets.weights, job) if row.ids else None,
         )  # fmt: skip
-        shared = bulk * warps * slice_bytes
-        launch(source, arguments, stream, blocks=blocks, threads=32 * warps, shared_bytes=shared)
 
     def copy(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        source: Rows,
-        target: Rows,
+        handshake: Handshake,
+        job: Transfer,
+        source: Any,
+        target: Any,
+        starts: Any = None,
+        piece: int = 0,
         *,
-        span: Tensor | None = None,
-        reads_in_flight: int = 0,
-        writes_in_flight: int = 0,
+        rows: int = 0,
+        writes: bool = False,
     ) -> None:
-        row_bytes, unit = _row_shape(source)
+        row, unit = job.row, _unit(job.row)
         bulk, slice_bytes = self._mover(unit)
-        size = len(source) * row_bytes
-        allowed = _warps_for(reads_in_flight or _writes(writes_in_flight, bulk), slice_bytes)
-        blocks, warps = _spread(stream, _WARPS, -(-size // slice_bytes), allowed)
-        arguments = _CopyArgs(
-            _gate(gate), _rows(source), _rows(target), address(span),
-            len(source), row_bytes, _top_k(source), slice_bytes, writes_in_flight > 0,
+        allowed = _warps_for(_writes(job.in_flight, bulk) if writes else job.in_flight, slice_bytes)
+        blocks, warps = _spread(stream, _WARPS, -(-job.rows * row.x_bytes // slice_bytes), allowed)
+        plan.launch(
+            copy_source(bulk, unit), stream, blocks=blocks, threads=32 * warps,
+            shared_bytes=bulk * warps * slice_bytes, handshake=handshake,
+            source=_parts(source, row), target=_parts(target, row),
+            starts=None if starts is None else plus(starts, 4 * piece), rows=rows,
+            row_bytes=row.x_bytes, top_k=row.top_k, slice_bytes=slice_bytes,
+            paced=writes and job.in_flight > 0,
         )  # fmt: skip
-        kernel, shared = copy_source(bulk, unit), bulk * warps * slice_bytes
-        launch(kernel, arguments, stream, blocks=blocks, threads=32 * warps, shared_bytes=shared)
 
     def combine(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        out: Rows,
-        routes: Tensor,
-        sources: Places,
-        in_flight: int = 0,
+        handshake: Handshake,
+        job: Transfer,
+        sums: Any,
+        handle: Any,
+        piece: int,
+        sources: Any,
     ) -> None:
-        row_bytes, unit = _row_shape(out)
-        allowed = _warps_for(in_flight, min(_SUM_UNITS * unit, row_bytes * routes.shape[1]))
-        blocks, warps = _spread(stream, _SUM_WARPS, len(out), allowed)
-        source = combine_source(out.x.dtype, unit, len(sources.rows))
-        arguments = source.arguments(
-            _gate(gate), _rows(out), address(routes), _first_on_device(sources),
-            len(out), routes.shape[1], _top_k(out), row_bytes, _places(sources),
+        row, unit, routes = job.row, _unit(job.row), _routes(job, handle, piece)
+        allowed = _warps_for(job.in_flight, min(_SUM_UNITS * unit, row.x_bytes * routes["fanout"]))
+        blocks, warps = _spread(stream, _SUM_WARPS, job.rows, allowed)
+        plan.launch(
+            combine_source(row.dtype, unit, job.ranks), stream, blocks=blocks, threads=32 * warps,
+            handshake=handshake, x=sums.x, weights=sums.weights if row.weights else None, **routes,
+            from_x=_addresses(sources.x, job),
+            from_weights=_addresses(sources.weights, job) if row.weights else None,
         )  # fmt: skip
-        launch(source, arguments, stream, blocks=blocks, threads=32 * warps)

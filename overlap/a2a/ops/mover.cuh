@@ -18,7 +18,7 @@ class Mover {
     buffer_ = shared_address(buffers) + warp_index() * slice_bytes;
     slice_arrived_ = shared_address(&barriers[warp_index()]);
     if (lane_index() == 0) mbarrier_init(slice_arrived_, 1);
-    // Orders the barrier's set-up, and the gate's acquire, before the bulk loads.
+    // Orders the barrier's set-up, and the handshake's acquire, before the bulk loads.
     fence_proxy_async();
     __syncwarp();
   }
@@ -41,7 +41,7 @@ class Mover {
     __syncwarp();
   }
 
-  // The stores have arrived, and the gate's release covers them.
+  // The stores have arrived, and the handshake's release covers them.
   DEVICE void finish() {
     bulk_wait_written();
     fence_proxy_async();

@@ -1,37 +1,43 @@
 """The operations in plain PyTorch: the CPU path, the fallback, and the kernels' test oracle."""
 
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from overlap.a2a.capacity import Fault, Layout, Problem, overflow, picks_by_rank
-from overlap.a2a.ops.base import Alarm, Early, Gate, Places, Placing
-from overlap.a2a.plan import BAD_ID, HEADER, TOKENS, Counts
-from overlap.a2a.rows import Rows
-from overlap.a2a.tag import FLOATS
-from overlap.cuda import Stream
+from overlap.a2a.counts import BAD_ID, COLUMNS, PICKS, ROWS, Counts, Cut
+from overlap.a2a.faults import ErrorRecord, Fault, Problem
+from overlap.a2a.handle import Counting, Handle
+from overlap.a2a.header import FLOATS
+from overlap.a2a.memory import fence
+from overlap.a2a.ops.base import Handshake, Transfer
+from overlap.a2a.rows import Buffers, Rows
+from overlap.cuda import Plan, Stream
 
 
-def _healthy(gate: Gate) -> bool:
-    return gate.failed is None or not gate.failed.any()
+def _acquire(handshake: Handshake) -> bool:
+    fence()
+    return handshake.failed is None or not handshake.failed.any()
 
 
-def _leave(gate: Gate) -> None:
-    if gate.raised is not None:
-        value = (int(gate.raised[0]) + 1) % 2**32 if gate.relative else gate.round
-        if gate.relative and gate.signatures is not None:
-            gate.signatures[0, value % 2] = gate.signature
-        gate.raised[0] = value
+def _release(handshake: Handshake) -> None:
+    if handshake.lowered is not None:
+        handshake.lowered[0] = 0
+    if handshake.raised is not None:
+        handshake.raised[1:2] += 1
+        fence()
+        handshake.raised[0] = handshake.level
 
 
-def _stranger(gate: Gate, rank: int) -> int | None:
-    """The first rank that has left another signature."""
-    if gate.awaited is None or gate.signatures is None:
-        return None
-    differs = np.flatnonzero(gate.signatures[:, gate.awaited[rank] % 2] != gate.signature)
-    return int(differs[0]) if len(differs) else None
+def _report(errors: ErrorRecord, fault: Fault) -> None:
+    if errors.fields is not None and not errors.fields[0]:
+        errors.fields[:] = np.clip(fault, 1 - 2**31, 2**31 - 1)
+        fence()
+        if errors.failed is not None:
+            errors.failed[0] = 1
 
 
 def _poison(rows: Rows) -> None:
@@ -39,38 +45,176 @@ def _poison(rows: Rows) -> None:
         part.fill_(torch.nan if part.is_floating_point() else -1)
 
 
-def _slots(routes: Tensor, rank: int, first: int) -> tuple[Tensor, Tensor]:
-    """The tokens that go to `rank`, and their rows there."""
+def _targets(ids: Tensor, cut: Cut) -> Tensor:
+    """[tokens, ranks]: 1 where a token goes."""
+    real = (ids >= 0) & (ids < cut.experts)
+    ranks = torch.where(real, ids // (cut.experts // cut.ranks), cut.ranks)
+    return ids.new_zeros((len(ids), cut.ranks + 1)).scatter_(1, ranks, 1)[:, :-1]
+
+
+def _routed(handle: Handle, piece: int, rank: int) -> tuple[Tensor, Tensor]:
+    """The tokens of a piece that go to `rank`, and their rows there."""
+    assert handle.routes is not None
+    first, end = handle.bounds[piece : piece + 2]
+    routes = handle.routes[first:end]
     tokens, entries = (routes[..., 0] == rank).nonzero(as_tuple=True)
-    return tokens, routes[tokens, entries, 1].long() + first
+    return tokens + first, routes[tokens, entries, 1].long()
 
 
-def _first_row(early: Early, target: int) -> int | None:
-    counts, rank = early.counts, early.rank
-    mirror = len(counts) == 1
-    below, own = (counts[0, :target], rank) if mirror else (counts[:rank, target], target)
-    first = int(below.sum() - below[own : own + 1].sum())
-    return first if first + counts[rank, target] <= early.capacity else None
+def _count(
+    handshake: Handshake, errors: ErrorRecord, cut: Cut, counting: Counting, stamped: Any
+) -> None:
+    records = counting.ids.new_zeros((cut.ranks, cut.pieces, cut.width))
+    for record, (first, end) in zip(records.unbind(1), pairwise(counting.bounds), strict=True):
+        ids = counting.ids[first:end]
+        real = (ids >= 0) & (ids < cut.experts)
+        picks = ids[real].bincount(minlength=cut.experts).view(cut.ranks, -1)
+        record[:, ROWS], record[:, PICKS] = _targets(ids, cut).sum(0), picks.sum(1)
+        if cut.by_expert:
+            record[:, COLUMNS:] = picks
+        for bad_id in ids[~real & (ids != -1)][:1].tolist():
+            record[:, BAD_ID] = bad_id
+            _report(errors, Fault(Problem.BAD_ID, counting.layer, cut.rank, bad_id, cut.experts))
+    if counting.counts is not None:
+        counting.counts.view(-1)[: records.numel()] = records.roll(-cut.origin, 0).flatten()
+    if stamped is not None:
+        fence()
+        stamped[0] = counting.stamp
+    _release(handshake)
 
 
-def _packed_places(reports: Counts, ranks: int, placing: Placing) -> tuple[Counts, Counts]:
-    """A `Layout` as if everything fitted."""
-    rank, pieces = placing.rank, reports.shape[1]
-    first, remote = np.zeros((pieces, ranks), np.int64), np.zeros((pieces, 2), np.int64)
-    for chunk, these in enumerate(np.arange(pieces).reshape(placing.chunks, -1)):
-        for target in range(ranks):
-            if len(reports) < ranks:
-                rows, holder, me = reports[0, these, HEADER : HEADER + ranks], rank, target
-            else:
-                rows, holder, me = reports[:, these, HEADER + target].T.copy(), target, rank
-            own, rows[:, holder] = rows[:, holder].copy(), 0
-            stops = rows.sum(1).cumsum()
-            starts = stops - rows.sum(1)
-            if me == holder:
-                remote[these] = np.stack([starts, stops], 1)
-            mine = stops[-1] + own.cumsum() - own if me == holder else starts + rows[:, :me].sum(1)
-            first[these, target] = chunk * placing.capacity.chunk_rows + mine
-    return first, remote
+def _by_target(counts: Any, cut: Cut) -> Counts:
+    """[target, record, piece, column]: the records that each target gets, round the ring."""
+    shape, ring = (cut.ranks, cut.pieces, cut.width), np.arange(cut.ranks)
+    if cut.packed:
+        return np.broadcast_to(counts.cpu().clone().numpy(), (cut.ranks, *shape))
+    everyone = counts[:, : np.prod(shape)].reshape(cut.ranks, *shape)
+    return everyone[np.subtract.outer(ring, ring) % cut.ranks, ring]
+
+
+def _is_sound(
+    errors: ErrorRecord, cut: Cut, counting: Counting, loads: Counts, stamps: Any
+) -> bool:
+    layer, capacity = counting.layer, counting.capacity
+    faults = [
+        *(
+            Fault(Problem.OUT_OF_STEP, layer, cut.rank, r, 0)
+            for r in np.flatnonzero(stamps != counting.stamp).tolist()
+        ),
+        *(
+            Fault(Problem.FULL, layer, r, loads[r], capacity)
+            for r in np.flatnonzero(loads > capacity).tolist()
+        ),
+    ]
+    for fault in faults[:1]:
+        _report(errors, fault)
+    return not faults
+
+
+def _place(
+    handshake: Handshake,
+    errors: ErrorRecord,
+    cut: Cut,
+    counting: Counting,
+    routes: Tensor,
+    starts: Tensor | None,
+    counts: Any,
+    stamps: Any,
+) -> None:
+    healthy, records, ring = _acquire(handshake), _by_target(counts, cut), np.arange(cut.ranks)
+    if healthy and errors.fields is not None:
+        healthy = _is_sound(errors, cut, counting, records[..., PICKS].sum((1, 2)), stamps)
+    mine = (ring - cut.origin) % cut.ranks
+    rows = records[..., ROWS] * (ring != mine[cut.rank])[:, None]  # [target, record, piece]
+    first, totals = (rows.cumsum(1) - rows)[ring, mine], rows.sum(1)  # [target, piece]
+    if not cut.packed:
+        first += totals.cumsum(1) - totals
+    first[cut.rank] = 0
+    if starts is not None:
+        found = np.array([0, *totals[cut.rank].cumsum()]).clip(max=counting.room * healthy)
+        starts.copy_(torch.from_numpy(found))
+
+    for piece, (start, end) in enumerate(pairwise(counting.bounds)):
+        goes = _targets(counting.ids[start:end], cut)
+        ranks = goes.argsort(dim=1, descending=True, stable=True)[:, : cut.fanout]
+        row = (goes.cumsum(0) - 1 + goes.new_tensor(first[:, piece])).gather(1, ranks)
+        fits = (goes.gather(1, ranks) > 0) & ((ranks == cut.rank) | (row < counting.room * healthy))
+        routes[start:end] = torch.stack([ranks, row], 2).masked_fill(~fits[..., None], -1)
+    _release(handshake)
+
+
+def _signal(handshake: Handshake, starts: Tensor | None, piece: int) -> None:
+    if not _acquire(handshake) and starts is not None:
+        starts[piece + 1] = starts[piece]
+    _release(handshake)
+
+
+def _dispatch(
+    handshake: Handshake, job: Transfer, tokens: Rows, handle: Handle, piece: int, targets: Buffers
+) -> None:
+    for rank in range(job.ranks) if _acquire(handshake) else ():
+        chosen, rows = _routed(handle, piece, rank)
+        if rank == job.own or not len(chosen):
+            continue
+        sent, target = tokens[chosen], targets.rows(rank, job.row)
+        target.x[rows] = sent.x
+        if sent.ids is not None and sent.weights is not None:
+            assert target.ids is not None and target.weights is not None
+            local = sent.ids - rank * job.experts_per_rank
+            theirs = (local >= 0) & (local < job.experts_per_rank)
+            target.ids[rows] = torch.where(theirs, local, -1).int()
+            target.weights[rows] = torch.where(theirs, sent.weights, 0)
+    _release(handshake)
+
+
+def _copy(
+    handshake: Handshake,
+    job: Transfer,
+    source: Rows,
+    target: Rows,
+    starts: Tensor | None,
+    piece: int,
+    rows: int,
+) -> None:
+    healthy, row = _acquire(handshake), job.row
+    run = slice(rows) if starts is None else slice(*starts[piece : piece + 2].tolist())
+    source, target = (
+        Rows(part.x, part.ids if row.ids else None, part.weights if row.weights else None)[run]
+        for part in (source, target)
+    )
+    for to, part in zip(target.tensors(), source.tensors(), strict=True):
+        to.copy_(part)
+    if not healthy:
+        _poison(target)
+    _release(handshake)
+
+
+def _combine(
+    handshake: Handshake, job: Transfer, sums: Rows, handle: Handle, piece: int, sources: Buffers
+) -> None:
+    first, end = handle.bounds[piece : piece + 2]
+    out, healthy = sums[first:end], _acquire(handshake)
+    totals = [torch.zeros_like(part, dtype=job.row.weight_dtype) for part in out.tensors()]
+    for rank in range(job.ranks) if healthy else ():
+        chosen, rows = _routed(handle, piece, rank)
+        if len(chosen):
+            results = sums[chosen] if rank == job.own else sources.rows(rank, job.row)[rows]
+            for total, part in zip(totals, results.tensors(), strict=True):
+                total[chosen - first] += part
+    for part, total in zip(out.tensors(), totals, strict=True):
+        part.copy_(total)
+    if not healthy:
+        _poison(out)
+    _release(handshake)
+
+
+def _adding(function: Callable[..., None]) -> Callable[..., None]:
+    """The method of `Ops` that adds a call of `function` to a plan."""
+
+    def add(_: object, plan: Plan, stream: Stream, *arguments: Any) -> None:
+        plan.call(stream, function, *arguments)
+
+    return add
 
 
 class Reference:
@@ -78,140 +222,52 @@ class Reference:
 
     name = "torch"
     dtypes = FLOATS
+    dispatch, combine = _adding(_dispatch), _adding(_combine)
 
-    def plan(
+    def count(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        ids: Tensor,
-        routes: Tensor,
-        reports: Tensor,
-        bounds: list[int],
-        ranks: int,
+        handshake: Handshake,
+        errors: ErrorRecord,
+        cut: Cut,
+        counting: Any,
+        stamped: np.ndarray | None = None,
     ) -> None:
-        experts = reports.shape[1] - HEADER - ranks
-        with stream.use():
-            for report, (start, stop) in zip(reports, pairwise(bounds), strict=True):
-                if start == stop:  # as most pieces of a small call are
-                    report.zero_()
-                    continue
-                picks = ids[start:stop]
-                real = (picks >= 0) & (picks < experts)
-                goes = picks.new_zeros((stop - start, ranks + 1))
-                goes.scatter_(1, torch.where(real, picks // (experts // ranks), ranks), 1)
-                goes = goes[:, :ranks]
-                order = goes.argsort(dim=1, descending=True, stable=True)[:, : routes.shape[1]]
-                route = torch.stack([order, (goes.cumsum(0) - 1).gather(1, order)], dim=2)
-                routes[start:stop] = route.masked_fill(goes.gather(1, order)[..., None] == 0, -1)
+        plan.call(stream, _count, handshake, errors, cut, counting, stamped)
 
-                bad = picks[~real & (picks != -1)]
-                report[TOKENS] = stop - start
-                report[BAD_ID] = bad[0] if len(bad) else 0
-                report[HEADER : HEADER + ranks] = goes.sum(0)
-                report[HEADER + ranks :] = picks[real].bincount(minlength=experts)
-        _leave(gate)
-
-    def lay_out(
+    def place(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        alarm: Alarm,
-        reports: Tensor,
-        placing: Placing,
-        layout: Layout,
+        handshake: Handshake,
+        errors: ErrorRecord,
+        cut: Cut,
+        counting: Any,
+        routes: Any,
+        starts: Any,
+        counts: np.ndarray | Tensor | None,
+        stamps: np.ndarray | None = None,
     ) -> None:
-        entered, stranger = _healthy(gate), _stranger(gate, placing.rank)
-        healthy = entered and stranger is None
-        with stream.use():
-            counts, ranks = reports.cpu().clone().numpy(), layout.first.shape[1]
-            capacity, pieces = placing.capacity, counts.shape[1] // placing.chunks
-            picks = picks_by_rank(counts, ranks, placing.chunks)
-            first, remote = _packed_places(counts, ranks, placing)
-            fits = (healthy & (picks <= capacity.chunk_picks)).repeat(pieces, 0)
-            layout.first.copy_(torch.from_numpy(np.where(fits, first, -1)))
-            layout.remote.copy_(torch.from_numpy(remote * fits[:, placing.rank, None]))
-        fault = overflow(picks, capacity, placing.layer)
-        for source, piece in np.argwhere(counts[:, :, BAD_ID])[:1]:
-            bad_id, experts = counts[source, piece, BAD_ID], counts.shape[2] - HEADER - ranks
-            fault = Fault(Problem.BAD_ID, placing.layer, source, bad_id, experts)
-        if stranger is not None:
-            fault = Fault(Problem.OUT_OF_STEP, placing.layer, placing.rank, stranger, 0)
-        if fault and entered and not alarm.fault[0]:
-            alarm.fault[:] = np.clip(fault, 1 - 2**31, 2**31 - 1)
-            if alarm.failed is not None:
-                alarm.failed[0] = 1
+        plan.call(stream, _place, handshake, errors, cut, counting, routes, starts, counts, stamps)
 
-    def dispatch(
-        self,
-        stream: Stream,
-        gate: Gate,
-        tokens: Rows,
-        routes: Tensor,
-        targets: Places,
-        experts_per_rank: int,
-        in_flight: int = 0,
+    def signal(
+        self, plan: Plan, stream: Stream, handshake: Handshake, starts: Any = None, piece: int = 0
     ) -> None:
-        with stream.use():
-            for rank, target in enumerate(targets.rows):
-                if target is None or not _healthy(gate):
-                    continue
-                first = (
-                    _first_row(targets.early, rank) if targets.early else int(targets.first[rank])
-                )
-                if first is None or first < 0:
-                    continue
-                chosen, slots = _slots(routes, rank, first)
-                if targets.pieces:
-                    slots += slots.new_tensor(targets.pieces[1])[chosen // targets.pieces[0]]
-                sent = tokens[chosen]
-                target.x[slots] = sent.x
-                if sent.ids is not None and sent.weights is not None:
-                    assert target.ids is not None and target.weights is not None
-                    local = sent.ids - rank * experts_per_rank
-                    theirs = (local >= 0) & (local < experts_per_rank)
-                    target.ids[slots] = torch.where(theirs, local, -1).int()
-                    target.weights[slots] = torch.where(theirs, sent.weights, 0)
-        _leave(gate)
+        plan.call(stream, _signal, handshake, starts, piece)
 
     def copy(
         self,
+        plan: Plan,
         stream: Stream,
-        gate: Gate,
-        source: Rows,
-        target: Rows,
+        handshake: Handshake,
+        job: Transfer,
+        source: Any,
+        target: Any,
+        starts: Any = None,
+        piece: int = 0,
         *,
-        span: Tensor | None = None,
-        reads_in_flight: int = 0,
-        writes_in_flight: int = 0,
+        rows: int = 0,
+        writes: bool = False,
     ) -> None:
-        with stream.use():
-            if span is not None:
-                source, target = source[slice(*span.tolist())], target[slice(*span.tolist())]
-            for to, part in zip(target.tensors(), source.tensors(), strict=True):
-                to.copy_(part)
-            if not _healthy(gate):
-                _poison(target)
-        _leave(gate)
-
-    def combine(
-        self,
-        stream: Stream,
-        gate: Gate,
-        out: Rows,
-        routes: Tensor,
-        sources: Places,
-        in_flight: int = 0,
-    ) -> None:
-        with stream.use():
-            wide = torch.promote_types(out.x.dtype, torch.float32)
-            totals = [torch.zeros_like(part, dtype=wide) for part in out.tensors()]
-            for rank, source in enumerate(sources.rows if _healthy(gate) else ()):
-                assert source is not None
-                chosen, slots = _slots(routes, rank, int(sources.first[rank]))
-                for total, part in zip(totals, source[slots].tensors(), strict=True):
-                    total[chosen] += part
-            for part, total in zip(out.tensors(), totals, strict=True):
-                part.copy_(total)
-            if not _healthy(gate):
-                _poison(out)
-        _leave(gate)
+        plan.call(stream, _copy, handshake, job, source, target, starts, piece, rows)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from overlap.a2a import Throttle
-from overlap.cuda import Stream, driver
+from overlap.cuda import Stream, at_once
 from overlap.errors import DeviceError
 from overlap.experts import Weights
 from overlap.runtime import Runtime
@@ -139,6 +139,7 @@ class ExpertParallel:
         over_pcie = runtime.device.type == "cuda" and runtime.transport.staged
         self._engines = CopyEngines(runtime.device) if self._mirrored and over_pcie else None
         self._link = Throttle(runtime.config.link_gb_s, runtime.device)
+        self._slow, self._device = bool(runtime.config.link_gb_s), runtime.device
         self._group, self._rehearsing = runtime.engine.group, False
 
     def rehearse(self, step: Callable[[], object]) -> None:
@@ -165,12 +166,17 @@ class ExpertParallel:
         if not self._mirrored:
             dist.all_to_all_single(out, rows, received, sent)
         elif rows.is_floating_point():
-            stream, own = Stream.current(rows.device), sent[0]
-            with driver.context(rows.device), self._link.carrying(stream, rows[own:].nbytes):
-                self._mirror(rows, out, own)
+            self._slowed(self._link.start)
+            self._mirror(rows, out, sent[0])
+            self._slowed(self._link.finish, rows[sent[0] :].nbytes)
         else:
             out.copy_(rows)
         return out
+
+    def _slowed(self, add: Callable[..., None], *arguments: int) -> None:
+        if self._slow:
+            with at_once(self._device) as plan:
+                add(plan, Stream.of_caller(self._device), *arguments)
 
     def _mirror(self, rows: Tensor, out: Tensor, own: int) -> None:
         if self._engines is None:

@@ -7,7 +7,7 @@ import torch
 
 from overlap import experts, fp8
 from overlap.config import Config
-from overlap.cuda import Stream, driver
+from overlap.cuda import Plan, Stream
 from overlap.errors import OverlapError
 from overlap.experiments import reference
 from overlap.experiments.bench.parts import Transfers
@@ -15,7 +15,7 @@ from overlap.experiments.bench.table import Row, Table
 from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload
 from overlap.experts.hopper import passes_fp8, quantizers
-from overlap.experts.hopper.kernels import Sorted
+from overlap.experts.hopper.kernels import Sorted, in_order
 from overlap.runtime import Runtime
 
 #: Groups, rows of each, N and K: a shape for which DeepGEMM publishes its rate.
@@ -35,20 +35,20 @@ def _product(config: Config, runtime: Runtime) -> Table:
     packed, out = fp8.empty_packed(x, len(x), k), x.new_empty((len(x), n))
     weights = quantizers.Fp8Weights.of(quantizers.quantize_weights(matrices, matrices)).gate_up
     offsets = torch.arange(0, len(x) + 1, rows, device=device, dtype=torch.int32)
-    picks, next_work = Sorted(offsets[None], offsets, offsets, offsets), offsets.new_zeros(1)
-    stream = Stream.current(device)
+    # With the counter from which the product draws its tiles.
+    picks = Sorted(*[torch.cat([offsets, offsets.new_zeros(1)])] * 4)
+    shape = experts.Shape(x.dtype, groups, k, n, 1, 0, 1, 1, False, len(x))
+    plan, stream = Plan(device), Stream.of_caller(device)
+    a = in_order(packed, packed.shape[1])
+    passes_fp8.times(plan, stream, shape, picks, 0, a, weights, n, k, out=out)
 
-    def ours() -> None:
-        passes_fp8.times(stream, picks, next_work, packed, weights, out, gather=False)
-
-    with driver.context(device):
-        experts.convert(stream, x, packed)
-        ours()
-        exact = fp8.expand(fp8.quantize(matrices[-1], fp8.TILE), torch.float32, fp8.TILE)
-        if reference.worst_row(out[-rows:], fp8.rounded(x[-rows:]).float() @ exact.T) > 0.01:
-            raise OverlapError("the FP8 product is wrong")
-        cublas = partial(torch.bmm, x.view(groups, rows, k), matrices.mT)
-        table = _table("one product", {"bf16": cublas, "fp8": ours}, config, runtime)
+    experts.convert(x, packed)
+    plan.run(None)
+    exact = fp8.expand(fp8.quantize(matrices[-1], fp8.TILE), torch.float32, fp8.TILE)
+    if reference.worst_row(out[-rows:], fp8.rounded(x[-rows:]).float() @ exact.T) > 0.01:
+        raise OverlapError("the FP8 product is wrong")
+    cublas = partial(torch.bmm, x.view(groups, rows, k), matrices.mT)
+    table = _table("one product", {"bf16": cublas, "fp8": partial(plan.run, None)}, config, runtime)
     for row in table.rows:
         row.figures["TFLOP/s"] = row.ms.per_second(2 * len(x) * n * k / 1e12)
     table.notes.append(f"{groups} groups of {rows} rows, N {n}, K {k}. bf16 is cuBLAS.")

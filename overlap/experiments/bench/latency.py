@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from overlap.config import Config
-from overlap.errors import ConfigError, OverlapError
+from overlap.errors import ConfigError
 from overlap.experiments.bench.table import Row, Table
-from overlap.experiments.bench.timing import Variant, interleave
+from overlap.experiments.bench.timing import Variant, captured, interleave
 from overlap.experiments.bench.workload import Workload
 from overlap.runtime import Runtime
 
@@ -27,16 +27,9 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         layers = {"no capacity": workload.ours(waiting), "capacity": workload.ours(runtime)}
         workload.check(layers)
         steps: dict[str, Variant] = {n: partial(workload.step, one) for n, one in layers.items()}
-
-        graph, expected = torch.cuda.CUDAGraph(), workload.step(layers["capacity"])
-        with torch.cuda.graph(graph):
-            results = workload.step(layers["capacity"])
-        graph.replay()
-        if not all(
-            runtime.engine.group.gather(all(map(torch.equal, results, expected)), "compare")
-        ):
-            raise OverlapError("the graph does not give the results of the step that it captured")
-        steps["capacity, in a graph"] = graph.replay
+        steps["capacity, in a graph"] = captured(
+            partial(workload.step, layers["capacity"]), runtime
+        )
 
         variants = {name: partial(_to_its_end, step) for name, step in steps.items()}
         times = interleave(variants, config.bench, runtime)

@@ -3,20 +3,22 @@
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from overlap import experts, fp8
-from overlap.a2a import Exchange
-from overlap.cuda import Stream, driver
+from overlap.a2a import Format, Kind, Rows
+from overlap.cuda import FRAME, Cache, Plan, Stream
 from overlap.experiments.bench.workload import Tokens, Workload
+from overlap.experts import Split
 from overlap.runtime import Runtime
-from overlap.runtime.exchange import plan_of
-from overlap.runtime.function import batch_of
-from overlap.schedulers import Phase, execute, transfer
+from overlap.runtime.passes import Call, Pass
+from overlap.runtime.spec import codec_of
 from overlap.sm_partition import Lanes
+
+_MATRICES = (True, True, False, False)
 
 
 class Compute:
@@ -27,18 +29,23 @@ class Compute:
         with torch.no_grad():
             self._weights = workload.local_weights().map(Tensor.detach)
             got = runtime.dispatch(workload.x, workload.ids, workload.weights, count)
-            self._grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
-        self._ids, self._pick_weights = got.topk_ids.int(), got.topk_weights
+            grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
         x, top_k, kernels = got.x, got.topk_ids.shape[1], runtime.config.kernels
         self._choose = partial(
             experts.choose, self._weights, top_k, kernels, fp8=workload.fp8_experts
         )
         self.path = self._choose(tile=runtime.config.gemm_tile)
         if self.path.quantize:
-            x, self._grad = fp8.pack(x), fp8.pack(self._grad)
+            x, grad = fp8.pack(x), fp8.pack(grad)
             quantized = self.path.quantize(self._weights.gate_up, self._weights.down)
-            self._weights = replace(self._weights, quantized=quantized)
-        self._batch = batch_of(plan_of(got), x)
+            self._weights = self._weights._replace(quantized=quantized)
+        self._x, self._grad = Split(x), Split(grad)
+        self._picks = Split(got.topk_ids), Split(got.topk_weights)
+        self._shape, batch = experts.own_rows_only(self._weights, len(x), top_k)
+        counts = got.topk_ids[got.topk_ids >= 0].bincount(minlength=self._shape.experts).tolist()
+        picks = max(1, sum(counts))
+        self._batch = batch._replace(picks=picks, chunk_picks=picks, counts=[counts])
+        self._plans = Cache[tuple[Plan, Plan]]()
 
     def with_tile(self, tile: int) -> Self:
         """The same with another `gemm_tile`."""
@@ -46,83 +53,72 @@ class Compute:
         other.path = self._choose(tile=tile)
         return other
 
+    def _lower(self, stream: Stream) -> tuple[Plan, Plan]:
+        forward, backward, shape = Plan(stream.device), Plan(stream.device), self._shape
+        self.path.forward.lower(forward, stream, shape, FRAME, 0)
+        self.path.backward.lower(backward, stream, shape, FRAME, 0)
+        self.path.backward.lower_weight_grads(backward, stream, shape, FRAME, _MATRICES, 1.0)
+        return forward, backward
+
     @torch.no_grad()
     def __call__(self, stream: Stream) -> list[Tensor | None]:
-        weights, batch = self._weights, self._batch
-        with driver.context(stream.device), stream.use():
-            out = weights.down.new_empty((len(batch.x), weights.down.shape[1]))
-            grad_weights = torch.empty_like(self._pick_weights)
-            forward = self.path.forward(weights, batch, stream)
-            forward.run(0, self._ids, self._pick_weights, out)
-            saved, wanted = forward.saved, (True, True, False, False)
-            del forward
-            backward = self.path.backward(weights, batch, stream, saved, self._grad, wanted)
-            backward.run(0, out, grad_weights)
-            backward.weight_grads(1.0)
-        return backward.grads
+        call, shape = (self._shape, self._weights, self._batch), self._shape
+        plans = self._plans.get((self.path, stream.queue, stream.sms), self._lower, stream)
+        with stream.use():
+            out = Split(self._weights.down.new_empty((self._batch.tokens, shape.hidden)))
+            this: Any = self.path.forward(*call, self._x, *self._picks, out)
+            plans[0].run(this)
+            saved, grad_weights = this.saved, Split(torch.empty_like(self._picks[1].own))
+            del this
+            this = self.path.backward(
+                *call, saved, self._x, self._grad, out, grad_weights, _MATRICES
+            )
+            plans[1].run(this)
+        return this.grads
 
     def on_lane(self, lanes: Lanes) -> None:
         """On the compute lane, in the order of the caller's stream."""
         lanes.follow_caller()
         self(lanes.compute)
-        Stream.current(lanes.compute.device).wait(lanes.compute.record())
+        lanes.join_caller()
 
 
 class Transfers:
-    """A dispatch and a combine with nothing between them. Only the comm lane moves rows."""
+    """A dispatch and a combine with nothing between them. Only the comm lane has work."""
 
     def __init__(self, tokens: Tokens, runtime: Runtime, experts: int) -> None:
-        self._runtime = runtime
-        # The hand-offs that the compute lane would make go on the comm lane too.
-        self._lanes = replace(runtime.engine.lanes, compute=runtime.engine.lanes.comm)
-        self._tokens = runtime.engine.tokens(tokens.x, tokens.ids, tokens.weights)
-        self._experts, self._fp8_experts = experts, tokens.fp8_experts
-        self._sent = self._tokens
+        self._engine = engine = runtime.engine
+        # The handshakes that the compute lane would make go on the comm lane too.
+        self._lanes = replace(engine.lanes, compute=engine.lanes.comm)
+        self._tokens = engine.tokens(tokens.x, tokens.ids, tokens.weights)
+        self._experts, self._codec = experts, codec_of(engine, tokens.dtype, tokens.fp8_experts)
+        self._row = Format(tokens.dtype, tokens.x.shape[1], tokens.ids.shape[1])
         self.plan_and_dispatch()
-        self._sent = replace(self._tokens, x=self._call.codec.depart(self._tokens.x))
-        hidden = tokens.x.shape[1]
         before = sum(runtime.counters.bytes_received.values())
         self.combine()
         back = sum(runtime.counters.bytes_received.values()) - before
-        size = hidden * tokens.x.itemsize
         sent = self._sent.x.shape[1] * self._sent.x.itemsize
         #: What each pass moves to or from other ranks, not counting the picks.
-        self.bytes = {"dispatch": back // size * sent, "combine": back}
+        self.bytes = {"dispatch": back // self._row.bytes * sent, "combine": back}
+
+    def _run(self, kind: Kind, tokens: Rows | None, back: Format | None) -> None:
+        with self._engine.running():
+            Pass().run(self._call, kind, tokens, back, self._lanes)
 
     def plan_and_dispatch(self) -> None:
-        """Plan on the comm lane, after all that is queued, and dispatch."""
-        self._call = self._runtime.engine.plan(
-            self._tokens,
-            layer=-1,
-            experts=self._experts,
-            grad=False,
-            fp8_experts=self._fp8_experts,
-            stream=self._lanes.comm,
-        )
-        self.dispatch()
-
-    def dispatch(self) -> None:
-        """Send the tokens, packed beforehand, until they are in the GPU memory of their ranks."""
-        with self._runtime.engine.running():
-            lanes = self._lanes
-            dispatch = self._call.dispatch(Exchange.FORWARD_DISPATCH, lanes, self._sent)
-            work = {Phase.DISPATCH: dispatch.move, Phase.EXPERTS: dispatch.discard}
-            execute(transfer(Phase.DISPATCH), lanes, work)
+        """Pack and count the tokens, and send them until they are in their ranks' GPU memory."""
+        engine, tokens = self._engine, self._tokens
+        with engine.running():
+            self._sent = Rows(self._codec.encode(tokens.x), tokens.ids, tokens.weights)
+            self._call = Call.begin(
+                engine, self._sent, self._row, layer=-1, experts=self._experts, grad=False
+            )
+        self._run(Kind.PLAN, self._sent, None)
 
     def combine(self) -> None:
         """Sum, for each token, whatever its ranks' buffers hold."""
-        with self._runtime.engine.running():
-            lanes = self._lanes
-            combine = self._call.combine(Exchange.FORWARD_COMBINE, lanes, self._tokens.x)
-
-            def offer(chunk: int) -> None:
-                combine.reserve(chunk)
-                combine.offer(chunk)
-
-            work = {Phase.EXPERTS: offer, Phase.COMBINE: combine.move}
-            execute(transfer(Phase.COMBINE), lanes, work)
+        self._run(Kind.FORWARD_COMBINE, None, self._row)
 
     def there_and_back(self) -> None:
-        """A forward pass's traffic."""
-        self.dispatch()
-        self.combine()
+        """A pass's traffic, with no wait on the host."""
+        self._run(Kind.BACKWARD_DISPATCH, Rows(self._sent.x), self._row)

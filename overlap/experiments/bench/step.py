@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 
-from overlap.a2a.shared import HOST_BYTES_IN_FLIGHT
+from overlap.a2a.host import HOST_BYTES_IN_FLIGHT
 from overlap.config import BenchConfig, Config
 from overlap.cuda import Stream
 from overlap.experiments import timeline

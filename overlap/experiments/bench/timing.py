@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from overlap.config import BenchConfig
 from overlap.cuda import Stream
+from overlap.errors import OverlapError
 from overlap.experiments.bench.table import Timing
 from overlap.runtime import Runtime
 
@@ -56,6 +58,17 @@ def interleave(
 
     samplers = {name: partial(wall_time, one, runs_of(one)) for name, one in variants.items()}
     return rounds(samplers, config, runtime)
+
+
+def captured(step: Callable[[], list[Tensor]], runtime: Runtime) -> Variant:
+    """The step's replay from a CUDA graph, once that has given the step's own results."""
+    graph, expected = torch.cuda.CUDAGraph(), step()
+    with torch.cuda.graph(graph):
+        results = step()
+    graph.replay()
+    if not all(runtime.engine.group.gather(all(map(torch.equal, results, expected)), "compare")):
+        raise OverlapError("the graph does not give the results of the step that it captured")
+    return graph.replay
 
 
 def peak_bytes(variant: Variant, device: torch.device) -> int:

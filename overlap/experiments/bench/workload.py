@@ -60,7 +60,8 @@ class Workload(Tokens):
         sizes = (model.hidden_size, model.intermediate_size, model.num_experts, model.top_k)
         self._layer = partial(MoE, *sizes, dtype=self.dtype, expert_dtype=model.expert_dtype)
         torch.manual_seed(config.train.seed)
-        self.experts: Experts = self._layer(runtime).experts
+        self.moe = self._layer(runtime)
+        self.experts: Experts = self.moe.experts
         self._expected: dict[bool, list[Tensor]] = {}
         self.flops = 18 * self.ids.numel() * model.hidden_size * model.intermediate_size
 

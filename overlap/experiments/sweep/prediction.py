@@ -1,14 +1,13 @@
 """A layer's traffic on a cluster that is only described. It counts rows, and times nothing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from overlap import fp8
-from overlap.a2a import Format
-from overlap.a2a.shared import box_bytes
+from overlap.a2a import Format, buffers
 from overlap.config import Config
 from overlap.experiments import routing
 from overlap.schedulers import costs
@@ -34,9 +33,10 @@ class Prediction:
     buffer_bytes: int
 
 
-def buffer_bytes(row: Format, received: int, relayed: int, leaving: int, passes: int) -> int:
+def buffer_bytes(row: Format, received: int, relayed: int, leaving: int, paired: bool) -> int:
     """The formula in docs/cluster.md."""
-    return 2 * box_bytes(row, received) + passes * (relayed + leaving) * row.bytes
+    shared = (2 + paired) * buffers.buffer_bytes(received * row.bytes)
+    return shared + (1 + paired) * 2 * (relayed + leaving) * row.bytes
 
 
 def _rows(owners: Tensor, count: int) -> Tensor:
@@ -66,7 +66,7 @@ def _predict(config: Config, size: int) -> Prediction:
     )
     moved = float(row.bytes)
     if config.runtime.packs_rows(model.expert_dtype == "fp8"):
-        packed = replace(row, dtype=fp8.PACKED, hidden=fp8.packed_width(row.hidden))
+        packed = row._replace(dtype=fp8.PACKED, hidden=fp8.packed_width(row.hidden))
         moved = (moved + packed.bytes) / 2
     node, network = _busiest(inner) * moved, _busiest(outer) * moved
 
@@ -74,14 +74,14 @@ def _predict(config: Config, size: int) -> Prediction:
     relayed = int(outer.sum(1).max()) * (nodes > 1)
     chunks = costs.CHUNKS[-1] if config.runtime.chunks == "auto" else config.runtime.chunks
     leaving = int(_busiest(outer)) // chunks
-    passes = 3 if config.runtime.schedule == "paired" else 2
+    received = int((inner * (1 - torch.eye(each))).sum(1).max())
     return Prediction(
         size,
         node,
         network,
         max(node / cluster.node_rate, network / cluster.network_rate) / 1e6,
         float(loads.max() / loads.mean()),
-        buffer_bytes(row, int(inner.sum(1).max()), relayed, leaving, passes),
+        buffer_bytes(row, received, relayed, leaving, config.runtime.schedule == "paired"),
     )
 
 

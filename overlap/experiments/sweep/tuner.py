@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from overlap.a2a.shared import HOST_BYTES_IN_FLIGHT
+from overlap.a2a.host import HOST_BYTES_IN_FLIGHT
 from overlap.config import Config
 from overlap.errors import ExchangeError, OverlapError
 from overlap.experiments.bench.table import Timing

@@ -1,15 +1,15 @@
-"""Launches the kernels in this folder."""
+"""Adds the kernels in this folder to a launch plan. Tensors and numbers may be a `Ref`."""
 
 import ctypes
 import functools
-from ctypes import c_float, c_int, c_void_p
+from ctypes import c_float, c_int, c_uint32, c_void_p
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from overlap.cuda import ELEMENTS, Source, Stream, address, launch
-from overlap.experts.hopper.tensor_maps import TensorMap
+from overlap.cuda import ELEMENTS, EncodedMap, Plan, Source, Stream, fields_of, plus
+from overlap.experts.base import Shape
 
 PRODUCTS = ("Up", "Down", "GateGrad", "InputGrad", "DownGrad", "UpGrad", "Fp8Rows", "Fp8Picks")
 #: The sort keeps counts for each warp and expert in shared memory.
@@ -24,34 +24,52 @@ _GEMM_THREADS = 384
 GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256 + 4 * 640
 
 
-def fields_of(kind: type, names: str) -> list[tuple[str, type]]:
-    """Fields of one C type, for a kernel's arguments."""
-    return [(name, kind) for name in names.split()]
+#: The words after a call's `offsets`: the counter from which the GEMMs draw their tiles.
+_COUNTER_WORDS = 1
+_ALL_ROWS = 2**32 - 1
+
+
+class _Chunk(ctypes.Structure):
+    _fields_ = (
+        *fields_of(c_void_p, "first_received end_received"),
+        *fields_of(c_int, "first_token end_token tokens"),
+    )
+
+
+#: A `Split` in a kernel's arguments.
+SplitField = c_void_p * 2
 
 
 class _SortArgs(ctypes.Structure):
     _fields_ = (
-        *fields_of(c_void_p, "ids weights tallies offsets row_of weight_of place_of"),
-        *fields_of(c_int, "entries top_k experts first_row first_pick picks placing"),
+        ("chunk", _Chunk),
+        *fields_of(c_void_p, "own_ids received_ids"),
+        ("weights", SplitField),
+        *fields_of(c_void_p, "tallies offsets next_work row_of weight_of place_of"),
+        *fields_of(c_int, "number top_k experts first_expert picks chunk_picks placing"),
     )
 
 
 class _SumArgs(ctypes.Structure):
     _fields_ = (
-        *fields_of(c_void_p, "results place_of out dots grad_weights"),
-        *fields_of(c_int, "rows top_k row_bytes parts"),
+        ("chunk", _Chunk),
+        *fields_of(c_void_p, "results place_of first_pick dots"),
+        *fields_of(SplitField, "out grad_weights"),
+        *fields_of(c_int, "top_k row_bytes parts"),
     )
 
 
 class _GemmArgs(ctypes.Structure):
     _fields_ = (
-        *fields_of(TensorMap, "a b"),
-        *fields_of(c_void_p, "gathered a_scales b_scales row_of weight_of offsets next_work"),
+        *fields_of(EncodedMap, "a b"),
+        *fields_of(c_void_p, "own received a_scales b_scales row_of weight_of offsets next_work"),
         *fields_of(c_void_p, "out preactivation activation dots"),
         *fields_of(c_int, "experts chunks m n k"),
         ("scale", c_float),
         ("row_bytes", c_int),
-        ("padding", c_int * 3),
+        ("tokens", c_uint32),
+        ("out_of_chunk", c_int),
+        ("padding", c_int * 15),
     )
 
 
@@ -75,73 +93,107 @@ def gemm_source(product: str, dtype: torch.dtype, tile: int = 256) -> Source:
 class Sorted(NamedTuple):
     """Picks in the order of their experts: the outputs of `sort.cu`."""
 
+    #: [chunks, experts + 1], and then the GEMMs' counter.
     offsets: Tensor
     row_of: Tensor
     weight_of: Tensor
     place_of: Tensor
 
 
-def sort(
-    stream: Stream,
-    ids: Tensor,
-    weights: Tensor,
-    out: Sorted,
-    tallies: Tensor,
-    *,
-    first_row: int,
-    first_pick: int,
-) -> None:
-    """Sort one chunk's picks. `tallies` is scratch, [SORT_BLOCKS, experts]."""
-    experts, threads = tallies.shape[1], 32 * _SORT_WARPS
-    blocks = max(1, min(SORT_BLOCKS, stream.sms, ids.numel() // threads))
-    shared = 4 * ((_SORT_WARPS + 2) * experts + 1)
-    for placing in (False, True):
-        arguments = _SortArgs(
-            *map(address, (ids, weights, tallies, *out)),
-            ids.numel(), ids.shape[1], experts, first_row, first_pick, len(out.row_of), placing,
+def empty_sorted(like: Tensor, shape: Shape, rows: int, picks: int) -> Sorted:
+    """Room for the sort of a call with so many rows, own tokens included."""
+    words = shape.chunks * (shape.experts + 1) + _COUNTER_WORDS
+    return Sorted(
+        like.new_empty(words, dtype=torch.int32),
+        like.new_empty(picks, dtype=torch.int32),
+        like.new_empty(picks, dtype=torch.float32),
+        like.new_empty((rows, shape.top_k), dtype=torch.int32),
+    )
+
+
+def offsets_of(picks: Any, shape: Shape, chunk: int) -> Any:
+    """The address of one chunk's offsets."""
+    return plus(picks.offsets, 4 * chunk * (shape.experts + 1))
+
+
+def both(split: Any) -> tuple[Any, Any]:
+    """For a `SplitField`."""
+    return split.own, split.received
+
+
+def _chunk(shape: Shape, batch: Any, chunk: int) -> dict[str, Any]:
+    first, end = chunk * shape.pieces_each, (chunk + 1) * shape.pieces_each
+    return {
+        "first_received": plus(batch.starts, 4 * first) if shape.receives else None,
+        "end_received": plus(batch.starts, 4 * end) if shape.receives else None,
+        "first_token": batch.bounds[first],
+        "end_token": batch.bounds[end],
+        "tokens": batch.tokens,
+    }
+
+
+def sort(plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+    """Sort one chunk of a forward pass's picks into `this.sorted`."""
+    threads, batch, picks = 32 * _SORT_WARPS, this.batch, this.sorted
+    blocks = max(1, min(SORT_BLOCKS, stream.sms, shape.rows * shape.top_k // (2 * threads)))
+    for placing in (False, True)[blocks == 1 :]:
+        plan.launch(
+            SORT, stream, blocks=blocks, threads=threads,
+            shared_bytes=4 * ((_SORT_WARPS + 2) * shape.experts + 1),
+            chunk=_chunk(shape, batch, chunk), number=chunk, placing=placing,
+            own_ids=this.ids.own, received_ids=this.ids.received, weights=both(this.pick_weights),
+            tallies=this.tallies, offsets=picks.offsets, row_of=picks.row_of,
+            weight_of=picks.weight_of, place_of=picks.place_of,
+            next_work=offsets_of(picks, shape, shape.chunks),
+            top_k=shape.top_k, experts=shape.experts, first_expert=shape.first_expert,
+            picks=batch.picks, chunk_picks=batch.chunk_picks,
         )  # fmt: skip
-        launch(SORT, arguments, stream, blocks=blocks, threads=threads, shared_bytes=shared)
 
 
 def sum_picks(
-    stream: Stream,
-    results: Tensor,
-    place_of: Tensor,
-    out: Tensor,
-    dots: Tensor | None = None,
-    grad_weights: Tensor | None = None,
+    plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, out: Any, **backward: Any
 ) -> None:
-    """Add each row's `results` into `out`, and each pick's `dots` into `grad_weights`."""
-    arguments = _SumArgs(
-        *map(address, (results, place_of, out, dots, grad_weights)),
-        *place_of.shape, out.shape[1] * out.itemsize, 0 if dots is None else dots.shape[1],
+    """Add each row's `this.results` into `out`, and in a backward pass each pick's `dots` too."""
+    plan.launch(
+        sum_source(shape.dtype), stream,
+        blocks=max(1, min(stream.sms, shape.rows)), threads=32 * _SUM_WARPS,
+        chunk=_chunk(shape, this.batch, chunk), results=this.results, out=both(out),
+        place_of=this.sorted.place_of, first_pick=offsets_of(this.sorted, shape, chunk),
+        top_k=shape.top_k, row_bytes=shape.hidden * shape.dtype.itemsize, **backward,
     )  # fmt: skip
-    blocks = max(1, min(stream.sms, len(out)))
-    launch(sum_source(out.dtype), arguments, stream, blocks=blocks, threads=32 * _SUM_WARPS)
+
+
+def gathering(rows: Any, batch: Any, picks: Any, row_bytes: int) -> dict[str, Any]:
+    """The fields of a product whose A is each pick's row of a `Split` tensor."""
+    return {
+        "own": rows.own,
+        "received": rows.received,
+        "tokens": batch.tokens,
+        "row_of": picks.row_of,
+        "row_bytes": row_bytes,
+    }
+
+
+def in_order(rows: Any, row_bytes: int) -> dict[str, Any]:
+    """Those of an FP8 product whose A has a row for each pick."""
+    return {"own": rows, "tokens": _ALL_ROWS, "row_bytes": row_bytes}
 
 
 def gemm(
-    stream: Stream, product: str, picks: Sorted, *, out: Tensor, tile: int = 256, **fields: Any
+    plan: Plan,
+    stream: Stream,
+    shape: Shape,
+    product: str,
+    picks: Any,
+    chunk: int | None,
+    tile: int = 256,
+    **fields: Any,
 ) -> None:
-    """Run one of the `PRODUCTS` on the stream's SMs. `fields` are those of its `Args`."""
-    chunks, bounds = picks.offsets.shape
-    fields = {"row_of": picks.row_of, "weight_of": picks.weight_of, **fields}
-    fields.update(out=out, offsets=picks.offsets)
-    if (rows := fields.get("gathered")) is not None:
-        fields["row_bytes"] = rows.shape[1] * rows.itemsize
-    arguments = _GemmArgs(
-        experts=bounds - 1,
-        chunks=chunks,
-        **{
-            name: address(value) if isinstance(value, Tensor) else value
-            for name, value in fields.items()
-        },
-    )
-    launch(
-        gemm_source(product, out.dtype, tile),
-        arguments,
-        stream,
-        blocks=stream.sms // 2 * 2,
-        threads=_GEMM_THREADS,
-        shared_bytes=GEMM_SHARED_BYTES,
-    )
+    """Add one of the `PRODUCTS`, over a chunk or over all. `fields` are those of its `Args`."""
+    plan.launch(
+        gemm_source(product, shape.dtype, tile), stream,
+        blocks=stream.sms // 2 * 2, threads=_GEMM_THREADS, shared_bytes=GEMM_SHARED_BYTES,
+        experts=shape.experts, chunks=shape.chunks if chunk is None else 1,
+        offsets=offsets_of(picks, shape, chunk or 0), weight_of=picks.weight_of,
+        next_work=offsets_of(picks, shape, shape.chunks), **fields,
+    )  # fmt: skip

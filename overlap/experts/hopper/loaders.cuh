@@ -61,10 +61,15 @@ DEVICE void load_stage(const Args& args, const Tile& tile, const PickCursor& pic
 #pragma unroll
   for (int box = 0; box < 2; ++box) {
     const u32 to = shared.a(stage) + box * kBoxBytes;
-    tma_load(to, args.a, kFp8 ? 0 : step * kBox, tile.m + box * kBox, kFp8 ? picks.slot(args) : 0,
-             loaded);
+    const int row = (kOverPicks ? 0 : tile.first_pick) + tile.m + box * kBox;
+    tma_load(to, args.a, kFp8 ? 0 : step * kBox, row, kFp8 ? picks.slot(args) : 0, loaded);
   }
   if constexpr (kFp8) load_slot_scales(args, tile, picks.slot(args), shared.scales(stage), loaded);
+}
+
+DEVICE const char* gathered_row(const Args& args, u32 row) {
+  const bool own = row < args.tokens;
+  return row_address(own ? args.own : args.received, own ? row : row - args.tokens, args.row_bytes);
 }
 
 // A warp's quarter of A, in 8 copies of four lines each. `prepare` runs before the stage is free.
@@ -104,9 +109,9 @@ class Gatherer<false> {
  private:
   // Lines past the end are filled with zeros, and take the last row's exponents.
   static DEVICE const char* row_at(const Args& args, const Tile& tile, int line) {
-    const u32 pick = tile.m + max(0, min(line, tile.rows - 1));
+    const u32 pick = tile.first_pick + tile.m + max(0, min(line, tile.rows - 1));
     const u32 row = kFp8 && args.row_of == nullptr ? pick : args.row_of[pick];
-    return row_address(args.gathered, row, args.row_bytes);
+    return gathered_row(args, row);
   }
 
   DEVICE void copy_exponents(const Args& args, const Tile& tile, int step, u32 to) const {
@@ -131,25 +136,25 @@ class Gatherer<true> {
   // Inside a chunk, the rows' numbers are read a step ahead.
   DEVICE void prepare(const Args& args, const PickCursor& picks) {
     if (!is_ahead_) look_up(args, picks.first(), picks.left());
+    const char* row = next_row_ < 0 ? nullptr : gathered_row(args, next_row_);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      rows_[i] = __shfl_sync(kAllLanes, next_row_, lane_index() / 8 + 4 * i);
+    for (int i = 0; i < 4; ++i) rows_[i] = from_lane(row, lane_index() / 8 + 4 * i);
     is_ahead_ = picks.left() > kBox;
     look_up(args, picks.first() + kBox, picks.left() - kBox);
   }
 
-  DEVICE void copy(const Args& args, const Tile& tile, int, Shared shared, int stage) const {
+  DEVICE void copy(const Args&, const Tile& tile, int, Shared shared, int stage) const {
     const u32 a = shared.a(stage);
     const int unit = lane_index() % 8, real_columns = tile.rows - unit * 8;
-    const char* from = args.gathered + (tile.m + unit * 8) * 2;
+    const u32 column = (tile.m + unit * 8) * 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const char* row = row_address(from, max(rows_[i], 0), args.row_bytes);
+      const char* row = rows_[i] + column;
       const u32 line = a + first_line_ * 128 + i * 512 + swizzled(unit, first_line_ + i % 2 * 4);
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
         cp_async_or_zero(line + box * kBoxBytes, row + box * 128,
-                         rows_[i] >= 0 && box * kBox < real_columns);
+                         rows_[i] != nullptr && box * kBox < real_columns);
       }
     }
   }
@@ -162,7 +167,8 @@ class Gatherer<true> {
   }
 
   const int first_line_;
-  int rows_[4], next_row_;
+  const char* rows_[4];
+  int next_row_;
   bool is_ahead_ = false;
 };
 

@@ -2,116 +2,127 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from overlap.cuda import Stream
-from overlap.experts.base import Backward, Batch, Weights
-from overlap.experts.hopper import kernels
-from overlap.experts.hopper.kernels import Sorted, gemm
-from overlap.experts.hopper.passes import HopperForward, chunk_of
-from overlap.experts.hopper.quantizers import Fp8Weights, Operand, quantize_picks
+from overlap.cuda import Plan, Stream
+from overlap.experts.base import Backward, Shape
+from overlap.experts.hopper.kernels import Sorted, both, gathering, gemm, in_order
+from overlap.experts.hopper.passes import HopperForward, dot_parts, sum_gradients
+from overlap.experts.hopper.quantizers import NO_OPERAND, Fp8Weights, Operand, pair, quantize_picks
 from overlap.experts.hopper.tensor_maps import matrices
-from overlap.fp8 import TILE, empty_packed
+from overlap.fp8 import TILE, empty_packed, packed_width
 
 
 def times(
+    plan: Plan,
     stream: Stream,
-    picks: Sorted,
-    next_work: Tensor,
-    rows: Tensor,
-    weights: Operand,
-    out: Tensor,
-    *,
-    gather: bool,
+    shape: Shape,
+    picks: Any,
+    chunk: int,
+    rows: dict[str, Any],
+    weights: Any,
+    n: int,
+    k: int,
+    **out: Any,
 ) -> None:
-    """Each pick's packed row times its expert's matrix. Without `gather`, `rows` are the picks'."""
-    _, n, k = weights.values.shape
+    """Each pick's packed row times its expert's [n, k] matrix of the `Operand`."""
+    b = matrices(weights.values, shape.experts, n, k)
     gemm(
-        stream, "Fp8Rows", picks, next_work=next_work,
-        gathered=rows, row_of=picks.row_of if gather else None,
-        b=matrices(weights.values), b_scales=weights.scales, n=n, k=k, out=out,
+        plan, stream, shape, "Fp8Rows", picks, chunk,
+        **rows, b=b, b_scales=weights.scales, n=n, k=k, **out,
     )  # fmt: skip
 
 
 class Fp8Forward(HopperForward):
     """Also keeps the quantised weights, so that the backward pass uses the same."""
 
-    def _room_for_activations(self, picks: int) -> Tensor:
-        return empty_packed(self.batch.x, picks, self.weights.down.shape[2])
+    def allocate(self) -> None:
+        super().allocate()
+        self.fp8 = Fp8Weights.of(self.weights.quantized)
 
-    def _multiply(self, chunk: int, picks: Sorted, preactivation: Tensor) -> None:
-        weights = Fp8Weights.of(self.weights.quantized)
-        multiply = partial(times, self.stream, picks, self._next_work)
-        multiply(self.batch.x, weights.gate_up, preactivation, gather=True)
+    def _room_for_activations(self) -> Tensor:
+        return empty_packed(self.weights.down, self.batch.picks, self.shape.intermediate)
+
+    @classmethod
+    def _multiply(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+        hidden, width = shape.hidden, shape.intermediate
+        multiply = partial(times, plan, stream, shape, this.sorted, chunk)
+        x = gathering(this.x, this.batch, this.sorted, packed_width(hidden))
+        multiply(x, this.fp8.gate_up, 2 * width, hidden, out=this.preactivation)
         quantize_picks(
-            self.stream, "Activation", self._sorted, self.batch, chunk,
-            source=preactivation, channels=self.weights.down.shape[2], packed=self._activation,
+            plan, stream, shape, "Activation", this.sorted, chunk, channels=width,
+            source=this.preactivation, packed=this.activation, row_bytes=packed_width(width),
         )  # fmt: skip
-        multiply(self._activation, weights.down, self._results, gather=False)
+        activation = in_order(this.activation, packed_width(width))
+        multiply(activation, this.fp8.down, hidden, width, out=this.results, out_of_chunk=True)
 
 
 class Fp8Backward(Backward):
     """Holds the gate's gradient and the activation, transposed, until the weight gradients."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        batch: Batch,
+    def allocate(self) -> None:
+        shape, batch, like = self.shape, self.batch, self.weights.down
+        width, (for_gate_up, for_down) = shape.intermediate, (g is not None for g in self.grads[:2])
+        self.preactivation, self.sorted = self.saved[0], Sorted(*self.saved[1:5])
+        self.fp8 = Fp8Weights.of(tuple(self.saved[5:]))
+        self.activation_grad = like.new_empty((batch.picks, width))
+        self.gate_grad = empty_packed(like, batch.picks, 2 * width)
+        self.results = like.new_empty((batch.chunk_picks, shape.hidden))
+        self.dots = like.new_empty((batch.picks, dot_parts(shape)), dtype=torch.float32)
+
+        self.slots = batch.picks // TILE + shape.chunks * (shape.experts + 1)
+        slots = partial(Operand.of_slots, like, self.slots)
+        self.gate_grad_slots = slots(2 * width) if for_gate_up else NO_OPERAND
+        self.activation_slots = slots(width) if for_down else NO_OPERAND
+        self.row_slots = slots(shape.hidden) if for_gate_up or for_down else NO_OPERAND
+
+    @classmethod
+    def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+        hidden, width, fp8 = shape.hidden, shape.intermediate, this.fp8
+        multiply = partial(times, plan, stream, shape, this.sorted, chunk)
+        grad = gathering(this.grad, this.batch, this.sorted, packed_width(hidden))
+        multiply(grad, fp8.down_transposed, width, hidden, out=this.activation_grad)
+        quantize_picks(
+            plan, stream, shape, "GateGrad", this.sorted, chunk, channels=width,
+            source=this.preactivation, grad=this.activation_grad, dots=this.dots,
+            packed=this.gate_grad, row_bytes=packed_width(2 * width),
+            transposed=pair(this.gate_grad_slots), activation=pair(this.activation_slots),
+        )  # fmt: skip
+        multiply(
+            in_order(this.gate_grad, packed_width(2 * width)), fp8.gate_up_transposed,
+            hidden, 2 * width, out=this.results, out_of_chunk=True,
+        )  # fmt: skip
+        sum_gradients(plan, stream, shape, this, chunk)
+
+    @classmethod
+    def lower_weight_grads(
+        cls,
+        plan: Plan,
         stream: Stream,
-        saved: Sequence[Tensor],
-        grad: Tensor,
+        shape: Shape,
+        this: Any,
         wanted: Sequence[bool],
+        scale: float,
     ) -> None:
-        super().__init__(weights, batch, stream, saved, grad, wanted)
-        experts, hidden, intermediate = weights.down.shape
-        like, most = weights.down, max(1, batch.most_picks)
-        self._preactivation, self._sorted = saved[0], Sorted(*saved[1:5])
-        self._weights = Fp8Weights.of(tuple(saved[5:]))
-        self._activation_grad = like.new_empty((most, intermediate))
-        self._gate_grad = empty_packed(like, most, 2 * intermediate)
-        self._results = like.new_empty((most, hidden))
-        self._dots = like.new_empty((most, intermediate // TILE), dtype=torch.float32)
-        self._next_work = like.new_zeros(1, dtype=torch.int32)
-
-        slots = partial(Operand.of_slots, batch, experts)
-        self._gate_grad_slots = slots(2 * intermediate) if wanted[0] else None
-        self._activation_slots = slots(intermediate) if wanted[1] else None
-        self._row_slots = slots(hidden) if wanted[0] or wanted[1] else None
-
-    def run(self, chunk: int, grad_x: Tensor, grad_pick_weights: Tensor) -> None:
-        stream, batch, weights = self.stream, self.batch, self._weights
-        picks = chunk_of(self._sorted, batch, chunk)
-        if len(picks.row_of):
-            multiply = partial(times, stream, picks, self._next_work)
-            multiply(self.grad, weights.down_transposed, self._activation_grad, gather=True)
-            quantize_picks(
-                stream, "GateGrad", self._sorted, batch, chunk,
-                source=self._preactivation[batch.picks[chunk]], grad=self._activation_grad,
-                channels=self._activation_grad.shape[1], packed=self._gate_grad, dots=self._dots,
-                transposed=self._gate_grad_slots, activation=self._activation_slots,
-            )  # fmt: skip
-            multiply(self._gate_grad, weights.gate_up_transposed, self._results, gather=False)
-        kernels.sum_picks(
-            stream, self._results, picks.place_of, grad_x, self._dots, grad_pick_weights
+        hidden, width, rows = shape.hidden, shape.intermediate, this.row_slots
+        products = (
+            (this.x, this.gate_grad_slots, 2 * width, rows, hidden, this.grad_gate_up),
+            (this.grad, rows, hidden, this.activation_slots, width, this.grad_down),
         )
-
-    def weight_grads(self, scale: float) -> None:
-        rows = self._row_slots
-        for arrived, left, right, out in (
-            (self.batch.x, self._gate_grad_slots, rows, self.grads[0]),
-            (self.grad, rows, self._activation_slots, self.grads[1]),
-        ):
-            if out is None or left is None or right is None:
+        for want, (arrived, left, m, right, n, out) in zip(wanted, products, strict=False):
+            if not want:
                 continue
             quantize_picks(
-                self.stream, "Arrived", self._sorted, self.batch, None,
-                source=arrived, channels=self._results.shape[1], transposed=rows,
+                plan, stream, shape, "Arrived", this.sorted, None, channels=hidden,
+                arrived=both(arrived), tokens=this.batch.tokens, row_bytes=packed_width(hidden),
+                transposed=pair(rows),
             )  # fmt: skip
             gemm(
-                self.stream, "Fp8Picks", self._sorted, next_work=self._next_work,
-                a=matrices(left.values), a_scales=left.scales, m=out.shape[1],
-                b=matrices(right.values), b_scales=right.scales, n=out.shape[2],
+                plan, stream, shape, "Fp8Picks", this.sorted, None,
+                a=matrices(left.values, this.slots, m, TILE), a_scales=left.scales, m=m,
+                b=matrices(right.values, this.slots, n, TILE), b_scales=right.scales, n=n,
                 out=out, scale=scale,
             )  # fmt: skip

@@ -43,12 +43,12 @@ constexpr int kTileColumns = kProduct == Product::Up ? kTileN / 2 : kTileN;
 
 DEVICE u32 swizzled(int unit, int line) { return (unit ^ (line & 7)) * 16; }
 
-// Tensors with a row for each pick begin at the first pick of the first of the `chunks`.
+// Tensors with a row for each pick cover the whole call. Only `out` may hold just one chunk's.
 struct Args {
   TensorMap a, b;
-  const char* gathered;  // the rows that A is gathered from
+  const char *own, *received;  // the rows that A is gathered from, as in chunk.cuh
   const char *a_scales, *b_scales;
-  const int* row_of;  // for Fp8Rows, null if A has a row for each pick
+  const int* row_of;  // for Fp8Rows, null if `own` has a row for each pick
   const float* weight_of;
   const int* offsets;  // [chunks, experts + 1]
   u32* next_work;      // zero between kernels
@@ -59,8 +59,10 @@ struct Args {
   int experts, chunks;
   int m, n, k;  // m or k is unused where picks take its place. For Up, n is I.
   float scale;
-  int row_bytes;  // of `gathered`
-  int padding[3];
+  int row_bytes;
+  u32 tokens;        // the rows of `own`
+  int out_of_chunk;  // whether `out` begins at the chunk's first pick
+  int padding[15];
 };
 
 struct alignas(16) Tile {
@@ -69,7 +71,8 @@ struct alignas(16) Tile {
   int n;
   int steps;     // negative when there are no more tiles
   int shares_b;  // both blocks of the cluster have the same B, and each loads half of it
-  int first_pick, end_pick;  // the expert's, in the first chunk
+  // Over picks: the expert's, in the first chunk. Otherwise `first_pick` is that of `out`'s row 0.
+  int first_pick, end_pick;
 };
 
 // Addresses in a block's shared memory.

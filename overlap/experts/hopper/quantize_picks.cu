@@ -7,6 +7,7 @@
 //
 // The BF16 products do the first two in their epilogues. The FP8 ones have no time to spare there,
 // and the transposes need this pass over the rows anyway.
+#include "experts/chunk.cuh"
 #include "experts/hopper/swiglu.cuh"
 #include "experts/hopper/tiles_fp8.cuh"
 
@@ -21,18 +22,18 @@ struct Transposed {
   SlotScales* scales;  // [slots, channels / 128]
 };
 
-// Tensors with a row for each pick begin at the first pick of `first_group`.
 struct Args {
   const int* offsets;  // [chunks, experts + 1], of the whole call
   const int* row_of;
   const float* weight_of;
-  const char* source;  // the pre-activation, or the rows that have arrived
+  const char* source;         // the pre-activation
+  Split<const char> arrived;  // for that job
   const char* grad;
   char* packed;
   float* dots;
   Transposed transposed, activation;
   int first_group, groups, experts;
-  int first_slot, slots;
+  int tokens;     // the rows of `arrived.own`
   int channels;   // I, or for Arrived H
   int row_bytes;  // of packed rows
 };
@@ -51,7 +52,6 @@ struct Slot {
     const bool is_expert = group % (args.experts + 1) < args.experts;
     first = start + (number - slot_of(start, group)) * kTile;
     count = is_expert && first >= start ? args.offsets[group + 1] - first : 0;
-    first -= args.offsets[args.first_group];
   }
 
   DEVICE bool has(int r) const { return Team::first_row() + r < count; }
@@ -150,17 +150,16 @@ DEVICE void arrived(const Args& args, const Team& team, const Slot& slot, u32 fi
   for (int r = 0; r < kRows; ++r) rows[r] = slot.has(r) ? args.row_of[slot.pick(r)] : 0;
 #pragma unroll 1
   for (u32 square = first; square < end; ++square) {
-    const char* columns = args.source + square * kTile + Team::first_column();
+    const u32 column = square * kTile + Team::first_column();
     uint2 values[kRows] = {};
     u8 exponents[kRows] = {};
-    // No other rank writes here: these rows are a private copy, which an earlier kernel completed.
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (!slot.has(r)) continue;
-      values[r] =
-          __ldg(reinterpret_cast<const uint2*>(row_address(columns, rows[r], args.row_bytes)));
-      exponents[r] =
-          __ldg(row_address(args.source + args.channels + square, rows[r], args.row_bytes));
+      asm volatile("" : "+r"(rows[r]));  // or the addresses would stay in registers, and spill
+      const char* row = args.arrived.at(rows[r], args.tokens, args.row_bytes);
+      values[r] = __ldca(reinterpret_cast<const uint2*>(row + column));
+      exponents[r] = __ldca(row + args.channels + square);
     }
     Patch patch;
 #pragma unroll
@@ -180,18 +179,21 @@ extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1)
   const Team team(memory);
   status.mark_sm();
   const u32 squares = u32(args.channels) / kTile, teams = kTeams * gridDim.x;
+  const int last_group = args.first_group + args.groups - 1;
+  const int first_slot = slot_of(args.offsets[args.first_group], args.first_group);
+  const u32 slots = slot_of(args.offsets[last_group], last_group) + 1 - first_slot;
   u32 item = Team::index() * gridDim.x + blockIdx.x;
   if constexpr (kJob == Job::Arrived) {
     // All slots, a few columns at a time, so that a row that several experts share stays in L2.
     constexpr u32 kBand = 4;
-    for (; item < ceil_div(squares, kBand) * args.slots; item += teams) {
-      const Slot slot(args, args.first_slot + item % args.slots);
-      const u32 first = item / args.slots * kBand, end = min(first + kBand, squares);
+    for (; item < ceil_div(squares, kBand) * slots; item += teams) {
+      const Slot slot(args, first_slot + item % slots);
+      const u32 first = item / slots * kBand, end = min(first + kBand, squares);
       if (slot.count > 0) arrived(args, team, slot, first, end);
     }
   } else {
-    for (; item < squares * args.slots; item += teams) {
-      const Slot slot(args, args.first_slot + item / squares);
+    for (; item < squares * slots; item += teams) {
+      const Slot slot(args, first_slot + item / squares);
       if (slot.count > 0) gated(args, team, slot, item % squares);
     }
   }

@@ -3,14 +3,14 @@
 import ctypes
 import functools
 from ctypes import c_int, c_void_p
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from overlap.cuda import ELEMENTS, Source, Stream, address, aligned, driver, launch
-from overlap.experts.base import Batch
-from overlap.experts.hopper.kernels import Sorted, fields_of
+from overlap.cuda import ELEMENTS, FRAME, Plan, Source, Stream, aligned, fields_of
+from overlap.experts.base import Shape
+from overlap.experts.hopper.kernels import SplitField
 from overlap.fp8 import TILE
 
 JOBS = ("Activation", "GateGrad", "Arrived")
@@ -22,9 +22,11 @@ _Pair = c_void_p * 2
 
 class _PicksArgs(ctypes.Structure):
     _fields_ = (
-        *fields_of(c_void_p, "offsets row_of weight_of source grad packed dots"),
+        *fields_of(c_void_p, "offsets row_of weight_of source"),
+        ("arrived", SplitField),
+        *fields_of(c_void_p, "grad packed dots"),
         *fields_of(_Pair, "transposed activation"),
-        *fields_of(c_int, "first_group groups experts first_slot slots channels row_bytes"),
+        *fields_of(c_int, "first_group groups experts tokens channels row_bytes"),
     )
 
 
@@ -57,11 +59,10 @@ class Operand(NamedTuple):
     scales: Tensor
 
     @classmethod
-    def of_slots(cls, batch: Batch, experts: int, channels: int) -> Self:
+    def of_slots(cls, like: Tensor, slots: int, channels: int) -> Self:
         """Room for a call's picks, laid out as in `slots.cuh`."""
-        slots = batch.total_picks // TILE + len(batch.chunks) * (experts + 1)
-        scales = batch.x.new_empty((slots, channels // TILE, _SLOT_SCALE_BYTES), dtype=torch.uint8)
-        return cls(batch.x.new_empty((slots, channels, TILE), dtype=torch.float8_e4m3fn), scales)
+        scales = like.new_empty((slots, channels // TILE, _SLOT_SCALE_BYTES), dtype=torch.uint8)
+        return cls(like.new_empty((slots, channels, TILE), dtype=torch.float8_e4m3fn), scales)
 
     @classmethod
     def of_weights(cls, like: Tensor) -> Self:
@@ -86,8 +87,36 @@ class Fp8Weights(NamedTuple):
         return cls(*map(Operand, quantized[::2], quantized[1::2]))
 
 
-def _pair(operand: Operand | None) -> tuple[int, ...]:
-    return tuple(map(address, operand or (None, None)))
+#: In the place of one that no weight gradient needs.
+NO_OPERAND = Operand(None, None)  # type: ignore[arg-type]
+
+
+class _WeightsFrame(NamedTuple):
+    gate_up: Tensor
+    down: Tensor
+    needed: Tensor | None
+    fp8: Fp8Weights
+
+
+def pair(operand: Any) -> tuple[Any, Any]:
+    """An `Operand` in a kernel's arguments."""
+    return operand.values, operand.scales
+
+
+@functools.lru_cache(maxsize=64)
+def _weights_plan(device: torch.device, dtype: torch.dtype, *sizes: torch.Size) -> Plan:
+    plan, stream, fp8 = Plan(device), Stream.of_caller(device), FRAME.fp8
+    stacks = (
+        (FRAME.gate_up, fp8.gate_up, fp8.gate_up_transposed),
+        (FRAME.down, fp8.down, fp8.down_transposed),
+    )
+    for (matrices, plain, transposed), (count, rows, columns) in zip(stacks, sizes, strict=True):
+        plan.launch(
+            weights_source(dtype), stream, blocks=2 * stream.sms, threads=_TEAM_THREADS,
+            matrices=matrices, needed=FRAME.needed, plain=pair(plain), transposed=pair(transposed),
+            count=count, rows=rows, columns=columns,
+        )  # fmt: skip
+    return plan
 
 
 def quantize_weights(
@@ -96,48 +125,29 @@ def quantize_weights(
     """The tensors of `Fp8Weights`. Those of `last` are written again, if `changed` is set."""
     shapes = (gate_up, gate_up.mT, down, down.mT)
     quantized = last or tuple(part for like in shapes for part in Operand.of_weights(like))
-    operands, stream = Fp8Weights.of(quantized), Stream.current(down.device)
-    for matrices, pair in ((gate_up, operands[:2]), (down, operands[2:])):
-        matrices = aligned(matrices if matrices.dtype in ELEMENTS else matrices.float())
-        arguments = _WeightsArgs(
-            address(matrices),
-            address(changed if last else None),
-            *map(_pair, pair),
-            *matrices.shape,
-        )
-        with driver.context(stream.device):
-            source = weights_source(matrices.dtype)
-            launch(source, arguments, stream, blocks=2 * stream.sms, threads=_TEAM_THREADS)
+    dtype = torch.promote_types(gate_up.dtype, down.dtype)
+    dtype = dtype if dtype in ELEMENTS else torch.float32
+    gate_up, down = (aligned(matrices.to(dtype)) for matrices in (gate_up, down))
+    frame = _WeightsFrame(gate_up, down, changed if last else None, Fp8Weights.of(quantized))
+    _weights_plan(down.device, dtype, gate_up.shape, down.shape).run(frame)
     return quantized
 
 
 def quantize_picks(
+    plan: Plan,
     stream: Stream,
+    shape: Shape,
     job: str,
-    every: Sorted,
-    batch: Batch,
+    picks: Any,
     chunk: int | None,
-    *,
-    source: Tensor,
-    channels: int,
-    grad: Tensor | None = None,
-    packed: Tensor | None = None,
-    dots: Tensor | None = None,
-    transposed: Operand | None = None,
-    activation: Operand | None = None,
+    **fields: Any,
 ) -> None:
-    """Run one of the `JOBS` on a chunk, or on all. The keywords are those of its `Args`."""
-    chunks, bounds = every.offsets.shape
-    span = slice(0, batch.total_picks) if chunk is None else batch.picks[chunk]
-    first_group, groups = (0, chunks * bounds) if chunk is None else (chunk * bounds, bounds)
-    first_slot = span.start // TILE + first_group
-    slots = span.stop // TILE + first_group + groups - first_slot
-    arrived = packed is None
-    arguments = _PicksArgs(
-        *map(address, (every.offsets, every.row_of[span], every.weight_of[span])),
-        *map(address, (source, grad, packed, dots)), _pair(transposed), _pair(activation),
-        first_group, groups, bounds - 1, first_slot, slots, channels,
-        (source if packed is None else packed).shape[1],
+    """Add one of the `JOBS`, on a chunk or on all. `fields` are those of its `Args`."""
+    bounds, arrived = shape.experts + 1, job == "Arrived"
+    plan.launch(
+        picks_source(job, torch.bfloat16 if arrived else shape.dtype), stream,
+        blocks=stream.sms, threads=_TEAM_THREADS * (1 + arrived),
+        offsets=picks.offsets, row_of=picks.row_of, weight_of=picks.weight_of,
+        first_group=(chunk or 0) * bounds, groups=bounds * (shape.chunks if chunk is None else 1),
+        experts=shape.experts, **fields,
     )  # fmt: skip
-    kernel = picks_source(job, torch.bfloat16 if arrived else source.dtype)
-    launch(kernel, arguments, stream, blocks=stream.sms, threads=_TEAM_THREADS * (1 + arrived))

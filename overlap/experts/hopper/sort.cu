@@ -2,42 +2,57 @@
 //
 // Each warp takes a run of the picks. The first launch leaves each block's counts in `tallies`.
 // In the second, each block adds up those of the blocks before it and places its own picks. So no
-// block waits for another, and the result does not depend on timing.
-#include "cuda/ptx.cuh"
+// block waits for another, and the result does not depend on timing. A single block needs only the
+// second launch. A chunk's picks follow those of the chunk before it.
+#include "experts/chunk.cuh"
 
 constexpr int kWarps = 16;
 
 struct Args {
-  const int* ids;        // [rows, top_k]; anything but an expert's id is no pick
-  const float* weights;  // [rows, top_k]
-  int* tallies;          // [blocks, experts]
-  int* offsets;          // [experts + 1]: each expert's first pick, counted over the whole call
-  int* row_of;           // [picks]: its row, counted over the whole call
-  float* weight_of;      // [picks]
-  int* place_of;         // [rows, top_k]: its pick, counted in this chunk, or -1
-  int entries, top_k, experts, first_row, first_pick, picks, placing;
+  Chunk chunk;
+  const i64* own_ids;       // [tokens, top_k], counted over all ranks' experts
+  const int* received_ids;  // [rows, top_k], counted from this rank's first
+  Split<const float> weights;
+  int* tallies;      // [blocks, experts]
+  int* offsets;      // [chunks, experts + 1]: each expert's first pick
+  u32* next_work;    // the GEMMs' counter, which starts at zero
+  int* row_of;       // [picks]
+  float* weight_of;  // [picks]
+  int* place_of;     // [tokens + rows, top_k]: its pick, counted in its chunk, or -1
+  int number, top_k, experts, first_expert;
+  int picks, chunk_picks;  // the room for them
+  int placing, padding;
 };
+
+// Anything but one of this rank's experts is no pick.
+DEVICE int id_at(const Args& args, int row, int column) {
+  const int tokens = args.chunk.tokens;
+  const u64 id = row < tokens ? args.own_ids[i64(row) * args.top_k + column] - args.first_expert
+                              : args.received_ids[i64(row - tokens) * args.top_k + column];
+  return id < args.experts ? int(id) : -1;
+}
 
 // Counts a warp's picks into `next`, which is where each expert's next pick goes.
 template <bool Place>
-DEVICE void walk(const Args& args, int* next) {
-  const int run = ceil_div(args.entries, gridDim.x * kWarps * 32) * 32;
+DEVICE void walk(const Args& args, const ChunkRows& rows, int* next, int first_pick, int room) {
+  const int entries = rows.count * args.top_k;
+  const int run = ceil_div(entries, gridDim.x * kWarps * 32) * 32;
   const int begin = (blockIdx.x * kWarps + warp_index()) * run;
-  for (int first = begin; first < min(begin + run, args.entries); first += 32) {
-    const int entry = first + lane_index();
-    const int id = entry < args.entries ? args.ids[entry] : -1;
-    const bool real = id >= 0 && id < args.experts;
+  for (int first = begin; first < min(begin + run, entries); first += 32) {
+    const u32 entry = first + lane_index();
+    const int row = rows.row(entry / args.top_k), column = entry % args.top_k;
+    const int id = entry < entries ? id_at(args, row, column) : -1;
     const u32 same = __match_any_sync(kAllLanes, id);
-    const int pick = real ? next[id] + __popc(same & lanes_below()) : -1;
+    const int pick = id >= 0 ? next[id] + __popc(same & lanes_below()) : -1;
     __syncwarp();
-    if (real && same >> lane_index() == 1) next[id] = pick + 1;
+    if (id >= 0 && same >> lane_index() == 1) next[id] = pick + 1;
     __syncwarp();
-    if (!Place || entry >= args.entries) continue;
-    const bool fits = real && pick < args.picks;
-    args.place_of[entry] = fits ? pick : -1;
+    if (!Place || entry >= entries) continue;
+    const bool fits = id >= 0 && pick < room;
+    args.place_of[i64(row) * args.top_k + column] = fits ? pick : -1;
     if (!fits) continue;
-    args.row_of[pick] = args.first_row + entry / args.top_k;
-    args.weight_of[pick] = args.weights[entry];
+    args.row_of[first_pick + pick] = row;
+    args.weight_of[first_pick + pick] = args.weights.at(row, args.chunk.tokens, args.top_k)[column];
   }
 }
 
@@ -65,11 +80,19 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
   status.mark_sm();
   for (int i = threadIdx.x; i < (kWarps + 2) * experts; i += blockDim.x) next[i] = 0;
   __syncthreads();
-  walk<false>(args, next + warp_index() * experts);
+  const ChunkRows rows(args.chunk);
+  int* offsets = args.offsets + args.number * (experts + 1);
+  const int first_pick = args.number > 0 ? offsets[-1] : 0;
+  const int room = min(args.picks - first_pick, args.chunk_picks);
+  walk<false>(args, rows, next + warp_index() * experts, first_pick, room);
 
   if (args.placing) {
+    __syncthreads();
+    for (int i = threadIdx.x; gridDim.x == 1 && i < kWarps * experts; i += blockDim.x) {
+      atomicAdd(&starts[i % experts], next[i]);
+    }
 #pragma unroll 8
-    for (int i = threadIdx.x; i < gridDim.x * experts; i += blockDim.x) {
+    for (int i = threadIdx.x; gridDim.x > 1 && i < gridDim.x * experts; i += blockDim.x) {
       const int tally = args.tallies[i];
       atomicAdd(&starts[i % experts], tally);
       if (i / experts < blockIdx.x) atomicAdd(&earlier[i % experts], tally);
@@ -90,8 +113,9 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
   }
   if (!args.placing) return;
   for (int e = threadIdx.x; e <= experts && blockIdx.x == 0; e += blockDim.x) {
-    args.offsets[e] = args.first_pick + min(starts[e], args.picks);
+    offsets[e] = first_pick + min(starts[e], room);
   }
+  if (blockIdx.x == 0 && threadIdx.x == 0) *args.next_work = 0;
   __syncthreads();
-  walk<true>(args, next + warp_index() * experts);
+  walk<true>(args, rows, next + warp_index() * experts, first_pick, room);
 }

@@ -24,7 +24,8 @@ struct Tiling {
         steps += ceil_div(offsets[1] - offsets[0], kStep);
       }
     } else {
-      first_row = first_pick - args.offsets[0], rows = end_pick - first_pick;
+      const int origin = args.out_of_chunk ? args.offsets[0] : 0;
+      first_row = first_pick - origin, rows = end_pick - first_pick, first_pick = origin;
       steps = ceil_div(args.k, kStep);
     }
   }

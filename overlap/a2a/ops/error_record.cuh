@@ -3,19 +3,20 @@
 
 #include "cuda/ptx.cuh"
 
-enum Problem : u32 { kNone, kBadId, kFull, kChunkFull, kStuck, kOutOfStep };
+enum Problem : u32 { kNone, kBadId, kFull, kOutOfStep };
 
 // All lie in host memory, and only this rank writes them.
-struct Alarm {
-  u32* fault;         // the fields of `Fault` in capacity.py
-  u32* failed;        // this rank's flag, or null
+struct ErrorRecord {
+  u32* fields;        // those of `Fault` in faults.py; null if the host looks for itself
+  u32* failed;        // this rank's failure flag, or null
   const u32* posted;  // null, or set by the host once the whole job can see the failure
 
-  // Run by one thread. The first fault stays.
-  DEVICE void raise(Problem problem, int layer, int rank, int found, int limit) const {
-    if (ld_acquire_sys(fault) != kNone) return;
-    fault[1] = layer, fault[2] = rank, fault[3] = found, fault[4] = limit;
-    st_release_sys(fault, problem);
+  // Run by one thread of a block. The first error stays.
+  DEVICE void report(Problem problem, int layer, int rank, i64 found, int limit) const {
+    if (ld_acquire_sys(fields) != kNone) return;
+    fields[1] = layer, fields[2] = rank, fields[4] = limit;
+    fields[3] = min(max(found, -0x7fffffffll), 0x7fffffffll);
+    st_release_sys(fields, problem);
     if (failed != nullptr) st_release_sys(failed, 1);
   }
 

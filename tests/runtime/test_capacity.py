@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import overlap
-from overlap.a2a.capacity import Capacity
+from overlap.a2a.counts import capacity_of
 from overlap.errors import ConfigError, ExchangeError, InputError, OverlapError
 from overlap.runtime.sharding import local
 from tests import cases
@@ -28,16 +28,16 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    ("factor", "tokens", "top_k", "chunks", "capacity"),
+    ("factor", "tokens", "top_k", "picks"),
     [
-        (1.1, [10, 10], 1, 1, (11, 11, 11)),
-        (1.5, [8, 0, 7, 1], 2, 4, (12, 10, 5)),
-        (1.25, [8192] * 8, 8, 4, (81920, 20480, 16384)),
-        (99, [8192] * 8, 2, 2, (131072, 65536, 32768)),
+        (1.1, [10, 10], 1, 11),
+        (1.5, [8, 0, 7, 1], 2, 12),
+        (1.25, [8192] * 8, 8, 81920),
+        (99, [8192] * 8, 2, 131072),
     ],
 )
-def test_worked_capacities(factor, tokens, top_k, chunks, capacity):
-    assert Capacity.of(factor, tokens, top_k, chunks) == capacity
+def test_worked_capacities(factor, tokens, top_k, picks):
+    assert capacity_of(factor, tokens, top_k) == picks
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -83,17 +83,10 @@ def test_a_capacity_that_is_met_and_then_exceeded_by_one_row(on_ranks):
     on_ranks(2, met_and_exceeded, 8, 6, "rank 0 need 13 rows, but capacity_factor holds 12")
 
 
-def crowded_chunk(settings):
-    with overlap.Runtime(**settings, capacity_factor=1.5, chunks=4, timeout=60) as runtime:
-        layer = overlap.MoE(8, 8, 2, 1, runtime, dtype=torch.bfloat16)
-        ids = torch.arange(4000, device=runtime.device)[:, None] // 2000
-        with pytest.raises(ExchangeError, match=r"need 2000 rows for one chunk, .* holds 1500"):
-            layer.experts(ids.expand(-1, 8).bfloat16(), ids, ids.float())
-            runtime.check()
-
-
-def test_a_chunk_can_be_full_by_itself(on_ranks):
-    on_ranks(2, crowded_chunk)
+def test_tokens_that_pick_one_rank_may_lie_together(on_ranks):
+    picks = ((0,),) * 2000 + ((3,),) * 2000
+    case = Case(tokens=(4000, 4000), hidden=8, intermediate=8, top_k=1, picks=picks)
+    on_ranks(2, matches, case, capacity_factor=1)
 
 
 @pytest.mark.parametrize("mirror", [None, 2])
@@ -106,12 +99,13 @@ def test_a_bad_id_is_found_without_a_wait(device, mirror):
 
 
 def different_replays():
-    """As in a graph, no host compares tags or sizes."""
+    """As in a graph, no host compares headers or sizes."""
     with overlap.Runtime(device="cpu", transport="peer", capacity_factor=2, timeout=60) as runtime:
-        case, control = Case(tokens=(8, 16)).on(runtime), runtime.transport.control
+        case, meeting = Case().on(runtime), runtime.transport.meeting
         layer = cases.build(case, runtime)
-        control.announce = lambda tag: None
-        control.share_sizes = lambda tag, tokens, chunks: [[tokens] * 2, [chunks] * 2]
+        cases.forward(case, layer)()
+        meeting.gather = lambda header, numbers: [list(numbers)] * 2
+        meeting.posted += 1 + runtime.rank  # each has captured another call
         with pytest.raises(ExchangeError, match=r"out of step: .* replay the same graphs"):
             cases.forward(case, layer)
 
@@ -123,8 +117,6 @@ def test_ranks_that_replay_different_graphs(pools):
 def test_bad_settings_are_named():
     with pytest.raises(ConfigError, match="capacity_factor: must be greater than or equal to 1"):
         overlap.Runtime(capacity_factor=0.5)
-    with pytest.raises(ConfigError, match="link_gb_s: needs the counts"):
-        overlap.Runtime(capacity_factor=2, mirror=2, link_gb_s=1)
 
 
 def on_hopper(test):

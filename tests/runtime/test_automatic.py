@@ -59,6 +59,7 @@ def ranks_that_choose_differently(settings, tokens, most, **more):
     """Here a rank wants a chunk for each ten tokens, and runs alone with one."""
     runtime = shared_runtime(**settings, **AUTO, **more)
     case = Case(tokens=tokens, experts=8).on(runtime)
+    runtime.engine.programs.clear()
     with (
         mock.patch.object(costs, "best_chunks", lambda *call: max(1, call[2] // 10)),
         mock.patch.object(costs, "best_budget", return_value=4),

@@ -4,14 +4,13 @@ import gc
 import os
 import subprocess
 import sys
-import warnings
 import weakref
 
 import pytest
 import torch
 
 import overlap
-from overlap.cuda import kernel
+from overlap.cuda import Cache, Event, Plan, Stream, kernel
 from overlap.experiments import reference
 from tests.cases import Case, build, forward
 from tests.ranks import new_runtime, shared_runtime
@@ -20,16 +19,20 @@ CASE = Case(tokens=(700,), hidden=512, intermediate=256, experts=8, top_k=3, dty
 LINKS = pytest.mark.parametrize("transport", ["peer", "host"])
 
 
-def delay_stream(monkeypatch, slow):
-    """Put a pause in front of each of our launches on one stream."""
-    load = kernel._load
+def delay_stream(monkeypatch, runtime, slow):
+    """Put a pause on one stream in front of each of our launches."""
+    launch = Plan.launch
 
-    def pause_then_load(source, device):
+    def pause_then_launch(plan, *arguments, **fields):
+        plan.call(Stream.of_caller(plan.device), pause)
+        launch(plan, *arguments, **fields)
+
+    def pause():
         with torch.cuda.stream(slow):
             torch.cuda._sleep(1_000_000)
-        return load(source, device)
 
-    monkeypatch.setattr(kernel, "_load", pause_then_load)
+    monkeypatch.setattr(Plan, "launch", pause_then_launch)
+    monkeypatch.setattr(runtime.engine, "programs", Cache())
 
 
 @pytest.mark.gpu
@@ -41,14 +44,16 @@ def test_delays_do_not_change_a_bit(monkeypatch, transport, kernels, slow):
     layer = build(CASE, runtime)
     with monkeypatch.context() as patch:
         # The same steps, one after another.
-        patch.setattr(runtime.partition, "lanes", type(runtime.engine.lanes).inline(runtime.device))
+        patch.setattr(runtime.partition, "lanes", runtime.engine.inline)
         want = forward(CASE, layer)()
     torch.cuda.synchronize()
 
     caller = torch.cuda.Stream()
     if slow != "deterministic":
         lanes = runtime.partition.lanes
-        delay_stream(monkeypatch, caller if slow == "caller" else getattr(lanes, slow).queue)
+        delay_stream(
+            monkeypatch, runtime, caller if slow == "caller" else getattr(lanes, slow).queue
+        )
     torch.use_deterministic_algorithms(slow == "deterministic", warn_only=True)
     try:
         with torch.cuda.stream(caller):
@@ -79,26 +84,57 @@ def test_chunks_give_the_serial_schedules_bits(transport):
         assert torch.equal(pipelined[name], serial[name]), name
 
 
+def waits_in(action):
+    """Whether the host waits for work that the GPU has when `action` begins, by whatever means."""
+    torch.cuda._sleep(1_000_000_000)
+    asleep = torch.cuda.current_stream().record_event()
+    action()
+    waited = asleep.query()
+    torch.cuda.synchronize()
+    return waited
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "settings", [{}, {"mirror": 4}, {"mirror": 4, "kernels": "portable"}], ids=str
+    "settings", [{}, {"mirror": 4}, {"mirror": 4, "transport": "peer"}], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_one_host_wait_forward_and_none_backward(settings, dtype):
+def test_forward_waits_only_for_its_counts_and_backward_not_at_all(monkeypatch, settings, dtype):
     layer = overlap.MoE(512, 256, 8, 3, shared_runtime(**settings), dtype=dtype)
     x = torch.randn(300, 512, device="cuda", dtype=dtype, requires_grad=True)
-    layer(x).sum().backward()
-    try:
-        torch.cuda.set_sync_debug_mode("warn")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            x.sum().item()  # shows that waits are seen
-            y = layer(x)
-        torch.cuda.set_sync_debug_mode("error")
-        y.sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) in (1, 2)
+    for _ in range(2):
+        layer(x).sum().backward()
+    assert not waits_in(layer(x).sum().backward)
+
+    # A pause right after the counts shows any later wait.
+    read, pauses = Event.synchronize, []
+
+    def pause_after_reading(event):
+        read(event)
+        torch.cuda._sleep(1_000_000_000)
+        pauses.append(torch.cuda.current_stream().record_event())
+
+    monkeypatch.setattr(Event, "synchronize", pause_after_reading)
+    torch.cuda._sleep(100_000_000)
+    layer(x)
+    assert [pause.query() for pause in pauses] == [False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda: torch.cuda.current_stream().record_event().synchronize(),
+        lambda: torch.cuda.current_stream().synchronize(),
+        lambda: torch.ones(1, device="cuda").item(),
+    ],
+    ids=["event", "stream", "item"],
+)
+def test_a_planted_wait_is_seen(wait):
+    layer = overlap.MoE(512, 256, 8, 3, shared_runtime(mirror=4), dtype=torch.bfloat16)
+    x = torch.randn(300, 512, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    x.register_hook(lambda _: wait() and None)
+    assert waits_in(layer(x).sum().backward)
 
 
 def backward_runs_ahead(settings):
@@ -124,7 +160,7 @@ def test_a_new_token_count_compiles_nothing():
     for tokens in (100, 1, 4099, 0, 777):
         x = torch.randn(tokens, 512, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         layer(x).sum().backward()
-        loaded.append(kernel._load.cache_info().misses)
+        loaded.append(kernel.load.cache_info().misses)
     assert len(set(loaded)) == 1
 
 
@@ -192,11 +228,11 @@ def test_nothing_of_a_call_outlives_its_backward(device):
     try:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             y = layer(torch.randn(40, 64, device=runtime.device))
-        plan = weakref.ref(y.grad_fn.next_functions[0][0].recipe)
+        routes = weakref.ref(y.grad_fn.next_functions[0][0].call.handle.routes)
         assert kept and all(ref() is not None for ref in kept)
         y.sum().backward()
         assert all(ref() is None for ref in kept)
         del y
-        assert plan() is None
+        assert routes() is None
     finally:
         gc.enable()

@@ -7,18 +7,22 @@ import pytest
 import torch
 
 import overlap
-from overlap.schedulers import executor
-from overlap.sm_partition import Lanes
+from overlap.a2a.signals import Signals
+from overlap.schedulers import Program
 from tests.integrations.loops import batches, make
 from tests.races import Detector
-from tests.ranks import shared_runtime
+from tests.ranks import new_runtime, shared_runtime
 
 
-def races(settings, reentrant=None, fault=None):
-    """Three micro-batches have a pass of each kind alone, and pairs. Then a dispatch by itself."""
-    runtime = shared_runtime(**settings, device="cpu", chunks=2)
+def races(settings, reentrant=None):
+    return races_on(shared_runtime(**settings, device="cpu", chunks=2), reentrant)
+
+
+def races_on(runtime, reentrant=None, fault=None):
+    """Three micro-batches have a pass of each kind alone, and pairs, and the second waits for its
+    counts. Then a dispatch by itself."""
     model, detector = make(runtime, reentrant, layers=2), Detector()
-    data = batches(runtime, (6, 5, 7))
+    data = batches(runtime, (6, 45, 7))
     with detector.watching(runtime), fault or nullcontext():
         overlap.forward_backward(model, lambda x: model(x).square().mean(), data)
         x = data[0].requires_grad_()
@@ -57,8 +61,13 @@ def test_two_hops(pools, transport):
 
 @pytest.mark.parametrize(
     ("owner", "name", "symptom"),
-    [(Lanes, "follow_caller", "send against caller"), (executor, "_join", "freed while")],
+    [
+        (Program, "_follow_caller", "send against caller"),
+        (Program, "_join", "freed while"),
+        (Signals, "wait", "receive against send"),
+    ],
 )
 def test_the_detector_sees_a_missing_wait(owner, name, symptom):
-    found = races({"mirror": 2}, fault=mock.patch.object(owner, name))
-    assert any(symptom in race for race in found)
+    fault = mock.patch.object(owner, name)
+    with new_runtime(device="cpu", mirror=2, chunks=2) as runtime:
+        assert any(symptom in race for race in races_on(runtime, fault=fault))

@@ -1,4 +1,4 @@
-"""What an exchange is for. Ranks compare tags, so that one that is out of step gets an error."""
+"""What a pass is for. Ranks compare call headers, so that one that is out of step gets an error."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -14,18 +14,17 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _DTYPES = (*FLOATS, fp8.PACKED)
 
 
-class Exchange(IntEnum):
-    """The kinds of exchange."""
+class Kind(IntEnum):
+    """A pass goes by the first exchange in it. A layer's two are PLAN and BACKWARD_DISPATCH."""
 
     PLAN = 0
-    FORWARD_DISPATCH = 1
-    FORWARD_COMBINE = 2
-    BACKWARD_DISPATCH = 3
-    BACKWARD_COMBINE = 4
+    FORWARD_COMBINE = 1
+    BACKWARD_DISPATCH = 2
+    BACKWARD_COMBINE = 3
 
 
-class Tag(NamedTuple):
-    """Integers only, since tags travel as such."""
+class Header(NamedTuple):
+    """Integers only, since headers travel as such."""
 
     kind: int
     #: Layers are numbered as they are built; -1 is `Runtime.dispatch`.
@@ -40,23 +39,21 @@ class Tag(NamedTuple):
 
     @classmethod
     def first(cls, layer: int, call: int, needs_grad: bool, experts: int, row: Format) -> Self:
-        """The tag of a call's plan."""
+        """That of a call's first pass."""
         dtype = _DTYPES.index(row.dtype)
-        return cls(
-            Exchange.PLAN, layer, call, int(needs_grad), experts, dtype, row.hidden, row.top_k
-        )
+        return cls(Kind.PLAN, layer, call, int(needs_grad), experts, dtype, row.hidden, row.top_k)
 
-    def then(self, kind: Exchange, row: Format) -> Self:
-        """The tag of a later exchange of the same call."""
-        return self._replace(kind=kind, dtype=_DTYPES.index(row.dtype), hidden=row.hidden)
+    def then(self, kind: Kind, row: Format) -> Self:
+        """That of a later pass of the same call."""
+        return type(self)(kind, *self[1:5], _DTYPES.index(row.dtype), row.hidden, self.top_k)
 
     def __str__(self) -> str:
-        kind = Exchange(self.kind).name.lower().replace("_", " ")
+        kind = Kind(self.kind).name.lower().replace("_", " ")
         owner = "runtime.dispatch" if self.layer < 0 else f"layer {self.layer}"
         return f"the {kind} of {owner} (call {self.call})"
 
     def details(self) -> str:
-        """The tag in full."""
+        """The header in full."""
         dtype = _DTYPES[self.dtype]
         row = f"{self.hidden} bytes of FP8" if dtype == fp8.PACKED else f"{self.hidden} x {dtype}"
         return (
@@ -65,10 +62,11 @@ class Tag(NamedTuple):
         )
 
 
-def require_same(rank: int, tag: Tag, other_rank: int, other: Sequence[int]) -> None:
-    """Raise unless two ranks are at the same exchange."""
-    if tuple(other) != tag:
+def require_same(rank: int, header: Header, other_rank: int, other: Sequence[int]) -> None:
+    """Raise unless two ranks are at the same pass."""
+    if tuple(other) != header:
         raise ExchangeError(
-            f"the ranks are out of step: rank {rank} is at {tag.details()}, but rank {other_rank} "
-            f"is at {Tag(*other).details()}. Every rank must make the same calls in the same order"
+            f"the ranks are out of step: rank {rank} is at {header.details()}, but rank "
+            f"{other_rank} is at {Header(*other).details()}. Every rank must make the same calls "
+            "in the same order"
         )

@@ -1,0 +1,155 @@
+"""What a transport is asked for, what it remembers of a call, and what it holds for one pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from overlap.a2a.counters import Traffic
+from overlap.a2a.counts import Arrivals, Cut
+from overlap.a2a.header import Header
+from overlap.a2a.rows import Format, Rows
+from overlap.cuda import Stream
+from overlap.sm_partition import Lanes
+
+
+class Request(NamedTuple):
+    """A call that is to be routed."""
+
+    header: Header
+    #: As they will be sent, with int64 ids.
+    tokens: Rows
+    #: Gives the call's chunks from the tokens of the rank that has most. They divide `most_chunks`.
+    chunks_for: Callable[[int], int]
+    most_chunks: int
+    #: Where the counting runs.
+    stream: Stream
+    channel: int = 0
+    #: Whether the host must know how often each expert is picked.
+    by_expert: bool = False
+    #: A rank holds this many times the mean number of picks; None is as many as come.
+    capacity_factor: float | None = None
+    #: If all ranks have at most this many picks, each makes room for all, and waits for no count.
+    few_picks: int = -1
+    #: The first token of each chunk, and then their number. By default the chunks are even.
+    bounds: list[int] | None = None
+
+
+@dataclass(slots=True)
+class Counting:
+    """The tensors and numbers of `Ops.count` and `Ops.place`, which a call's first pass runs."""
+
+    cut: Cut
+    ids: Tensor
+    bounds: list[int]
+    layer: int
+    #: This rank's records, [ranks, pieces, width]; None if nobody reads them.
+    counts: Tensor | None
+    tallies: Tensor | None = None
+    scratch: Tensor | None = None
+    #: The number by which ranks tell this call's counts from another's.
+    stamp: int = 0
+    #: The rows that every rank can receive, and under a `capacity_factor` the picks.
+    room: int = 2**31 - 1
+    capacity: int = 0
+    #: Once the host has read the counts: a rank that has a bad id, and that id or 0.
+    bad_id: tuple[int, int] = (0, 0)
+
+    def allocate(self) -> Tensor:
+        """Make the kernels' scratch, and return room for the routes."""
+        cut, like = self.cut, self.ids
+        if cut.blocks_each > 1:
+            self.tallies = like.new_empty(cut.ranks * cut.pieces * cut.blocks_each * cut.width)
+        self.scratch = like.new_empty(2 * cut.pieces * cut.ranks, dtype=torch.int32)
+        return like.new_empty((len(like), cut.fanout, 2), dtype=torch.int32)
+
+
+@dataclass(slots=True)
+class Handle:
+    """One call's routing. All its passes, forward and backward, follow it."""
+
+    header: Header
+    #: The tokens of the rank that has most.
+    most_tokens: int
+    chunks: int
+    #: This rank's first token of each piece, and then their number.
+    bounds: list[int]
+    #: [tokens, fanout, 2]: each token's ranks, in order, each with its row there.
+    routes: Tensor | None = None
+    #: On the device: where each piece's received rows start, and then where the last one's end.
+    starts: Tensor | None = None
+    #: Until the first pass has ended.
+    counting: Counting | None = None
+    #: Whether the next four are known: the room that a pass makes, which may exceed the need.
+    sized: bool = False
+    rows: int = 0
+    picks: int = 0
+    chunk_picks: int = 0
+    #: The `rows` of the rank that has most. All know it, and so grow their buffers together.
+    most_rows: int = 0
+    #: If the host has read the counts.
+    arrivals: Arrivals | None = None
+    traffic: Traffic | None = None
+
+    @property
+    def tokens(self) -> int:
+        """How many this rank has."""
+        return self.bounds[-1]
+
+    @property
+    def pieces(self) -> int:
+        """In all chunks."""
+        return len(self.bounds) - 1
+
+    def fit(self, arrivals: Arrivals) -> None:
+        """Make the room what the counts say, unless it was set before they were known."""
+        self.arrivals = arrivals
+        if not self.sized:
+            self.rows, self.picks = arrivals.starts[-1], sum(arrivals.picks)
+            self.chunk_picks, self.sized = max(arrivals.picks), True
+
+
+class Spec(NamedTuple):
+    """All that lowering may know of a pass."""
+
+    #: What goes to the experts' ranks and what comes back. A pass may have only one of them.
+    out: Format | None
+    back: Format | None
+    experts: int
+    chunks: int
+    pieces_each: int
+    #: The bucket of a rank's tokens. It only sizes grids.
+    tokens: int
+    channel: int
+    #: In a call's first pass, which places the rows: how, and whether under a `capacity_factor`.
+    cut: Cut | None
+    capacity: bool
+    #: Whether it is being captured in a CUDA graph.
+    captured: bool
+
+    def pieces_of(self, chunk: int) -> range:
+        """The numbers of a chunk's pieces."""
+        return range(chunk * self.pieces_each, (chunk + 1) * self.pieces_each)
+
+
+class Exchange:
+    """One pass's tensors. It must live until the caller's stream has waited for the pass.
+
+    The experts read `tokens` and `received`, and write `sums` and `results`. The combine then adds
+    the other ranks' results to `sums`. Only `tokens` is there before `Transport.allocate`.
+    """
+
+    tokens: Rows
+    received: Rows | None = None
+    results: Rows | None = None
+    sums: Rows
+
+    def __init__(self, handle: Handle, header: Header, spec: Spec, lanes: Lanes) -> None:
+        self.handle, self.header, self.spec, self.lanes = handle, header, spec, lanes
+
+    @property
+    def last(self) -> "Exchange":
+        """The hop that ends at the experts."""
+        return self

@@ -1,0 +1,89 @@
+"""The steps of a pass through shared memory: who raises which signal, and who waits for it."""
+
+from typing import Any
+
+from overlap.a2a.faults import NO_RECORD
+from overlap.a2a.handle import Spec
+from overlap.a2a.ops import Handshake, Transfer
+from overlap.a2a.rows import Format
+from overlap.a2a.shared import SharedTransport
+from overlap.a2a.signals import STAMP, Signal
+from overlap.a2a.transport import Lowering
+from overlap.cuda import Plan, Stream
+from overlap.sm_partition import Lanes
+
+
+class SharedLowering(Lowering):
+    """A pass that only dispatches, or only combines, still goes through all three signals."""
+
+    def __init__(self, transport: SharedTransport, spec: Spec, lanes: Lanes, this: Any) -> None:
+        super().__init__(spec, lanes, this)
+        self.transport, self.ops, self.signals = transport, transport.ops, transport.signals
+
+    def transfer(self, row: Format, in_flight: int, *, received: bool = False) -> Transfer:
+        """Of one piece's tokens, or of the rows that it brings to a rank."""
+        spec, ranks = self.spec, self.transport.ranks
+        rows = spec.tokens * (min(row.top_k, ranks - 1) if received else 1)
+        each = -(-rows // (spec.chunks * spec.pieces_each))
+        return Transfer(row, each, in_flight, ranks, self.transport.rank, spec.experts // ranks)
+
+    def awaiting(self, plan: Plan, stream: Stream, signal: Signal, piece: int) -> Handshake:
+        """Add the wait for a piece, and return the handshake of the kernel that must follow it."""
+        spec = self.spec
+        self.signals.wait(plan, stream, spec.channel, signal, piece + 1)
+        last = piece == spec.chunks * spec.pieces_each - 1
+        return self.signals.handshake(spec.channel, awaits=signal, lowers=last)
+
+    def publishing(self, piece: int) -> Handshake:
+        """The handshake of the kernel after which a piece's results are in the send buffer."""
+        return self.signals.handshake(self.spec.channel, raises=Signal.PUBLISHED, level=piece + 1)
+
+    def _begin(self, plan: Plan) -> None:
+        """A call's first pass has raised READY with its counts, and now places its rows."""
+        spec, signals, stream, transport = self.spec, self.signals, self.sending, self.transport
+        channel, handle = spec.channel, self.this.handle
+        if spec.cut is None:
+            self.ops.signal(plan, stream, signals.handshake(channel, raises=Signal.READY))
+        signals.wait(plan, stream, channel, Signal.READY, 1)
+        if spec.cut is not None:
+            self.ops.place(
+                plan, stream, signals.handshake(channel, awaits=Signal.READY),
+                signals.errors if spec.capacity else NO_RECORD, spec.cut, handle.counting,
+                handle.routes, handle.starts, transport.counts[:, channel],
+                signals.words[:, channel, Signal.READY, STAMP],
+            )  # fmt: skip
+
+    def send(self, plan: Plan, chunk: int) -> None:
+        if chunk == 0:
+            self._begin(plan)
+        for piece in self.spec.pieces_of(chunk):
+            self.send_piece(plan, piece)
+
+    def send_piece(self, plan: Plan, piece: int) -> None:
+        """Push a piece's tokens, and raise SENT."""
+        this, row, stream, transport = self.this, self.spec.out, self.sending, self.transport
+        handshake = self.signals.handshake(
+            self.spec.channel, awaits=Signal.READY, lowers=piece == 0,
+            raises=Signal.SENT, level=piece + 1,
+        )  # fmt: skip
+        if row is None:
+            self.ops.signal(plan, stream, handshake)
+            return
+        job = self.transfer(row, transport.writes_in_flight)
+        with transport.peers.outward.carrying(plan, stream, row.bytes, this.handle.starts, piece):
+            self.ops.dispatch(
+                plan, stream, handshake, job, this.tokens, this.handle, piece, this.targets
+            )
+
+    def sum_piece(self, plan: Plan, piece: int) -> None:
+        """Wait for every rank's results of a piece, and pull them."""
+        this, row, stream, transport = self.this, self.spec.back, self.summing, self.transport
+        handshake = self.awaiting(plan, stream, Signal.PUBLISHED, piece)
+        if row is None:
+            self.ops.signal(plan, stream, handshake)
+            return
+        job = self.transfer(row, transport.reads_in_flight)
+        with transport.peers.inward.carrying(plan, stream, row.bytes, this.handle.starts, piece):
+            self.ops.combine(
+                plan, stream, handshake, job, this.sums, this.handle, piece, this.sources
+            )

@@ -1,0 +1,136 @@
+"""The forward and the backward pass of a layer: the experts, between dispatch and combine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from overlap import experts
+from overlap.a2a import Exchange
+from overlap.cuda import Plan, Stream
+from overlap.experts import Batch, Shape, Split, Weights
+from overlap.runtime import shared_expert
+from overlap.runtime.codec import room_for
+from overlap.runtime.passes import Pass
+from overlap.runtime.spec import LayerSpec
+from overlap.schedulers import Phase
+
+
+def shape_and_batch(spec: LayerSpec, last: Exchange) -> tuple[Shape, Batch]:
+    """A call, as its experts see it."""
+    handle, arrivals = last.handle, last.handle.arrivals
+    batch = Batch(
+        handle.tokens, handle.bounds, handle.starts,
+        handle.rows, max(1, handle.picks), max(1, handle.chunk_picks),
+        arrivals and arrivals.starts, arrivals and arrivals.by_expert,
+    )  # fmt: skip
+    return shape_of(spec, last), batch
+
+
+def shape_of(spec: LayerSpec, last: Exchange) -> Shape:
+    """The part of that which is known before the counts are."""
+    sizes, route = spec.sizes, last.spec
+    hop_ranks = route.experts // sizes.local_experts
+    return Shape(
+        spec.dtype, sizes.local_experts, sizes.hidden, sizes.intermediate, sizes.top_k,
+        spec.engine.transport.last_rank * sizes.local_experts, route.chunks, route.pieces_each,
+        hop_ranks > 1, -(-route.tokens * min(sizes.top_k, hop_ranks) // route.chunks),
+    )  # fmt: skip
+
+
+class _LayerPass(Pass):
+    """`arrived` is the rows as they came, and `taken` the same as the experts take them."""
+
+    spec: LayerSpec
+    batch: Batch
+    routed: Any
+    shared: Any = None
+
+    def _take_rows(self, last: Exchange) -> None:
+        own, received, how = last.tokens.x, last.received, self.spec.conversion
+        self.arrived = self.taken = Split(own, None if received is None else received.x)
+        if how is not None:
+            rows = None if received is None else room_for(how, own, self.batch.rows)
+            self.taken = Split(room_for(how, own, len(own)), rows)
+
+    def _lower_experts(self, kind: Any, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
+        shape, how = shape_of(self.spec, self.exchange.last), self.spec.conversion
+        if how is not None:
+            experts.lower_convert(
+                plan, stream, how, shape, this.batch, this.arrived, this.taken, chunk
+            )
+        kind.lower(plan, stream, shape, this.routed, chunk)
+
+
+class ForwardPass(_LayerPass):
+    """Its backward pass needs `taken`, `routed.saved` and `shared.saved`."""
+
+    def __init__(
+        self, spec: LayerSpec, weights: Weights, shared: Weights | None, x: Tensor, ids: Tensor
+    ) -> None:
+        self.spec = self.key = spec
+        self._weights = weights
+        if shared is not None and spec.shared_path is not None:
+            self.shared_expert = True
+            self.shared = shared_expert.forward(spec.shared_path, shared, x, ids)
+            self.key = (spec, self.shared.shape)
+
+    def allocate(self, last: Exchange) -> None:
+        self.shape, self.batch = shape_and_batch(self.spec, last)
+        self._take_rows(last)
+        own, received, results = last.tokens, last.received, last.results
+        assert own.ids is not None and own.weights is not None
+        self.routed = self.spec.path.forward(
+            self.shape, self._weights, self.batch, self.taken,
+            Split(own.ids, None if received is None else received.ids),
+            Split(own.weights, None if received is None else received.weights),
+            Split(last.sums.x, None if results is None else results.x),
+        )  # fmt: skip
+
+    def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
+        self._lower_experts(self.spec.path.forward, plan, stream, this, chunk)
+
+    def lower_whole(self, plan: Plan, stream: Stream, this: Any, phase: Phase) -> None:
+        self.shared.lower(plan, stream, self.shared.shape, this.shared, 0)
+
+
+class BackwardPass(_LayerPass):
+    """`wanted` says which of the routed experts' tensors need a gradient."""
+
+    def __init__(
+        self,
+        spec: LayerSpec,
+        shape: Shape,
+        batch: Batch,
+        weights: Weights,
+        x: Split,
+        saved: Sequence[Tensor],
+        wanted: tuple[bool, ...],
+        shared: experts.Backward | None,
+    ) -> None:
+        self.spec, self.shape, self.batch, self.shared = spec, shape, batch, shared
+        self._weights, self._x, self._saved, self._wanted = weights, x, saved, wanted
+        self.shared_expert, self.weight_grads = shared is not None, any(wanted)
+        self.key = (spec, wanted, shared and (shared.shape, shared_expert.wanted_of(shared)))
+
+    def allocate(self, last: Exchange) -> None:
+        self._take_rows(last)
+        sums, results = last.sums, last.results
+        assert sums.weights is not None
+        self.routed = self.spec.path.backward(
+            self.shape, self._weights, self.batch, self._saved, self._x, self.taken,
+            Split(sums.x, None if results is None else results.x),
+            Split(sums.weights, None if results is None else results.weights),
+            self._wanted,
+        )  # fmt: skip
+
+    def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
+        self._lower_experts(self.spec.path.backward, plan, stream, this, chunk)
+
+    def lower_whole(self, plan: Plan, stream: Stream, this: Any, phase: Phase) -> None:
+        if phase is Phase.SHARED_EXPERT:
+            shared_expert.lower_backward(plan, stream, self.shared, this.shared)
+        else:
+            self.spec.path.backward.lower_weight_grads(
+                plan, stream, self.shape, this.routed, self._wanted, self.spec.grad_scale
+            )

@@ -1,0 +1,122 @@
+"""What a step asks of the host, counted with no GPU."""
+
+import random
+import sys
+from collections import Counter
+
+import pytest
+import torch
+
+import overlap
+from overlap.cuda import Cache
+from overlap.cuda.compiler import PACKAGE
+from tests.driver_stub import stubbed_driver
+
+PEER, HOST = ({"mirror": 8, "transport": link} for link in ("peer", "host"))
+
+
+@pytest.fixture
+def stub():
+    with stubbed_driver() as stub:
+        yield stub
+
+
+def step_of(runtime, tokens=64, router=False, layer=None):
+    layer = layer or overlap.MoE(256, 128, 32, 4, runtime, dtype=torch.bfloat16)
+    x = torch.zeros(tokens, 256, dtype=torch.bfloat16, requires_grad=True)
+    ids, weights = torch.zeros(tokens, 4).long(), torch.zeros(tokens, 4, requires_grad=True)
+    leaves, grad = [x, *layer.experts.parameters()], x.detach()
+    return lambda: torch.autograd.grad(
+        layer(x) if router else layer.experts(x, ids, weights), leaves, grad
+    )
+
+
+def python_calls(step):
+    """Of our own functions."""
+    calls = Counter()
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(str(PACKAGE)):
+            calls[frame.f_code.co_qualname] += 1
+
+    sys.setprofile(count)
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("settings", "router", "launches", "driver_calls", "most_python_calls"),
+    [
+        ({}, False, 10, 25, 180),
+        ({}, True, 12, 31, 220),
+        (PEER, False, 20, 41, 290),
+        (HOST, False, 20, 41, 290),
+        ({**PEER, "chunks": 4}, False, 65, 144, 290),
+        ({**HOST, "chunks": 4}, False, 65, 174, 290),
+    ],
+    ids=str,
+)
+def test_a_steps_launches_and_calls(
+    stub, settings, router, launches, driver_calls, most_python_calls
+):
+    with overlap.Runtime(device="cpu", **settings) as runtime:
+        step = step_of(runtime, router=router)
+        step(), step()
+        stub.log.clear()
+        calls = python_calls(step)
+        assert stub.counts() == (launches, driver_calls)
+        assert calls.total() <= most_python_calls, calls
+
+
+def test_a_step_that_lowers_anew_is_seen(stub):
+    with overlap.Runtime(device="cpu") as runtime:
+        step = step_of(runtime)
+        step()
+        runtime.engine.programs = Cache()
+        assert python_calls(step).total() > 4 * python_calls(step).total()
+
+
+@pytest.mark.parametrize("settings", [{}, PEER, {**HOST, "chunks": 4}], ids=str)
+def test_token_counts_share_a_few_plans_and_so_do_layers(stub, settings):
+    with overlap.Runtime(device="cpu", **settings) as runtime:
+        layers = [overlap.MoE(256, 128, 32, 4, runtime, dtype=torch.bfloat16) for _ in range(3)]
+        dice, programs = random.Random(0), runtime.engine.programs
+        for _ in range(200):
+            step_of(runtime, dice.randrange(1025, 4096), layer=dice.choice(layers))()
+        assert programs.misses == len(programs) == 4  # two buckets, forward and backward
+
+
+def test_the_cache_is_bounded():
+    cache = Cache(size=3)
+    assert [cache.get(key, str, key) for key in (1, 2, 3, 1, 4, 1, 2)] == list("1231412")
+    assert (len(cache), cache.misses) == (3, 5)
+
+
+def test_a_replay_has_the_addresses_and_sizes_of_its_own_call(stub):
+    with overlap.Runtime(device="cpu", **PEER) as runtime:
+        experts, held = overlap.MoE(256, 128, 32, 4, runtime, dtype=torch.bfloat16).experts, []
+        for tokens in (40, 63, 33):
+            held.append(x := torch.zeros(tokens, 256, dtype=torch.bfloat16))
+            stub.log.clear()
+            y = experts(x, torch.zeros(tokens, 4).long(), torch.zeros(tokens, 4))
+            last = {name: arguments for name, _, arguments in stub.log}
+            assert (last["dispatch"].x, last["dispatch"].end_token) == (x.data_ptr(), tokens)
+            assert last["combine"].x == last["sum_picks"].out[0] == y.data_ptr()
+        assert runtime.engine.programs.misses == 1
+
+
+@pytest.mark.parametrize("settings", [PEER, HOST], ids=str)
+def test_a_mirror_waits_for_as_many_ranks_as_it_plays_before_each_acquire(stub, settings):
+    with overlap.Runtime(device="cpu", **settings, chunks=4) as runtime:
+        step_of(runtime)()
+    waited = {}
+    for name, stream, arguments in stub.log:
+        if name == "wait for signals":
+            assert len(arguments) == 8
+            waited[stream] = arguments[0][0]
+        elif (handshake := getattr(arguments, "handshake", None)) and handshake.awaited:
+            assert (handshake.ranks, handshake.awaited) == (8, waited[stream]), name
+    assert [name for name, *_ in stub.log].count("wait for signals") == 2 * (1 + 4 + 4)
