@@ -104,6 +104,11 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def raw_stream(device: int) -> int:
+    """The current stream's handle. `torch.cuda.current_stream` takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def profiling() -> bool:
     """Whether `torch.profiler` or `emit_nvtx` is on. Naming a range costs time even when not."""
     return torch.autograd.profiler._is_profiler_enabled

@@ -15,7 +15,7 @@ import torch
 from overlap.a2a import select
 from overlap.a2a.buffers import BufferSet
 from overlap.a2a.ops import Kernels
-from overlap.cuda import Stream, driver, kernel
+from overlap.cuda import Stream, arguments, driver, kernel
 from overlap.experts import select as experts
 from overlap.moe import router
 from overlap.router import fused
@@ -76,7 +76,7 @@ def stubbed_driver():
         (driver, "has_streams", lambda device: True),
         (driver, "current_stream", lambda device: CALLER),
         (driver, "sm_count", lambda device: 132),
-        (driver, "_primary_context", lambda device: None),
+        (driver, "primary_context", lambda device: ctypes.c_void_p()),
         (kernel, "load", stub.load),
         (select, "_ops", lambda *_: Kernels(hopper=True)),
         (experts, "_obstacle", lambda *_: None),
@@ -89,4 +89,5 @@ def stubbed_driver():
         for change in changes:
             stack.enter_context(mock.patch.object(*change))
         stack.callback(fused._plan.cache_clear)
+        stack.callback(arguments._encoded.cache_clear)
         yield stub

@@ -112,7 +112,7 @@ class CollectiveTransport(Hop):
             everyone = self.network.gather(self._to_device(mine)).to("cpu", non_blocking=True)
         return everyone[:, width + 1 : width + 1 + len(numbers)]
 
-    def gather(self, request: Request, numbers: Sequence[int]) -> list[list[int]]:
+    def gather(self, request: Request, numbers: Sequence[int]) -> Sequence[Sequence[int]]:
         everyone = self._post(request.header, request.stream, numbers)
         request.stream.resolved().synchronize()
         self.raise_if_failed()

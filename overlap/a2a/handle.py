@@ -63,7 +63,7 @@ class Counting:
         if cut.blocks_each > 1:
             self.tallies = like.new_empty(cut.ranks * cut.pieces * cut.blocks_each * cut.width)
         self.scratch = like.new_empty(2 * cut.pieces * cut.ranks, dtype=torch.int32)
-        return like.new_empty((len(like), cut.fanout, 2), dtype=torch.int32)
+        return like.new_empty((like.shape[0], cut.fanout, 2), dtype=torch.int32)
 
 
 @dataclass(slots=True)
@@ -104,11 +104,9 @@ class Handle:
         return len(self.bounds) - 1
 
     def fit(self, arrivals: Arrivals) -> None:
-        """Make the room what the counts say, unless it was set before they were known."""
-        self.arrivals = arrivals
-        if not self.sized:
-            self.rows, self.picks = arrivals.starts[-1], sum(arrivals.picks)
-            self.chunk_picks, self.sized = max(arrivals.picks), True
+        """Make the room what the counts say."""
+        self.rows, self.picks = arrivals.starts[-1], sum(arrivals.picks)
+        self.arrivals, self.chunk_picks, self.sized = arrivals, max(arrivals.picks), True
 
 
 class Spec(NamedTuple):

@@ -9,7 +9,7 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -46,8 +46,10 @@ class Heap:
         self._slots: list[int] = []
         #: In the order of their addresses. None touches the next.
         self._free: list[Span] = []
-        #: Tensors die on any thread and at any time, so their spans wait here.
-        self._freed = deque[Span]()
+        #: The spans of the storages that `keep` has given out.
+        self._kept: dict[weakref.ref[Any], Span] = {}
+        #: Those die on any thread and at any time, so they wait here.
+        self._freed = deque[weakref.ref[Any]]()
 
     def grow(self, need: int) -> None:
         """Add a segment in which every rank has room for at least one call of `need` bytes."""
@@ -62,7 +64,7 @@ class Heap:
     def take(self) -> Span:
         """The longest free span, which may be empty. `keep` or `give_back` must follow."""
         while self._freed:
-            self.give_back(self._freed.popleft())
+            self.give_back(self._kept.pop(self._freed.popleft()))
         if not self._free:
             return Span(0, 0, 0)
         span = max(self._free, key=itemgetter(2))
@@ -98,7 +100,7 @@ class Heap:
             return own.new_empty((0, row.hidden), dtype=row.dtype)
         storage = own.untyped_storage()[start : start + size]
         if not for_good:
-            weakref.finalize(storage, self._freed.append, Span(segment, start, size)).atexit = False
+            self._kept[weakref.ref(storage, self._freed.append)] = Span(segment, start, size)
         return own.new_empty(0, dtype=row.dtype).set_(
             storage, 0, (rows, row.hidden), (row.hidden, 1)
         )

@@ -1,20 +1,21 @@
 """A single rank. Nothing moves: the experts read the tokens and write the sums."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from overlap.a2a.counters import Counters
 from overlap.a2a.counts import (
+    BAD_ID,
     COLUMNS,
     MOST_BLOCKS,
     Arrivals,
     Cut,
     blocks_for,
     even_bounds,
-    find_bad_id,
     refuse_bad_id,
 )
 from overlap.a2a.faults import NO_RECORD, ErrorRecord, Fault
@@ -26,13 +27,23 @@ from overlap.cuda import FRAME, Cache, Event, Plan, Stream, host_words
 from overlap.distributed import Group
 
 
+class _Counter(NamedTuple):
+    cut: Cut
+    plan: Plan
+    #: The records, unless the host is not to read them, and their column of bad ids.
+    counts: Tensor | None = None
+    bad_ids: Sequence[int] = ()
+
+
 class _Counted(threading.local):
     """Where the counts reach the host. Each thread may be in a call of its own."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.plans = device, Cache[tuple[Plan, Tensor | None]]()
+        self.device, self.plans = device, Cache[_Counter]()
         self.memory: Tensor | None = None
         self.event = Event(device)
+        #: Those of the call that is being counted.
+        self.bad_ids: Sequence[int] = ()
 
     def records(self, cut: Cut) -> Tensor:
         if self.memory is None:
@@ -52,27 +63,32 @@ class LocalTransport(Transport):
         super().__init__(ops, device, group.health, group.members, group.rank, counters)
         self._counted = _Counted(device)
         self._fault = host_words(len(Fault._fields), torch.int32, device).numpy()
+        self._fault_words = self._fault.data
 
     def look(self) -> None:
-        if self._fault[0]:
+        if self._fault_words[0]:
             self.health.fail(Fault(*self._fault.tolist()).describe(self.members))
 
-    def _lower(self, cut: Cut, unread: bool) -> tuple[Plan, Tensor | None]:
+    def _lower(
+        self, top_k: int, experts: int, blocks: int, by_expert: bool, unread: bool
+    ) -> _Counter:
+        # Each block has a piece to itself, so that none has to add the others' counts up.
+        cut = Cut(top_k, experts, 1, 0, blocks, 1, by_expert)
         plan, stream = Plan(self.device), Stream.of_caller(self.device)
         errors = ErrorRecord(self._fault) if unread else NO_RECORD
         self.ops.count(plan, stream, NO_HANDSHAKE, errors, cut, FRAME)
         if unread:
-            return plan, None
+            return _Counter(cut, plan)
         plan.record(stream, self._counted.event)
-        return plan, self._counted.records(cut)
+        records = self._counted.records(cut)
+        return _Counter(cut, plan, records, records.numpy()[0, :, BAD_ID].data)
 
     def begin(self, request: Request) -> Handle:
         header, ids, tokens = request.header, request.tokens.ids, len(request.tokens)
         assert ids is not None
-        # Each block has a piece to itself, so that none has to add the others' counts up.
-        cut = Cut(header.top_k, header.experts, 1, 0, blocks_for(tokens), 1, request.by_expert)
-        key = (cut, bool(request.capacity_factor))
-        plan, counts = self._counted.plans.get(key, self._lower, *key)
+        unread = bool(request.capacity_factor)
+        key = (header.top_k, header.experts, blocks_for(tokens), request.by_expert, unread)
+        cut, plan, counts, self._counted.bad_ids = self._counted.plans.get(key, self._lower, *key)
         counting = Counting(cut, ids, even_bounds(tokens, cut.pieces), header.layer, counts)
         plan.run(counting)
         picks = tokens * header.top_k
@@ -83,10 +99,11 @@ class LocalTransport(Transport):
 
     def _read_counts(self, handle: Handle, counts: Tensor) -> None:
         self._counted.event.synchronize()
-        records = counts.numpy()
-        refuse_bad_id(*find_bad_id(records, self.members), handle.header.experts)
+        refuse_bad_id(
+            self.members[0], next(filter(None, self._counted.bad_ids), 0), handle.header.experts
+        )
         if not handle.sized:
-            handle.fit(Arrivals.of(records.sum(1, keepdims=True), 0, 1))
+            handle.fit(Arrivals.of(counts.numpy().sum(1, keepdims=True), 0, 1))
 
     def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
         handle = exchange.handle

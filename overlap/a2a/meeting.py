@@ -5,6 +5,7 @@ before it has queued anything. A call's first pass also waits for the other host
 means waiting for a GPU.
 """
 
+import struct
 import threading
 import time
 from collections import deque
@@ -24,6 +25,8 @@ from overlap.errors import ExchangeError
 _KEPT = 1024
 _HEADER = len(Header._fields)
 _MOST_NUMBERS = 4
+_ENTRY = struct.Struct(f"{_HEADER + _MOST_NUMBERS}q")
+_UNUSED = (0,) * _MOST_NUMBERS
 
 
 class Meeting:
@@ -40,10 +43,10 @@ class Meeting:
             peers.group,
             torch.device("cpu"),
             (np.int64, (_KEPT,)),
-            (np.int64, (_KEPT, _HEADER + _MOST_NUMBERS)),
+            (np.uint8, (_KEPT * _ENTRY.size,)),
         )
-        #: [entry, rank]: which post an entry holds, and that post's header and numbers.
-        self._posts, self._entries = (peers.each_row(array).swapaxes(0, 1) for array in arrays)
+        #: [rank][entry]: which post an entry holds, and that post's header and numbers.
+        self._posts, self._entries = (peers.each([row.data for row in array]) for array in arrays)
         #: How many headers this rank has posted.
         self.posted = 0
         self._unconfirmed = deque[tuple[int, Header]](maxlen=_KEPT)
@@ -53,21 +56,25 @@ class Meeting:
         """Say which pass this rank has come to. Does not wait."""
         self.posted += 1
         entry = self.posted % _KEPT
-        self._entries[entry, self._rank, : _HEADER + len(numbers)] = (*header, *numbers)
+        words = (*header, *numbers, *_UNUSED[len(numbers) :])
+        _ENTRY.pack_into(self._entries[self._rank], entry * _ENTRY.size, *words)
         fence()
-        self._posts[entry, self._rank] = self.posted
+        self._posts[self._rank][entry] = self.posted
         self._unconfirmed.append((self.posted, header))
         self.compare()
 
-    def gather(self, header: Header, numbers: Sequence[int]) -> list[list[int]]:
+    def gather(self, header: Header, numbers: Sequence[int]) -> list[Sequence[int]]:
         """The same, and wait for every rank's numbers."""
         self.post(header, numbers)
         entry = self.posted % _KEPT
         if self._unconfirmed:
-            self.wait(header, lambda: self._posts[entry] < self.posted)
+            self.wait(header, lambda: np.array([p[entry] < self.posted for p in self._posts]))
             self.compare()
         self._health.raise_if_failed()
-        return self._entries[entry, :, _HEADER : _HEADER + len(numbers)].tolist()
+        return [words[_HEADER : _HEADER + len(numbers)] for words in self._read(entry)]
+
+    def _read(self, entry: int) -> list[tuple[int, ...]]:
+        return [_ENTRY.unpack_from(entries, entry * _ENTRY.size) for entries in self._entries]
 
     def wait(self, header: Header, late: Callable[[], np.ndarray]) -> None:
         """Hold the host back while any rank is `late`, and note who that was and for how long."""
@@ -105,11 +112,11 @@ class Meeting:
         self._health.fail(mismatch)
 
     def _confirm(self, number: int, header: Header) -> bool:
-        posts = self._posts[number % _KEPT].tolist()
+        entry = number % _KEPT
+        posts = [posts[entry] for posts in self._posts]
         fence()
-        others, ours = self._entries[number % _KEPT, :, :_HEADER].tolist(), list(header)
-        for rank, other in enumerate(others):
-            if other != ours and posts[rank] == number:
+        for rank, words in enumerate(self._read(entry)):
+            if (other := words[:_HEADER]) != header and posts[rank] == number:
                 require_same(self._members[self._rank], header, self._members[rank], other)
         return min(posts) >= number
 

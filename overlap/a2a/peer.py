@@ -5,6 +5,7 @@ write their results straight into the send buffer. A forward pass's rows go to t
 backward pass finds them again. All other passes use the channel's receive buffer.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class PeerTransport(SharedTransport):
     ) -> None:
         self.heap = Heap(peers, self._share)
         #: For each channel, the span of its heap that each rank has offered to the current call.
-        self._offers: list[list[list[int]]] = [[] for _ in range(CHANNELS)]
+        self._offers: list[list[Sequence[int]]] = [[] for _ in range(CHANNELS)]
         super().__init__(ops, device, peers, counters, bytes_in_flight)
 
     def _share(self, size: int) -> SharedMemory:

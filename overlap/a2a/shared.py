@@ -17,6 +17,7 @@ import torch
 from overlap.a2a.buffers import BufferSet, Name
 from overlap.a2a.counters import Counters, Traffic
 from overlap.a2a.counts import (
+    BAD_ID,
     COLUMNS,
     ROWS,
     Arrivals,
@@ -90,6 +91,16 @@ class SharedTransport(Hop):
         self.counts = peers.each_row(counts)
         self._own_counts = list(torch.from_numpy(counts[self.rank]))
         self.signals = Signals(peers, device)
+        # What every call reads, as memoryviews: NumPy is slow to start on so few numbers.
+        stamps, nearest_first = (
+            self.signals.words[..., Signal.READY, STAMP],
+            self._sources[self.rank],
+        )
+        self._stamps = [stamps[:, channel].data for channel in range(CHANNELS)]
+        self._counts_by_distance = [
+            [self.counts[source, channel].data for source in nearest_first]
+            for channel in range(CHANNELS)
+        ]
         self.meeting = Meeting(peers, self.signals, counters)
         self._watchdog = Watchdog(self.signals, self.meeting, peers)
         try:
@@ -122,7 +133,7 @@ class SharedTransport(Hop):
     def _allocate(self, exchange: Any) -> None:
         """Make `received` and `results`."""
 
-    def gather(self, request: Request, numbers: Sequence[int]) -> list[list[int]]:
+    def gather(self, request: Request, numbers: Sequence[int]) -> Sequence[Sequence[int]]:
         return self.meeting.gather(request.header, numbers)
 
     def _follow_last_pass(self) -> None:
@@ -143,7 +154,7 @@ class SharedTransport(Hop):
         most = max(tokens)
         chunks = request.chunks_for(most)
         pieces = chunks * (1 if request.bounds else self._pieces_each(request, most, chunks))
-        bounds = request.bounds or even_bounds(len(ids), pieces)
+        bounds = request.bounds or even_bounds(ids.shape[0], pieces)
         blocks = blocks_for(most, pieces)
         picks = sum(tokens) * header.top_k
         sized = bool(request.capacity_factor) or picks <= request.few_picks
@@ -159,7 +170,7 @@ class SharedTransport(Hop):
             counting.capacity = max(picks, 1)
         if sized:
             in_chunk = sum([-(-count // chunks) for count in tokens]) * header.top_k
-            handle.rows = min(sum(tokens) - len(ids), picks)
+            handle.rows = min(sum(tokens) - ids.shape[0], picks)
             handle.most_rows = min(sum(tokens) - min(tokens), picks)
             handle.picks, handle.chunk_picks, handle.sized = picks, min(picks, in_chunk), True
         row = Format.of(request.tokens, header.top_k)
@@ -218,33 +229,38 @@ class SharedTransport(Hop):
             exchange.targets = self._targets(spec)
         return exchange
 
-    def _read_counts(self, handle: Handle, channel: int) -> None:
-        """Wait for every rank's counts, and put what they say into the handle."""
-        counting, rank = handle.counting, self.rank
+    def _check_counts(self, handle: Handle, channel: int) -> None:
+        """Wait for every rank's counts, and note the traffic and any bad id."""
+        counting, stamps = handle.counting, self._stamps[channel]
         assert counting is not None
-        cut, stamps = counting.cut, self.signals.words[:, channel, Signal.READY, STAMP]
         if stamps.tolist().count(counting.stamp) < self.ranks:
             self._counted[channel].synchronize()
-            self.meeting.wait(handle.header, lambda: stamps != counting.stamp)
+            self.meeting.wait(handle.header, lambda: np.asarray(stamps) != counting.stamp)
         fence()
+        width, counts = counting.cut.width, self._counts_by_distance[channel]
+        size = counting.cut.pieces * width
+        mine = [words[size * n : size * (n + 1)] for n, words in enumerate(counts)]
+        sent = sum(counts[0][size + ROWS : size * self.ranks : width])
+        handle.traffic = Traffic(sent, sum([sum(words[ROWS::width]) for words in mine[1:]]))
+        if any(any(words[BAD_ID::width]) for words in mine):
+            sources = [self.members[source] for source in self._sources[self.rank].tolist()]
+            counting.bad_id = find_bad_id(np.array(mine).reshape(self.ranks, -1, width), sources)
+
+    def _fit_to_counts(self, handle: Handle, cut: Cut, channel: int) -> None:
+        """Put the room that the counts ask for into the handle."""
         shape = (self.ranks, self.ranks, cut.pieces, cut.width)
         counts = self.counts[:, channel, : shape[1] * shape[2] * shape[3]].reshape(shape)
-        records = counts[self._sources[rank], self._records]
         rows = counts[:, :, :, ROWS].sum(2)
-        if not handle.sized:
-            handle.most_rows = int(rows[self._sources, self._records][:, 1:].sum(1).max())
-        arrivals = Arrivals.of(records, 0, handle.chunks)
-        handle.fit(arrivals)
-        handle.traffic = Traffic(sum(rows[rank].tolist()[1:]), arrivals.starts[-1])
-        sources = [self.members[source] for source in self._sources[rank].tolist()]
-        counting.bad_id = find_bad_id(records, sources)
+        handle.most_rows = int(rows[self._sources, self._records][:, 1:].sum(1).max())
+        handle.fit(Arrivals.of(counts[self._sources[self.rank], self._records], 0, handle.chunks))
 
     def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
         assert isinstance(exchange, SharedExchange)
         handle, spec, counting = exchange.handle, exchange.spec, exchange.handle.counting
         if not handle.sized:
             assert counting is not None and spec.out is not None
-            self._read_counts(handle, spec.channel)
+            self._check_counts(handle, spec.channel)
+            self._fit_to_counts(handle, counting.cut, spec.channel)
             if handle.most_rows > counting.room:
                 exchange.lanes.synchronize()
                 # No rank waits for this signal before it has come here too.
@@ -262,8 +278,8 @@ class SharedTransport(Hop):
 
     def finish(self, exchange: Exchange) -> None:
         handle, counting = exchange.handle, exchange.handle.counting
-        if counting is not None and not counting.capacity and handle.arrivals is None:
-            self._read_counts(handle, exchange.spec.channel)
+        if counting is not None and not counting.capacity and handle.traffic is None:
+            self._check_counts(handle, exchange.spec.channel)
         super().finish(exchange)
         if counting is not None:  # such picks were left out, so the ranks are still in step
             refuse_bad_id(*counting.bad_id, handle.header.experts)

@@ -82,6 +82,7 @@ class Signals:
         )
         words = peers.each_row(words)
         self.failed, self.closed = words[:, 0, _FAILED], words[:, 0, _CLOSED]
+        self._failed = self.failed.data
         #: [rank, channel, signal, word]
         self.words = words[:, 1:].reshape(len(words), CHANNELS, len(Signal), _LINE_WORDS)
         self.errors = ErrorRecord(
@@ -160,7 +161,7 @@ class Signals:
 
     def any_failed(self) -> bool:
         """Whether any rank has failed."""
-        return any(self.failed.tolist())
+        return any(self._failed)
 
     def look(self) -> None:
         """Pass on another rank's failure, which shows here sooner than anywhere else."""

@@ -156,7 +156,7 @@ class Hop(Transport):
     """A transport in which a row goes straight to its rank."""
 
     @abstractmethod
-    def gather(self, request: Request, numbers: Sequence[int]) -> list[list[int]]:
+    def gather(self, request: Request, numbers: Sequence[int]) -> Sequence[Sequence[int]]:
         """Every rank's few numbers, on the host."""
 
     @abstractmethod

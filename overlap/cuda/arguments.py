@@ -1,10 +1,11 @@
 """The arguments of a plan's kernels, in one buffer that each replay patches."""
 
 import ctypes
-from collections.abc import Callable, Mapping
-from ctypes import c_uint32, c_uint64, c_void_p
-from functools import partial
-from operator import attrgetter
+import functools
+import struct
+from collections.abc import Callable, Hashable, Mapping
+from ctypes import c_int, c_int64, c_uint32, c_uint64, c_void_p
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,31 +75,48 @@ class TensorMap(NamedTuple):
     strides: tuple[Any, Any]
     box: tuple[int, int, int]
 
+    def numbers(self) -> tuple[Any, ...]:
+        """All in a row, with the tensor as its address."""
+        return plus(self.tensor, 0), *self.sizes, *self.strides, *self.box
+
 
 #: The field that a `TensorMap` fills.
 EncodedMap = ctypes.c_uint8 * 128
+#: What `struct` calls the kinds of field that can take a value of the frame.
+_CODES = {c_int: "i", c_uint32: "I", c_int64: "q", c_void_p: "Q", EncodedMap: "128s"}
 
 
-class _Encoding(ctypes.Structure):
-    _fields_ = (
-        ("encoded", EncodedMap),
-        ("tensor", c_void_p),
-        ("sizes", c_uint64 * 3),
-        ("strides", c_uint64 * 2),
-        ("box", c_uint32 * 3),
-        ("steps", c_uint32 * 3),
-    )
+@functools.lru_cache(maxsize=4096)
+def _encoded(numbers: tuple[int, ...]) -> bytes:
+    """Of a `TensorMap`'s numbers, in their order. The allocator hands out few addresses."""
+    memory, start = _aligned_memory(ctypes.sizeof(EncodedMap))
+    status = driver.library().cuTensorMapEncodeTiled(
+        c_void_p(start), _UINT16, 3, c_void_p(numbers[0]),
+        (c_uint64 * 3)(*numbers[1:4]), (c_uint64 * 2)(*numbers[4:6]),
+        (c_uint32 * 3)(*numbers[6:]), (c_uint32 * 3)(1, 1, 1),
+        0, _SWIZZLE_128B, _PROMOTE_256B, 0,
+    )  # fmt: skip
+    driver.check(status, "cuTensorMapEncodeTiled")
+    return bytes(memory)
+
+
+def _aligned_memory(size: int) -> tuple[memoryview, int]:
+    memory = ctypes.create_string_buffer(size + _ALIGNMENT)
+    skipped = -ctypes.addressof(memory) % _ALIGNMENT
+    return memoryview(memory).cast("B")[skipped:][:size], ctypes.addressof(memory) + skipped
 
 
 class Arguments:
-    """Structs are added first. Then `bind` gives them their place, and their values."""
+    """Structs are added first. Then `bind` gives them their place, and their values.
+
+    It writes them whole, with one `struct` call. NumPy would do no more work, but a pass meets it
+    with cold caches, and then it takes several times as long.
+    """
 
     def __init__(self) -> None:
         self._content = bytearray()
-        #: Where a value goes, its size in bytes, and the value.
-        self._patches: list[tuple[int, int, Ref]] = []
-        #: Where each distinct tensor map is encoded, and the fields that get a copy.
-        self._maps: dict[str, tuple[int, list[int]]] = {}
+        #: Where a value goes, the field's type, and the value.
+        self._patches: list[tuple[int, Any, Ref | TensorMap]] = []
         self.address = 0
 
     def add(self, kind: type[ctypes.Structure], fields: Mapping[str, Any]) -> int:
@@ -111,8 +129,8 @@ class Arguments:
     def _fill(self, offset: int, kind: Any, value: Any) -> None:
         if value is None:
             return
-        if isinstance(value, TensorMap):
-            self._copy_map(offset, value)
+        if isinstance(value, Ref | TensorMap):
+            self._patches.append((offset, kind, value))
         elif issubclass(kind, ctypes.Structure):
             kinds = dict(kind._fields_)
             for name, part in (value if isinstance(value, Mapping) else value._asdict()).items():
@@ -121,103 +139,84 @@ class Arguments:
             assert len(value) <= kind._length_
             for number, part in enumerate(value):
                 self._fill(offset + number * ctypes.sizeof(kind._type_), kind._type_, part)
-        elif isinstance(value, Ref):
-            self._patches.append((offset, ctypes.sizeof(kind), value))
         else:
             if isinstance(value, np.ndarray):
                 value = value.ctypes.data
             content = bytes(kind(value.data_ptr() if isinstance(value, Tensor) else value))
             self._content[offset : offset + len(content)] = content
 
-    def _copy_map(self, offset: int, tensor_map: TensorMap) -> None:
-        key = repr(tensor_map._replace(tensor=plus(tensor_map.tensor, 0)))
-        if key not in self._maps:
-            self._maps[key] = self.add(_Encoding, {**tensor_map._asdict(), "steps": (1, 1, 1)}), []
-        self._maps[key][1].append(offset)
-
     def bind(self, frame: Any) -> None:
         """Write the frame's values into the structs. The driver copies those when it launches."""
         if not self.address:
             self._lay_out(frame)
-        if self._patches:
-            values = [0 if tensor is None else tensor.data_ptr() for tensor in self._tensors(frame)]
-            values += self._numbers(frame)
-            for numbers in self._lists(frame):
-                values += numbers
-            self._values[:] = values
-            patched = self._values[self._sources] * self._scales + self._offsets
-            self._halves[self._targets] = patched.view(np.uint32)[self._taken]
-        if self._maps:
-            for encode in self._encoders:
-                if status := encode():
-                    driver.check(status, "cuTensorMapEncodeTiled")
-            self._lines[self._copies] = self._lines[self._originals]
+        values = [0 if tensor is None else tensor.data_ptr() for tensor in self._tensors(frame)]
+        values += self._numbers(frame)
+        for numbers in self._lists(frame):
+            values += numbers
+        values += self._constants
+        values += [values[at] * scale + offset for at, scale, offset in self._derived]
+        values += [_encoded(numbers(values)) for numbers in self._maps]
+        self._write(*self._in_order(values))
 
     def _lay_out(self, frame: Any) -> None:
-        size = len(self._content)
-        memory = np.zeros(size + _ALIGNMENT, np.uint8)
-        memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
-        memory[:] = self._content
-        self._halves, self._lines = memory.view(np.uint32), memory.reshape(-1, _ALIGNMENT)
-        if self._patches:
-            self._index_values(frame)
-        self.address = memory.ctypes.data
-        self._encoders = [self._encoder(offset) for offset, _ in self._maps.values()]
-        self._originals, self._copies = (
-            np.array(
-                [
-                    (original // _ALIGNMENT + line, copy // _ALIGNMENT + line)
-                    for original, copies in self._maps.values()
-                    for copy in copies
-                    for line in range(ctypes.sizeof(EncodedMap) // _ALIGNMENT)
-                ],
-                np.intp,
-            )
-            .reshape(-1, 2)
-            .T
-        )
+        """Give each value a position in the list that `bind` builds."""
+        layout, parts, end = "=", list[Any](), 0
+        for offset, kind, value in sorted(self._patches, key=itemgetter(0)):
+            layout += f"{offset - end}s{_CODES[kind]}"
+            parts += bytes(self._content[end:offset]), value
+            end = offset + ctypes.sizeof(kind)
+        layout += f"{len(self._content) - end}s"
+        parts.append(bytes(self._content[end:]))
 
-    def _index_values(self, frame: Any) -> None:
-        """The first frame shows which values are tensors, numbers and lists, and how long."""
-        found = {ref._path: attrgetter(ref._path)(frame) for _, _, ref in self._patches}
+        maps = {_name(part): part.numbers() for part in parts if isinstance(part, TensorMap)}
+        simple = [part for part in parts if not isinstance(part, TensorMap)]
+        simple += [number for numbers in maps.values() for number in numbers]
+        refs = [part for part in simple if isinstance(part, Ref)]
+        first, count = self._find_values(frame, refs)
+        self._constants = list(dict.fromkeys(part for part in simple if not isinstance(part, Ref)))
+        plain = {_name(ref): first[ref._path] + (ref._index or 0) for ref in refs}
+        derived = {_name(ref): ref for ref in refs if (ref._scale, ref._offset) != (1, 0)}
+        self._derived = [(plain[name], ref._scale, ref._offset) for name, ref in derived.items()]
+        position = plain | {
+            name: at for at, name in enumerate((*self._constants, *derived, *maps), count)
+        }
+        self._maps = [itemgetter(*(position[_name(n)] for n in each)) for each in maps.values()]
+        self._in_order = _getter(itemgetter, [position[_name(part)] for part in parts])
+        memory, self.address = _aligned_memory(len(self._content))
+        self._write = functools.partial(struct.Struct(layout).pack_into, memory, 0)
+
+    def _find_values(self, frame: Any, refs: list[Ref]) -> tuple[dict[str, int], int]:
+        """The first frame shows which are tensors, numbers and lists, and how long those are.
+
+        Returns the position of each, and how many values they make.
+        """
+        found = {ref._path: attrgetter(ref._path)(frame) for ref in refs}
         numbers = [path for path, value in found.items() if isinstance(value, int)]
         lists = [path for path, value in found.items() if isinstance(value, list)]
         tensors = [path for path, value in found.items() if not isinstance(value, int | list)]
-        self._tensors, self._numbers, self._lists = map(_getter, (tensors, numbers, lists))
+        self._tensors, self._numbers, self._lists = (
+            _getter(attrgetter, paths) for paths in (tensors, numbers, lists)
+        )
         first, count = {}, 0
         for path in (*tensors, *numbers, *lists):
             first[path] = count
             count += len(found[path]) if path in lists else 1
-        self._values = np.zeros(count, np.int64)
-        refs = [ref for _, _, ref in self._patches]
-        self._sources = np.array([first[ref._path] + (ref._index or 0) for ref in refs])
-        self._scales = np.array([ref._scale for ref in refs])
-        self._offsets = np.array([ref._offset for ref in refs])
-        halves = [
-            (offset // 4 + half, 2 * number + half)
-            for number, (offset, size, _) in enumerate(self._patches)
-            for half in range(size // 4)
-        ]
-        self._targets, self._taken = np.array(halves).T.copy()
-
-    def _encoder(self, offset: int) -> Callable[[], int]:
-        def at(name: str) -> int:
-            return self.address + offset + getattr(_Encoding, name).offset
-
-        return partial(
-            driver.library().cuTensorMapEncodeTiled,
-            c_void_p(at("encoded")), _UINT16, 3, c_void_p.from_address(at("tensor")),
-            *(c_void_p(at(name)) for name in ("sizes", "strides", "box", "steps")),
-            0, _SWIZZLE_128B, _PROMOTE_256B, 0,
-        )  # fmt: skip
+        return first, count
 
 
-def _getter(paths: list[str]) -> Callable[[Any], tuple[Any, ...]]:
-    """`attrgetter`, which gives a tuple only for two paths or more."""
-    if len(paths) > 1:
-        return attrgetter(*paths)
-    getters = list(map(attrgetter, paths))
-    return lambda frame: tuple([getter(frame) for getter in getters])
+def _name(part: Any) -> Hashable:
+    """Equal for parts of the arguments that always have the same value."""
+    if isinstance(part, TensorMap):
+        return tuple(map(_name, part.numbers()))
+    return repr(part) if isinstance(part, Ref) else part
+
+
+def _getter(kind: Any, keys: list[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """`attrgetter` or `itemgetter`, which give a tuple only for two keys or more."""
+    if len(keys) > 1:
+        return kind(*keys)
+    getters = list(map(kind, keys))
+    return lambda source: tuple([getter(source) for getter in getters])
 
 
 def fields_of(kind: type, names: str) -> list[tuple[str, type]]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from overlap._torch_private import raw_stream
 from overlap.errors import DeviceError
 
 
@@ -53,7 +54,7 @@ def mismatch() -> str | None:
     for package in ("cupy-cuda{}x", "nvidia-nccl-cu{}"):
         if installed(package.format(other)):
             wrong.append(package.format(other))
-            # Reference share their files, so removing one breaks the other.
+            # The two share their files, so removing one breaks the other.
             overwritten += filter(installed, [package.format(ours)])
     if (installed("cuda-bindings") or ours).split(".")[0] != ours:
         wrong.append("cuda-bindings")
@@ -111,17 +112,18 @@ def has_streams(device: torch.device) -> bool:
 
 def current_stream(device: torch.device) -> int:
     """The driver's name for the caller's stream."""
-    return torch.cuda.current_stream(device.index).cuda_stream
+    return raw_stream(device.index)
 
 
 @functools.cache
-def _primary_context(device: torch.device) -> ctypes.c_void_p:
+def primary_context(device: torch.device) -> ctypes.c_void_p:
+    """The context that PyTorch uses."""
     return ctypes.c_void_p(int(call("cuDevicePrimaryCtxRetain", handle(device))))
 
 
 def push_context(device: torch.device) -> None:
     """Make the GPU's context current. Autograd's threads may have none, or another GPU's."""
-    if status := library().cuCtxPushCurrent_v2(_primary_context(device)):
+    if status := library().cuCtxPushCurrent_v2(primary_context(device)):
         check(status, "cuCtxPushCurrent")
 
 

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 
-import numpy as np
 import torch
 
 from overlap.cuda import cache, driver
@@ -22,7 +21,7 @@ class _Status(ctypes.Structure):
     _fields_ = (("visited", ctypes.c_void_p), ("stalled", ctypes.c_void_p))
 
 
-_stall_flags: dict[torch.device, np.ndarray] = {}
+_stall_flags: dict[torch.device, tuple[int, memoryview]] = {}
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,16 +55,16 @@ def load(source: Source, device: torch.device) -> int:
 def status(stream: Stream) -> _Status:
     """The second argument of every kernel on `stream`."""
     if stream.device not in _stall_flags:
-        flag = host_words(1, torch.int32, stream.device).numpy()
-        _stall_flags.setdefault(stream.device, flag)
+        flag = host_words(1, torch.int32, stream.device)
+        _stall_flags.setdefault(stream.device, (flag.data_ptr(), flag.numpy().data))
     visited = None if stream.visited is None else stream.visited.data_ptr()
-    return _Status(visited, _stall_flags[stream.device].ctypes.data)
+    return _Status(visited, _stall_flags[stream.device][0])
 
 
 def raise_if_stalled(device: torch.device) -> None:
     """Raise if a kernel on the device has ever given up on one of its own barriers."""
     flag = _stall_flags.get(device)
-    if flag is not None and flag[0]:
+    if flag is not None and flag[1][0]:
         raise DeviceError(
             f"a kernel on {device} gave up waiting for its own loads, so its results are wrong"
         )

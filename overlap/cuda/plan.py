@@ -2,14 +2,13 @@
 
 A plan is written against a **frame**, an object that does not exist yet. `FRAME.rows.x` stands for
 `frame.rows.x`, and may be given wherever a kernel takes an address or a number. A replay reads
-those few values from its frame, writes them into the kernels' arguments with one array operation,
+those few values from its frame, writes them into the kernels' arguments in one go,
 and makes the calls. So a plan holds no tensor of a call, and weights may move between replays.
 """
 
 import ctypes
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_void_p
@@ -64,6 +63,10 @@ class Plan:
         self._kept: list[object] = []
         self._caller, self._frame = c_void_p(), [None]
         self._lock = threading.Lock()
+        if self._on_gpu:
+            self._context, self._current_context = driver.primary_context(device).value, c_void_p()
+            current = ctypes.byref(self._current_context)
+            self._get_context = partial(driver.library().cuCtxGetCurrent, current)
 
     def _handle(self, stream: Stream) -> c_void_p:
         return self._caller if stream.queue is None else c_void_p(stream.handle)
@@ -147,9 +150,12 @@ class Plan:
         """Replay it. `queue`, if given, gets the calls and has to pass them all to `make_calls`."""
         with self._lock:
             self._frame[0] = frame
+            pushes = False
             if self._on_gpu:
                 self._caller.value = driver.current_stream(self.device)
-                driver.push_context(self.device)
+                self._get_context()
+                if pushes := self._current_context.value != self._context:
+                    driver.push_context(self.device)
             try:
                 self._arguments.bind(frame)
                 if self._calls is None:
@@ -157,7 +163,7 @@ class Plan:
                 (queue or make_calls)(self._calls)
             finally:
                 self._frame[0] = None
-                if self._on_gpu:
+                if pushes:
                     driver.pop_context()
 
 
@@ -177,10 +183,10 @@ def at_once(device: torch.device) -> Iterator[Plan]:
 
 
 class Cache(Generic[T]):
-    """What was lowered for the most recent keys."""
+    """What was lowered for the newest keys."""
 
     def __init__(self, size: int = 256) -> None:
-        self._size, self._entries = size, OrderedDict[Any, T]()
+        self._size, self._entries = size, dict[Any, T]()
         #: How often something was lowered.
         self.misses = 0
 
@@ -190,12 +196,11 @@ class Cache(Generic[T]):
     def get(self, key: Any, lower: Callable[..., T], *arguments: Any) -> T:
         """`lower(*arguments)` must depend on nothing that the key leaves out."""
         if (found := self._entries.get(key)) is not None:
-            self._entries.move_to_end(key)
             return found
         self.misses += 1
         self._entries[key] = found = lower(*arguments)
         if len(self._entries) > self._size:
-            self._entries.popitem(last=False)
+            del self._entries[next(iter(self._entries))]
         return found
 
     def clear(self) -> None:

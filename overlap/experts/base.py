@@ -73,7 +73,8 @@ class Weights(NamedTuple):
     def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
         """The same experts with each tensor changed."""
         gate_up, down, first, second, gate, quantized = self
-        first, second = (None if bias is None else change(bias) for bias in (first, second))
+        first = None if first is None else change(first)
+        second = None if second is None else change(second)
         return Weights(change(gate_up), change(down), first, second, gate, quantized)
 
 

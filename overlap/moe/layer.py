@@ -251,7 +251,7 @@ class MoE(nn.Module):
             mask: [...], false or 0 for padding, which is not sent, not counted, and comes out as 0.
         """
         self._check(x, mask)
-        tokens = x.reshape(-1, x.shape[-1])
+        tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
         real = None if mask is None else mask.reshape(-1).bool()
         if real is not None:
             tokens = torch.where(real[:, None], tokens, 0)  # padding may hold anything, even NaN
@@ -260,7 +260,7 @@ class MoE(nn.Module):
         y = self.experts(tokens, ids, weights, shared=self.shared_experts)
         if not weights.requires_grad:  # so the router could not count the pass by them
             self.router.count_in_backward(y, load)
-        return y.view(x.shape)
+        return y if x.dim() == 2 else y.view(x.shape)
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:
         check_input(

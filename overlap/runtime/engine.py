@@ -35,6 +35,7 @@ class Engine:
         #: All ranks; those that hold the same layers as this one; and where they all are.
         self.group, self.stage, self.topology = group, stage, topology
         self.config, self.device, self.mesh = config, device, mesh
+        self.device_type = device.type
         peers = transport.health.peers
         self.ep_rank, self.ep_size = peers.index(group.rank), len(peers)
         self.partition, self.transport = partition, transport
@@ -149,7 +150,7 @@ class Engine:
         """Check a call's arguments, and convert them, differentiably, to what is sent."""
         x = self.rows(x, "x")
         for name, picks in (("topk_ids", topk_ids), ("topk_weights", topk_weights)):
-            if not isinstance(picks, Tensor) or picks.dim() != 2 or picks.shape[0] != len(x):
+            if not isinstance(picks, Tensor) or picks.dim() != 2 or picks.shape[0] != x.shape[0]:
                 raise InputError(f"{name} must be [{len(x)}, top_k], not {_describe(picks)}")
             if picks.device != self.device:
                 raise InputError(f"{name} is on {picks.device}, but x is on {self.device}")
@@ -163,7 +164,9 @@ class Engine:
         if not topk_weights.is_floating_point():
             raise InputError(f"topk_weights must be floats, not {topk_weights.dtype}")
         wide = torch.float64 if x.dtype == torch.float64 else torch.float32
-        return Rows(x, topk_ids.long().contiguous(), topk_weights.to(wide).contiguous())
+        ids = topk_ids if topk_ids.dtype is torch.int64 else topk_ids.long()
+        weights = topk_weights if topk_weights.dtype is wide else topk_weights.to(wide)
+        return Rows(x, ids.contiguous(), weights.contiguous())
 
 
 class _Running:
@@ -172,7 +175,7 @@ class _Running:
     __slots__ = ("_casts", "_engine")
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._casts = engine, torch.is_autocast_enabled(engine.device.type)
+        self._engine, self._casts = engine, torch.is_autocast_enabled(engine.device_type)
 
     def __enter__(self) -> None:
         if self._casts:

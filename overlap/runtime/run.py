@@ -26,15 +26,18 @@ def check_input(device: torch.device, x: Tensor, hidden: int, weight: Tensor) ->
             f"x is on {x.device} and the weights are on {weight.device}, but both must be on "
             f"the runtime's device, {device}"
         )
-    casts = torch.is_autocast_enabled(x.device.type) and x.is_floating_point()
-    if x.dtype != weight.dtype and not casts:
+    if x.dtype != weight.dtype and not (
+        torch.is_autocast_enabled(device.type) and x.is_floating_point()
+    ):
         raise InputError(
             f"x is {x.dtype}, but the weights are {weight.dtype}: cast one, or use autocast"
         )
 
 
 def _prepare(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    mine = local(parameter).to(dtype)
+    mine = local(parameter)
+    if mine.dtype is not dtype:
+        mine = mine.to(dtype)
     # Transposed weights stay as they are: the PyTorch path takes them without a copy.
     transposed = not mine.is_contiguous() and mine.dim() == 3 and mine.mT.is_contiguous()
     return mine if transposed else aligned(mine)
@@ -54,9 +57,10 @@ def run_experts(
     if x.is_meta:
         return torch.empty_like(x)
     engine = mark.engine
-    engine.modules.add(module)  # a copy of a module comes here without `mark`
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    if module not in engine.modules:  # a copy of a module comes here without `mark`
+        engine.modules.add(module)
+    if torch.is_autocast_enabled(engine.device_type) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(engine.device_type))
     tokens = engine.tokens(x, topk_ids, topk_weights)
     masters, cache, prepare = weights, mark.quantized, partial(_prepare, dtype=x.dtype)
     weights, shared = weights.map(prepare), shared and shared.map(prepare)

@@ -6,10 +6,9 @@ from ctypes import c_float, c_int, c_uint32, c_void_p
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from overlap.cuda import ELEMENTS, EncodedMap, Plan, Source, Stream, fields_of, plus
-from overlap.experts.base import Shape
+from overlap.experts.base import Batch, Shape
 
 PRODUCTS = ("Up", "Down", "GateGrad", "InputGrad", "DownGrad", "UpGrad", "Fp8Rows", "Fp8Picks")
 #: The sort keeps counts for each warp and expert in shared memory.
@@ -91,24 +90,21 @@ def gemm_source(product: str, dtype: torch.dtype, tile: int = 256) -> Source:
 
 
 class Sorted(NamedTuple):
-    """Picks in the order of their experts: the outputs of `sort.cu`."""
+    """Picks in the order of their experts: the outputs of `sort.cu`, as tensors or addresses."""
 
-    #: [chunks, experts + 1], and then the GEMMs' counter.
-    offsets: Tensor
-    row_of: Tensor
-    weight_of: Tensor
-    place_of: Tensor
+    #: int32 [chunks, experts + 1], and then the GEMMs' counter.
+    offsets: Any
+    #: int32 [P], fp32 [P] and int32 [T + R, k].
+    row_of: Any
+    weight_of: Any
+    place_of: Any
 
 
-def empty_sorted(like: Tensor, shape: Shape, rows: int, picks: int) -> Sorted:
-    """Room for the sort of a call with so many rows, own tokens included."""
+def sorted_bytes(shape: Shape, batch: Batch) -> tuple[int, ...]:
+    """The sizes of a call's `Sorted`."""
     words = shape.chunks * (shape.experts + 1) + _COUNTER_WORDS
-    return Sorted(
-        like.new_empty(words, dtype=torch.int32),
-        like.new_empty(picks, dtype=torch.int32),
-        like.new_empty(picks, dtype=torch.float32),
-        like.new_empty((rows, shape.top_k), dtype=torch.int32),
-    )
+    places = (batch.tokens + batch.rows) * shape.top_k
+    return 4 * words, 4 * batch.picks, 4 * batch.picks, 4 * places
 
 
 def offsets_of(picks: Any, shape: Shape, chunk: int) -> Any:

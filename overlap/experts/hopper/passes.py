@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from overlap.cuda import Plan, Stream, plus
-from overlap.experts.base import Backward, Forward, Shape
-from overlap.experts.hopper import kernels
+from overlap.experts.base import Backward, Batch, Forward, Shape
+from overlap.experts.hopper import kernels, workspace
 from overlap.experts.hopper.kernels import Sorted, both, gathering, gemm
 from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
 
@@ -37,6 +34,17 @@ def _weights(shape: Shape, weights: Any) -> tuple[Any, Any]:
     )
 
 
+def _kept(shape: Shape, batch: Batch) -> Sequence[int]:
+    preactivation = 4 * batch.picks * shape.intermediate
+    return workspace.layout(preactivation, *kernels.sorted_bytes(shape, batch))
+
+
+def find_kept(this: Backward) -> tuple[int, Sorted]:
+    """The pre-activation and the sort, wherever the forward pass's first saved tensor is now."""
+    preactivation, *picks = workspace.addresses(this.saved[0], _kept(this.shape, this.batch))
+    return preactivation, Sorted(*picks)
+
+
 class HopperForward(Forward):
     """Keeps the pre-activation [P, 2I] and the sort, and nothing else."""
 
@@ -45,15 +53,19 @@ class HopperForward(Forward):
 
     def allocate(self) -> None:
         shape, batch, like = self.shape, self.batch, self.weights.down
-        self.preactivation = like.new_empty((batch.picks, 2 * shape.intermediate))
-        self.sorted = kernels.empty_sorted(like, shape, batch.tokens + batch.rows, batch.picks)
-        self.saved = (self.preactivation, *self.sorted, *self.weights.quantized)
-        self.tallies = like.new_empty((kernels.SORT_BLOCKS, shape.experts), dtype=torch.int32)
-        self.activation = self._room_for_activations()
-        self.results = like.new_empty((batch.chunk_picks, shape.hidden))
+        kept, (self.preactivation, *picks) = workspace.allocate(like, _kept(shape, batch))
+        self.sorted, self.saved = Sorted(*picks), (kept, *self.weights.quantized)
+        scratch = workspace.layout(
+            4 * kernels.SORT_BLOCKS * shape.experts,
+            batch.picks * self._activation_bytes(),
+            2 * batch.chunk_picks * shape.hidden,
+        )
+        self._scratch, (self.tallies, self.activation, self.results) = workspace.allocate(
+            like, scratch
+        )
 
-    def _room_for_activations(self) -> Tensor:
-        return self.weights.down.new_empty((self.batch.picks, self.shape.intermediate))
+    def _activation_bytes(self) -> int:
+        return 2 * self.shape.intermediate
 
     @classmethod
     def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
@@ -86,16 +98,19 @@ class HopperBackward(Backward):
     tile = 256
 
     def allocate(self) -> None:
-        shape, batch, like = self.shape, self.batch, self.weights.down
-        self.preactivation, self.sorted = self.saved[0], Sorted(*self.saved[1:])
-        rows = BOX + batch.picks  # see `windows`
-        self.gate_grad = like.new_empty((rows, 2 * shape.intermediate))
-        self.padded_activation = self.activation = None
-        if self.grad_down is not None:
-            self.padded_activation = like.new_empty((rows, shape.intermediate))
-            self.activation = self.padded_activation[BOX:]
-        self.results = like.new_empty((batch.chunk_picks, shape.hidden))
-        self.dots = like.new_empty((batch.picks, dot_parts(shape)), dtype=torch.float32)
+        shape, batch, for_down = self.shape, self.batch, self.grad_down is not None
+        self.preactivation, self.sorted = find_kept(self)
+        row_bytes, rows = 2 * shape.intermediate, BOX + batch.picks  # see `windows`
+        scratch = workspace.layout(
+            2 * rows * row_bytes,
+            for_down * rows * row_bytes,
+            2 * batch.chunk_picks * shape.hidden,
+            4 * batch.picks * dot_parts(shape),
+        )
+        self._scratch, (self.gate_grad, self.padded_activation, self.results, self.dots) = (
+            workspace.allocate(self.weights.down, scratch)
+        )
+        self.activation = self.padded_activation + BOX * row_bytes if for_down else 0
 
     @classmethod
     def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:

@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from overlap.cuda import Plan, Stream
 from overlap.experts.base import Backward, Shape
-from overlap.experts.hopper.kernels import Sorted, both, gathering, gemm, in_order
-from overlap.experts.hopper.passes import HopperForward, dot_parts, sum_gradients
+from overlap.experts.hopper.kernels import both, gathering, gemm, in_order
+from overlap.experts.hopper.passes import HopperForward, dot_parts, find_kept, sum_gradients
 from overlap.experts.hopper.quantizers import NO_OPERAND, Fp8Weights, Operand, pair, quantize_picks
 from overlap.experts.hopper.tensor_maps import matrices
 from overlap.fp8 import TILE, empty_packed, packed_width
@@ -43,8 +42,8 @@ class Fp8Forward(HopperForward):
         super().allocate()
         self.fp8 = Fp8Weights.of(self.weights.quantized)
 
-    def _room_for_activations(self) -> Tensor:
-        return empty_packed(self.weights.down, self.batch.picks, self.shape.intermediate)
+    def _activation_bytes(self) -> int:
+        return packed_width(self.shape.intermediate)
 
     @classmethod
     def _multiply(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
@@ -66,8 +65,8 @@ class Fp8Backward(Backward):
     def allocate(self) -> None:
         shape, batch, like = self.shape, self.batch, self.weights.down
         width, (for_gate_up, for_down) = shape.intermediate, (g is not None for g in self.grads[:2])
-        self.preactivation, self.sorted = self.saved[0], Sorted(*self.saved[1:5])
-        self.fp8 = Fp8Weights.of(tuple(self.saved[5:]))
+        self.preactivation, self.sorted = find_kept(self)
+        self.fp8 = Fp8Weights.of(tuple(self.saved[1:]))
         self.activation_grad = like.new_empty((batch.picks, width))
         self.gate_grad = empty_packed(like, batch.picks, 2 * width)
         self.results = like.new_empty((batch.chunk_picks, shape.hidden))
