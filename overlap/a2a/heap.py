@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from overlap.a2a.memory import SharedMemory
 from overlap.a2a.peers import Peers
 from overlap.a2a.rows import Blocks, Format
+from overlap.cuda import Stream, capturing
 
 _ALIGNMENT = 512
 #: A new segment has slots for calls that need this much more, and adds about this share at least.
@@ -36,14 +38,22 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-class Heap:
-    """Segments are only ever added, so no rank has to stop for it."""
+class _Segment(NamedTuple):
+    memory: SharedMemory
+    blocks: Blocks
+    #: The size of the calls that it was made for.
+    slot: int
 
-    def __init__(self, peers: Peers, allocate: Callable[[int], SharedMemory]) -> None:
-        self._peers, self._allocate = peers, allocate
-        self.segments: list[SharedMemory] = []
-        self._blocks: list[Blocks] = []
-        self._slots: list[int] = []
+
+class Heap:
+    """Every rank has the same segments, under the same numbers."""
+
+    def __init__(
+        self, peers: Peers, device: torch.device, allocate: Callable[[int], SharedMemory]
+    ) -> None:
+        self._peers, self._device, self._allocate = peers, device, allocate
+        self._segments: dict[int, _Segment] = {}
+        self._newest = -1
         #: In the order of their addresses. None touches the next.
         self._free: list[Span] = []
         #: The spans of the storages that `keep` has given out.
@@ -51,20 +61,48 @@ class Heap:
         #: Those die on any thread and at any time, so they wait here.
         self._freed = deque[weakref.ref[Any]]()
 
+    @property
+    def segments(self) -> list[SharedMemory]:
+        """All its memory."""
+        return [segment.memory for segment in self._segments.values()]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has yet to grow for the first time."""
+        return not self._segments
+
     def grow(self, need: int) -> None:
         """Add a segment in which every rank has room for at least one call of `need` bytes."""
+        self._drop_unused()
         slot = _aligned(int(need * (1 + _HEADROOM)) + 1)
         held = sum(segment.size for segment in self.segments)
-        segment = self._allocate(slot * max(1, int(held * _GROWTH) // slot))
-        self._free.append(Span(len(self.segments), 0, segment.size))
-        self.segments.append(segment)
-        self._slots.append(slot)
-        self._blocks.append(segment.blocks(self._peers))
+        memory = self._allocate(slot * max(1, int(held * _GROWTH) // slot))
+        self._newest += 1
+        self._free.append(Span(self._newest, 0, memory.size))
+        self._segments[self._newest] = _Segment(memory, memory.blocks(self._peers), slot)
+
+    def _drop_unused(self) -> None:
+        """A segment that is empty on every rank when the heap has to grow has been outgrown."""
+        if self.is_empty or capturing(self._device):
+            return
+        group = self._peers.group
+        self._collect()
+        empty = {s.segment for s in self._free if s.size == self._segments[s.segment].memory.size}
+        if unused := set.intersection(*group.gather(empty, "compare its unused buffers")):
+            Stream.current(self._device).synchronize()  # which has waited for the last pass
+            self._free = [span for span in self._free if span.segment not in unused]
+            memories = [self._segments.pop(number).memory for number in sorted(unused)]
+            group.attempt(lambda: [memory.unmap() for memory in memories], "give up its buffers")
+            for memory in memories:
+                memory.free()
+
+    def _collect(self) -> None:
+        while self._freed:
+            self.give_back(self._kept.pop(self._freed.popleft()))
 
     def take(self) -> Span:
         """The longest free span, which may be empty. `keep` or `give_back` must follow."""
-        while self._freed:
-            self.give_back(self._kept.pop(self._freed.popleft()))
+        self._collect()
         if not self._free:
             return Span(0, 0, 0)
         span = max(self._free, key=itemgetter(2))
@@ -90,24 +128,27 @@ class Heap:
 
     def keep(self, span: Span, rows: int, row: Format, *, for_good: bool) -> Tensor:
         """The first `rows` of a span, which are freed with their storage. The rest is freed now."""
-        segment, start, _ = span
-        size = _aligned(rows * row.x_bytes)
-        if _NEARLY * (slot := self._slots[segment]) <= size < slot <= span.size:
-            size = slot
-        self.give_back(Span(segment, start + size, span.size - size))
-        own = self.segments[segment].own
+        number, start, _ = span
+        size, segment = _aligned(rows * row.x_bytes), self._segment_of(span)
+        if _NEARLY * segment.slot <= size < segment.slot <= span.size:
+            size = segment.slot
+        self.give_back(Span(number, start + size, span.size - size))
+        own = segment.memory.own
         if not size:
             return own.new_empty((0, row.hidden), dtype=row.dtype)
         storage = own.untyped_storage()[start : start + size]
         if not for_good:
-            self._kept[weakref.ref(storage, self._freed.append)] = Span(segment, start, size)
+            self._kept[weakref.ref(storage, self._freed.append)] = Span(number, start, size)
         return own.new_empty(0, dtype=row.dtype).set_(
             storage, 0, (rows, row.hidden), (row.hidden, 1)
         )
 
+    def _segment_of(self, span: Sequence[int]) -> _Segment:
+        return self._segments[span[0] if span[2] else self._newest]
+
     def blocks(self, spans: Sequence[Sequence[int]]) -> Blocks:
         """Where the spans are that the ranks have taken."""
-        found = [(self._blocks[span[0]], span[1]) for span in spans]
+        found = [(self._segment_of(span).blocks, span[1]) for span in spans]
         return Blocks(
             [blocks.addresses[rank] + start for rank, (blocks, start) in enumerate(found)],
             [blocks.owners[rank] for rank, (blocks, _) in enumerate(found) if blocks.owners],

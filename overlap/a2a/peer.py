@@ -23,6 +23,7 @@ from overlap.a2a.shared_lowering import SharedLowering
 from overlap.a2a.signals import CHANNELS, Signal
 from overlap.a2a.transport import Lowering
 from overlap.cuda import Plan
+from overlap.errors import InputError
 
 
 class PeerTransport(SharedTransport):
@@ -38,7 +39,7 @@ class PeerTransport(SharedTransport):
         counters: Counters,
         bytes_in_flight: int | None = None,
     ) -> None:
-        self.heap = Heap(peers, self._share)
+        self.heap = Heap(peers, device, self._share)
         #: For each channel, the span of its heap that each rank has offered to the current call.
         self._offers: list[list[Sequence[int]]] = [[] for _ in range(CHANNELS)]
         super().__init__(ops, device, peers, counters, bytes_in_flight)
@@ -62,8 +63,12 @@ class PeerTransport(SharedTransport):
         def offered() -> int:
             return min([numbers[2] for numbers in self._offers[channel]]) // row.x_bytes
 
-        for_picks = self.buffers.reserve(channel, None, row, rows)
-        if offered() < rows or not self.heap.segments:
+        try:
+            for_picks = self.buffers.reserve(channel, None, row, rows)
+        except InputError:  # the runtime goes on after that
+            self.heap.give_back(self._own_offer(channel))
+            raise
+        if offered() < rows or self.heap.is_empty:
             self.heap.give_back(self._own_offer(channel))
             self.heap.grow(rows * row.x_bytes)
             self._offer(header, channel, 0)

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import overlap
 from overlap.a2a import Format
-from overlap.a2a.heap import Span
 from tests.cases import Case, assert_matches, build, forward
 from tests.ranks import new_runtime
 
@@ -45,7 +44,36 @@ def test_live_rows_never_overlap_and_freed_ones_join_again(runtime):
             assert live.pop(gone).eq(gone).all()
     live.clear()
     assert in_use(heap) == 0
-    assert heap._free == [Span(n, 0, segment.size) for n, segment in enumerate(heap.segments)]
+    assert [span.size for span in heap._free] == [segment.size for segment in heap.segments]
+
+
+@pytest.mark.parametrize("layers", [4, 16])
+@pytest.mark.parametrize("sizes", ["ramp", "random"])
+def test_segments_that_have_been_outgrown_are_freed(layers, sizes):
+    with new_runtime(device="cpu", mirror=4, transport="peer") as runtime:
+        heap, dice = runtime.transport.heap, random.Random(0)
+        for step in range(100):
+            rows = 1000 + 10 * step if sizes == "ramp" else dice.randrange(1000, 2000)
+            kept = [allocate(heap, rows + dice.randrange(50)) for _ in range(layers)]
+            kept.clear()
+        assert sum(segment.size for segment in heap.segments) < 1.15 * layers * 2050 * ROW.x_bytes
+
+
+def growing_calls(settings):
+    """A small call's rows are kept while ever larger calls come and go."""
+    with new_runtime(**settings) as runtime:
+        small = Case(tokens=(1500,) * 2, hidden=256, experts=8).on(runtime)
+        layer = build(small, runtime)
+        for tokens in (3000, 6000, 12000):
+            backward = forward(small, layer)
+            case = replace(small, tokens=(tokens,) * 2)
+            assert_matches(forward(case, layer)(), case, runtime)
+            assert_matches(backward(), small, runtime)
+        return len(runtime.transport.heap.segments)
+
+
+def test_ranks_free_segments_together(pools, device):
+    assert pools(2, device).run(growing_calls, {"device": device, "transport": "peer"}) == [2, 2]
 
 
 def test_a_view_keeps_its_rows(runtime):
