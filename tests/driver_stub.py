@@ -48,6 +48,12 @@ class Driver:
             ("wait for signals", stream.value, words.reshape(count, 6)[:, 1:3].tolist())
         )
 
+    def cuEventRecord(self, event, stream):
+        self.log.append(("record", stream.value, id(event)))
+
+    def cuStreamWaitEvent(self, stream, event, _):
+        self.log.append(("wait", stream.value, id(event)))
+
     def __getattr__(self, name):
         return lambda *_: self.log.append((name, None, None))
 

@@ -114,7 +114,7 @@ class Pairing:
         failed: Callable[[BaseException], None],
         per_side: Attributes = (),
     ) -> T:
-        """Reinterleaver what `forward` does. Unless `enabled`, they run one after the other."""
+        """Returns what `forward` does. Unless `enabled`, they run one after the other."""
         if not self.enabled:
             backward()
             return forward()

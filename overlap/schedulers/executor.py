@@ -71,6 +71,8 @@ class Program:
                 streams = self._add(step, lower, after)
                 plan, marked = self._segments[-1].plan, streams if position in awaited else ()
                 ends[position] = [(stream, plan.record(stream)) for stream in marked]
+                if not streams:  # a step with no work still orders those on either side of it
+                    ends[position] = after
         self._join(paired=schedule[-1].turn > 0)
 
     def _add(

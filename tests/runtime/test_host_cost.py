@@ -124,3 +124,15 @@ def test_a_mirror_waits_for_as_many_ranks_as_it_plays_before_each_acquire(stub, 
         elif (handshake := getattr(arguments, "handshake", None)) and handshake.awaited:
             assert (handshake.ranks, handshake.awaited) == (8, waited[stream]), name
     assert [name for name, *_ in stub.log].count("wait for signals") == 2 * (1 + 4 + 4)
+
+
+def test_a_pass_that_only_dispatches_publishes_after_its_rows_have_come(stub):
+    """Else a faster rank could go on to overwrite the receive buffer."""
+    with overlap.Runtime(device="cpu", **HOST) as runtime:
+        runtime.dispatch(torch.zeros(64, 256), torch.zeros(64, 4).long(), torch.zeros(64, 4), 32)
+    names = [name for name, *_ in stub.log]
+    copied = names.index("copy")
+    published = names.index("signal", copied)
+    (name, stream, event), publishing = stub.log[copied + 1], stub.log[published][1]
+    assert (name, stream) == ("record", stub.log[copied][1]) and stream != publishing
+    assert ("wait", publishing, event) in stub.log[copied:published]

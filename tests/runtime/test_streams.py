@@ -228,7 +228,7 @@ def test_nothing_of_a_call_outlives_its_backward(device):
     try:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             y = layer(torch.randn(40, 64, device=runtime.device))
-        routes = weakref.ref(y.grad_fn.next_functions[0][0].call.handle.routes)
+        routes = weakref.ref(y.grad_fn.call.handle.routes)
         assert kept and all(ref() is not None for ref in kept)
         y.sum().backward()
         assert all(ref() is None for ref in kept)
