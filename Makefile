@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+NEWEST ?= .venv-newest
+EXTRAS ?= dev
 CUDA_FILES = $(shell find overlap -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint format
+.PHONY: run test test-newest newest lint format
 
 # Trains on every GPU, or else on 2 CPU ranks. Settings go in ARGS: make run ARGS=train.steps=500
 run: $(READY)
@@ -11,6 +13,15 @@ run: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q $(ARGS)
+
+# The same tests, on the latest release of every dependency. On a GPU, add EXTRAS=dev,cu13.
+test-newest: newest
+	$(NEWEST)/bin/pytest -q $(ARGS)
+
+newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet uv
+	$(NEWEST)/bin/uv pip install --python $(NEWEST)/bin/python --upgrade --editable ".[$(EXTRAS)]"
 
 lint: $(READY)
 	$(BIN)/ruff check .
