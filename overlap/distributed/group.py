@@ -1,5 +1,6 @@
 """Some ranks, as seen from the host."""
 
+import hashlib
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,8 @@ from overlap.distributed.health import Health
 from overlap.errors import ConfigError, DeviceError, ExchangeError, OverlapError
 
 T = TypeVar("T")
+#: The tag of messages that nobody receives.
+_PROBE = 2**30
 
 
 class Group:
@@ -28,6 +31,21 @@ class Group:
         self.rank, self.size = self.members.index(me), len(self.members)
         #: Our own gloo group, so that nothing of ours can cross the user's collectives.
         self.gloo = self.new_process_group("gloo", health.timeout) if everyone > 1 else None
+        if teams is None and everyone > 1:
+            health.disconnected = self._disconnected
+
+    def _disconnected(self, rank: int) -> bool:
+        """A process's sockets close when it dies, and gloo then refuses to send to it.
+
+        A live rank never takes the message, so nothing but gloo's notice of it travels.
+        """
+        if (gloo := self.gloo) is None or not _exists(gloo):
+            return False
+        try:
+            dist.isend(torch.zeros(1, device="cpu"), group=gloo, group_dst=rank, tag=_PROBE)
+        except RuntimeError:
+            return True
+        return False
 
     @property
     def others(self) -> list[int]:
@@ -73,13 +91,16 @@ class Group:
         """Every rank's value, on every rank. Also a barrier."""
         if self.size == 1:
             return [value]
-        self.health.raise_if_failed()
-        if set(self.health.peers) <= set(self.members):
-            self.health.begin(purpose)
+        self._begin(purpose)
         mine = pickle.dumps(value)
         with self.waiting(purpose):
             longest = max(map(int.from_bytes, self._gather_bytes(len(mine).to_bytes(8))))
             return list(map(pickle.loads, self._gather_bytes(mine.ljust(longest))))
+
+    def _begin(self, purpose: str) -> None:
+        self.health.raise_if_failed()
+        if set(self.health.peers) <= set(self.members):
+            self.health.begin(purpose)
 
     @torch.inference_mode(False)  # gloo's own thread fills the tensors
     def _gather_bytes(self, mine: bytes) -> list[bytes]:
@@ -112,6 +133,29 @@ class Group:
                         f"{self.members[0]}, {other.get(key)!r} on rank {rank}"
                     )
 
+    @torch.inference_mode(False)
+    def require_in_step(self, action: str) -> None:
+        """Fail unless every rank is about to do the same. It waits for their hosts, and no device.
+
+        Call it before a reduction: collectives pair up by their order alone, whatever they carry.
+        """
+        if self.size == 1:
+            return
+        self._begin(action)
+        digest = int.from_bytes(hashlib.sha256(action.encode()).digest()[:7])
+        extremes = torch.tensor([digest, -digest], device="cpu")
+        with self.waiting(action):
+            self.call(dist.all_reduce, extremes, dist.ReduceOp.MAX)
+        if extremes.tolist() != [digest, -digest]:
+            first, *others = self.gather(action, "compare reductions")
+            index = next(index for index, other in enumerate(others) if other != first)
+            self.health.fail(
+                f"the ranks are out of step: rank {self.members[0]} is at {first}, but rank "
+                f"{self.members[index + 1]} is at {others[index]}. Every rank must make the same "
+                "calls in the same order"
+            )
+            self.health.raise_if_failed()
+
     def attempt(self, action: Callable[[], T], purpose: str) -> T:
         """Run `action` on every rank. If it fails on one, it raises on all. Also a barrier."""
         failure: Exception | None = None
@@ -131,12 +175,18 @@ class Group:
         self.gloo = None
 
 
-def destroy(group: dist.ProcessGroup | None) -> None:
-    """Destroy a process group, unless it went with its world."""
-    if group is None or not dist.is_initialized():
-        return
+def _exists(group: dist.ProcessGroup) -> bool:
+    """Whether it has not gone with its world."""
+    if not dist.is_initialized():
+        return False
     try:
         dist.get_backend(group)
     except ValueError:
-        return
-    dist.destroy_process_group(group)
+        return False
+    return True
+
+
+def destroy(group: dist.ProcessGroup | None) -> None:
+    """Destroy a process group, if it is still there."""
+    if group is not None and _exists(group):
+        dist.destroy_process_group(group)
