@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -12,13 +11,10 @@ from typing import Annotated, NoReturn
 
 import torch
 import typer
-from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from overlap import config_file
 from overlap.config import Config
-from overlap.distributed import rendezvous
+from overlap.distributed import launcher, rendezvous
 from overlap.errors import ConfigError
 from overlap.runtime import Runtime
 
@@ -107,28 +103,9 @@ def run_ranks(
     if out:
         with _writing(out):  # one line here, and not one from each rank
             out.mkdir(parents=True, exist_ok=True)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // ranks)))
-    # The first -- keeps torchrun from reading our options as abbreviations of its own.
-    ours = [
-        "-m",
-        "--",
-        "overlap",
-        command,
-        *(arguments or []),
-        *(["--out", str(out)] if out else []),
-        *["--trace"] * trace,
-    ]
-    # A rank that fails has said why, and torchrun's own traceback would bury that.
-    try:
-        torchrun.run(torchrun.parse_args(["--standalone", f"--nproc-per-node={ranks}", *ours]))
-    except SignalException as stop:
-        sys.exit(128 + stop.sigval)
-    except ChildFailedError as error:
-        for rank, failure in error.failures.items():
-            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
-                print(f"error: rank {rank} was ended by {failure.signal_name()}", file=sys.stderr)
-        sys.exit(max(1, *(failure.exitcode for failure in error.failures.values())))
-    sys.exit(0)
+    options = [*(["--out", str(out)] if out else []), *["--trace"] * trace]
+    program = [sys.executable, "-u", "-m", "overlap", command, *(arguments or []), *options]
+    sys.exit(launcher.run(program, ranks))
 
 
 def _is_unmeasured(key: str) -> bool:

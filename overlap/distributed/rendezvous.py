@@ -3,10 +3,12 @@
 import atexit
 import functools
 import os
+import socket
 import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +24,9 @@ _MPI_SIZES = {
     "PMI_SIZE": "PMI_SIZE",
     "PMIX_RANK": "SLURM_STEP_NUM_TASKS",
 }
+#: Slurm's comes last: under another launcher it numbers that launcher's own processes.
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+LOOPBACK = "127.0.0.1"
 _MOST_NAMES = 8
 _POLL_SECONDS = 0.01
 
@@ -95,7 +100,7 @@ def local_rank() -> int:
     """This rank's number on its node."""
     if "LOCAL_RANK" not in os.environ and launcher() == "MPI" and not dist.is_initialized():
         return _mpi_local_rank()
-    return int(os.environ.get("LOCAL_RANK", 0))
+    return int(next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), 0))
 
 
 def meet(seconds: float) -> tuple[dist.Store, int, int] | None:
@@ -120,13 +125,40 @@ def meet(seconds: float) -> tuple[dist.Store, int, int] | None:
         ) from error
 
 
+def serve(listener: socket.socket, timeout: timedelta) -> dist.TCPStore:
+    """A store that takes over this socket. Left to itself, one listens on every interface."""
+    host, port = listener.getsockname()
+    return dist.TCPStore(host, port, None, True, timeout, master_listen_fd=listener.detach())
+
+
+def on_loopback(variable: str) -> dict[str, str]:
+    """The setting that keeps gloo's or NCCL's sockets on loopback, unless the user has one."""
+    return {variable: os.environ.get(variable, socket.if_indextoname(1))}
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables that PyTorch reads as it makes a process group, for that group alone."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def _meet_through_mpi(timeout: timedelta) -> tuple[dist.Store, int, int]:
     ranks = _mpi().COMM_WORLD
     hosts = ranks.allgather(_mpi().Get_processor_name())
-    host = os.environ.get("MASTER_ADDR") or (hosts[0] if len(set(hosts)) > 1 else "127.0.0.1")
+    host = os.environ.get("MASTER_ADDR") or (hosts[0] if len(set(hosts)) > 1 else LOOPBACK)
     if ranks.rank == 0:
         port = int(os.environ.get("MASTER_PORT", 0))
-        store = dist.TCPStore(host, port, ranks.size, True, timeout, wait_for_workers=False)
+        if len(set(hosts)) == 1 and host in (LOOPBACK, "localhost"):
+            store = serve(socket.create_server((LOOPBACK, port)), timeout)
+        else:
+            store = dist.TCPStore(host, port, ranks.size, True, timeout, wait_for_workers=False)
         ranks.bcast((host, store.port))
     else:
         host, port = ranks.bcast(None)
@@ -141,11 +173,11 @@ def fresh(store: dist.Store, rank: int, ranks: int, seconds: float) -> dist.Stor
     still in it, and its count of restarts differs between nodes. So each rank posts a new random
     name, and takes as the prefix only what rank 0 has answered to that name.
     """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    name, start = uuid.uuid4().hex, time.monotonic()
     awaited = [0] if rank else list(range(1, ranks))
     store = dist.PrefixStore("overlap", store)
     store.set(f"hello/{rank}", name)
-    while time.monotonic() < deadline:
+    while time.monotonic() < start + seconds:
         if rank and store.check([f"answer/{name}"]):
             part = dist.PrefixStore(store.get(f"answer/{name}").decode(), store)
             part.set(f"joined/{rank}", "")
@@ -157,7 +189,8 @@ def fresh(store: dist.Store, rank: int, ranks: int, seconds: float) -> dist.Stor
             for key in (f"hello/{other}" for other in awaited):
                 if store.check([key]):
                     store.set(f"answer/{store.get(key).decode()}", name)
-        time.sleep(_POLL_SECONDS)
+        # Ever more slowly, or ranks that wait for a late one would keep the store busy.
+        time.sleep(min(_POLL_SECONDS + (time.monotonic() - start) / 10, 1))
     raise ExchangeError(f"{named(awaited)} did not come to the start-up within {seconds:g} s")
 
 
