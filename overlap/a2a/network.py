@@ -23,8 +23,9 @@ from torch import Tensor
 from overlap.a2a.control import behind
 from overlap.a2a.rows import Rows
 from overlap.cuda import Stream, driver
+from overlap.distributed import nccl
 from overlap.distributed.group import Group, destroy
-from overlap.distributed.rendezvous import START_UP_SECONDS
+from overlap.distributed.rendezvous import START_UP_SECONDS, environment
 from overlap.errors import DeviceError, ExchangeError
 from overlap.sm_partition import nccl_blocks
 
@@ -36,12 +37,10 @@ NCCL_OVERRIDES = (
     "NCCL_MIN_P2P_NCHANNELS",
     "NCCL_CGA_CLUSTER_SIZE",
 )
-#: PyTorch reads these when a group is made. They leave it without PyTorch's watchdog, which answers
-#: a fault by ending every rank's process. Our calls return no `Work`, so nothing blocks.
-_NO_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_BLOCKING_WAIT": "1"}
 #: A wait this long is worth asking whether a rank has left.
 _LONG_SECONDS = 2.0
 _MARKS, _WRAP = 4096, 2**32
+_AT_LEAST = 0
 
 
 @dataclass
@@ -78,14 +77,9 @@ def _new_nccl_group(group: Group, sms: int) -> dist.ProcessGroup:
     options = dist.ProcessGroupNCCL.Options()
     options.config.max_ctas = nccl_blocks(sms)
     options.config.cga_cluster_size = 0  # its default of 4 blocks may not fit a lane made of pairs
-    before = {name: os.environ[name] for name in _NO_WATCHDOG if name in os.environ}
-    os.environ.update(_NO_WATCHDOG)
-    try:
+    options.config.blocking = 0  # only such a communicator is safe to abort at any time
+    with environment(nccl.leave_failures_to_us()):
         return group.new_process_group("nccl", group.health.timeout + START_UP_SECONDS, options)
-    finally:
-        for name in _NO_WATCHDOG:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 class Network:
@@ -105,6 +99,8 @@ class Network:
             self._thread.start()
         try:
             self._verify()
+            if self._nccl is not None:
+                self._check_that_calls_only_queue()
         except BaseException:
             self.close()
             raise
@@ -122,6 +118,29 @@ class Network:
         self._health.raise_if_failed()
         if not torch.equal(everyone, payloads.transpose(0, 1)):
             raise DeviceError(f"a test payload among ranks {self._group.members} came out corrupt")
+
+    def _check_that_calls_only_queue(self) -> None:
+        """Hold the stream back and make a call: it must return before the stream is let go."""
+        size, stream = self._group.size, Stream.current(self._device)
+        sent, seen = torch.zeros(2, size, 256, dtype=torch.int64, device=self._device)
+        gate = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True).numpy()
+        release = threading.Timer(_LONG_SECONDS, gate.fill, [1])
+        release.start()
+        try:
+            driver.call("cuStreamWaitValue32", stream.handle, gate.ctypes.data, 1, _AT_LEAST)
+            with self.communicating("try out NCCL", stream):
+                self.swap(Rows(seen), Rows(sent), [1] * size, [1] * size)
+            blocked = bool(gate[0])
+        finally:
+            release.cancel()
+            gate.fill(1)
+            stream.synchronize()
+        if blocked:
+            warnings.warn(
+                f"NCCL's calls block the host here (torch {torch.__version__}), so traffic over "
+                "NCCL will not overlap with computation",
+                stacklevel=2,
+            )
 
     @contextmanager
     def communicating(
@@ -194,7 +213,8 @@ class Network:
             if self._health.failure is not None:
                 # An aborted kernel may send anything, so the others get time to hear of it first.
                 time.sleep(2 * self._health.period)
-                # A call that has just begun is let through; one that is stuck is not waited for.
+                # No thread may be inside NCCL. A call that has just begun is let through. One that
+                # is stuck is not inside either: PyTorch is polling it, and sees the abort.
                 locked = self._calling.acquire(timeout=1)
                 self._nccl.abort()
                 if locked:

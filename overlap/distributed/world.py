@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from overlap.distributed import rendezvous
+from overlap.distributed import nccl, rendezvous
 from overlap.errors import ConfigError, DeviceError
 
 
@@ -49,11 +49,14 @@ def join(device: torch.device, timeout: float) -> None:
     longer than our own exchanges do, whose errors say more.
     """
     seconds = timeout + rendezvous.START_UP_SECONDS
+    if device.type == "cuda":
+        nccl.order_communicators()
     if dist.is_initialized() or (met := rendezvous.meet(seconds)) is None:
         return
     store, rank, size = met
     limit = timedelta(seconds=seconds)
-    dist.init_process_group(_backend(device), None, limit, size, rank, store)
+    bound = nccl.bind(store, rank, size, device, limit)
+    dist.init_process_group(_backend(device), None, limit, size, rank, store, device_id=bound)
     atexit.register(_leave)
 
 
@@ -69,7 +72,10 @@ def _leave() -> None:
 def start_alone(device: torch.device) -> None:
     """Give a single process a process group, for the parts of PyTorch that insist on one."""
     if not dist.is_initialized():
-        dist.init_process_group(_backend(device), store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()
+        bound = nccl.bind(store, 0, 1, device, timedelta(seconds=rendezvous.START_UP_SECONDS))
+        with rendezvous.environment(rendezvous.on_loopback("GLOO_SOCKET_IFNAME")):
+            dist.init_process_group(_backend(device), None, None, 1, 0, store, device_id=bound)
         atexit.register(_leave)
 
 
