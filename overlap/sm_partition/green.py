@@ -15,6 +15,16 @@ from overlap.cuda import Stream, driver
 _IGNORE_SM_COSCHEDULING = 1
 _DEFAULT_STREAM = 1
 _NON_BLOCKING = 1
+#: The release that brought `cuGreenCtxStreamCreate`.
+_LEAST_CUDA = 12050
+
+
+def obstacle() -> str | None:
+    """Why the driver cannot make them, if it cannot."""
+    version = driver.call("cuDriverGetVersion")
+    if version >= _LEAST_CUDA:
+        return None
+    return f"the driver runs CUDA {version // 1000}.{version % 1000 // 10}, and they need 12.5"
 
 
 def split(device: torch.device, groups: int, sms: int) -> tuple[list[Any], Any]:

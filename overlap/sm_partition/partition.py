@@ -1,4 +1,4 @@
-"""Interleaver an SM budget into lanes."""
+"""Turns an SM budget into lanes."""
 
 import functools
 import os
@@ -56,6 +56,18 @@ def _plain_streams(
     return [Stream(device, *pair) for pair in zip(queues, sizes, strict=True)]
 
 
+def usable_mode(mode: str, device: torch.device) -> str:
+    """`cap` in the place of `green` where the driver is too old for that."""
+    if mode != "green" or device.type != "cuda" or not (obstacle := green.obstacle()):
+        return mode
+    warnings.warn(
+        f"green contexts are not available: {obstacle}. Using partition: cap, which limits the "
+        "lanes' grids but does not keep their SMs apart. Update the driver, or set partition: cap",
+        stacklevel=5,
+    )
+    return "cap"
+
+
 class Partition:
     """How the GPU is divided.
 
@@ -71,7 +83,8 @@ class Partition:
         *,
         two_hops: bool = False,
     ) -> None:
-        self.mode, self._device, self.sms = mode, device, driver.sm_count(device)
+        self.mode = usable_mode(mode, device)
+        self._device, self.sms = device, driver.sm_count(device)
         self._automatic, self._queues = comm_sms == "auto", 3 if two_hops else 2
         self._visited: dict[Lane, torch.Tensor] = {}
         #: Both lanes on all SMs, for schedules that run one thing at a time.
