@@ -4,6 +4,8 @@ Those of the pipelining package are in `_torch_pipelining`. `Router` also overri
 """
 
 import functools
+import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -71,6 +73,26 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
 
 
+@functools.cache
+def listen_to_reducers(listener: Callable[[object], None]) -> None:
+    """Tell `listener` of each DDP reducer that is armed for the next backward pass.
+
+    Every driver of DDP ends in this call. A reducer takes no attributes, so its class is changed.
+    """
+    prepare = dist.Reducer.prepare_for_backward
+
+    def prepare_and_tell(reducer: Any, outputs: Any) -> None:
+        prepare(reducer, outputs)
+        listener(reducer)
+
+    dist.Reducer.prepare_for_backward = prepare_and_tell  # type: ignore[assignment,method-assign]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run it when the current backward pass ends, as DDP and FSDP2 do theirs."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def set_timeout(options: Any, timeout: timedelta) -> None:
     """A new group warns unless its backend's options have the timeout that it was given."""
     options._timeout = timeout
@@ -79,6 +101,11 @@ def set_timeout(options: Any, timeout: timedelta) -> None:
 def default_store() -> Any:
     """The store that the default process group was started with."""
     return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+
+
+def collectives_issued(group: dist.ProcessGroup, device: torch.device) -> int:
+    """How many the group has begun for this kind of device. It has no public counter."""
+    return group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
 def shard_sizes(metadata: Any) -> dict[str, int]:
@@ -94,6 +121,11 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return _pytree.tree_map_only(torch.Tensor, function, value)
 
 
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Those that `map_tensors` would reach."""
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
 def writes_to(tensor: torch.Tensor) -> int:
     """How often it was changed in place, which autograd counts and has no public name for."""
     return 0 if tensor.is_inference() else tensor._version
@@ -102,6 +134,18 @@ def writes_to(tensor: torch.Tensor) -> int:
 def in_backward_pass() -> bool:
     """Whether autograd is running, as it is while activation checkpointing recomputes."""
     return torch._C._current_graph_task_id() != -1
+
+
+def inside_another_step() -> bool:
+    """In an optimizer's step hook: whether another optimizer's `step` has called this one's.
+
+    Counting hook calls would go wrong after an exception, so this counts the wrapper's frames.
+    """
+    wrapper = torch.optim.Optimizer.profile_hook_step(print).__code__
+    return (
+        sum(frame.f_code is wrapper for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        > 1
+    )
 
 
 def profiling() -> bool:
@@ -190,6 +234,23 @@ class Fsdp:
         """What tells a forward pass from a backward, of which it expects one at a time."""
         passes = [*self._states, *self._groups]
         return [("_training_state", passes), ("iter_forward_root", self._contexts)]
+
+    def reshards_after_forward(self) -> bool:
+        """Whether any unit does."""
+        return any(group._reshard_after_forward for group in self._groups)
+
+    def abandon_forward(self) -> None:
+        """Undo a forward pass that has raised, after which FSDP2 would lose gradients in silence.
+
+        The public `reset_iter_state` is missing from torch 2.11, and drops accumulated gradients.
+        """
+        for owner in (*self._states, *self._groups):
+            owner._training_state = type(owner._training_state).IDLE
+        for context in self._contexts:
+            context.iter_forward_root = None
+        for group in self._groups:
+            group.wait_for_unshard()  # a prefetch
+            group.reshard()
 
     def accumulating(self, reduce: bool) -> AbstractContextManager[None]:
         """For every backward but the last."""

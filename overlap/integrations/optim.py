@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from overlap.errors import InputError, require_types
-from overlap.runtime.guard import pipeline_of
+from overlap.runtime.guard import pipeline_of, require_same_layers
 from overlap.runtime.sharding import local
 
 
@@ -42,6 +42,7 @@ def clip_grad_norm_(
     if not norm_type > 0:
         raise InputError(f"norm_type must be positive, not {norm_type}")
     listed = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
+    require_same_layers(listed, "clip_grad_norm_")
     grads, pipeline = [p.grad for p in listed if p.grad is not None], pipeline_of(listed)
     if not grads and pipeline is None:
         return torch.zeros(())

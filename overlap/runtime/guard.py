@@ -19,15 +19,16 @@ from torch.optim.optimizer import (
 )
 
 from overlap.runtime.engine import Engine
-from overlap.runtime.sharding import forget_quantized
+from overlap.runtime.sharding import Sharded, forget_quantized, name_layers
 
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+#: In the order in which they were made, which is the same on every rank.
+_engines: weakref.WeakKeyDictionary[Engine, None] = weakref.WeakKeyDictionary()
 
 
 def watch(engine: Engine) -> None:
     """Check `engine` before optimizer steps, for as long as it lives."""
     _install()
-    _engines.add(engine)
+    _engines[engine] = None
 
 
 def pipeline_of(parameters: Iterable[Tensor]) -> DeviceMesh | None:
@@ -37,6 +38,17 @@ def pipeline_of(parameters: Iterable[Tensor]) -> DeviceMesh | None:
         if engine.pipeline is not None and any(has_any(m, ids) for m in engine.modules):
             return engine.pipeline
     return None
+
+
+def require_same_layers(parameters: Iterable[Tensor], action: str) -> None:
+    """Before a reduction over these parameters' gradients: fail if ranks mean different layers."""
+    has_grad = {id(p): p.grad is not None for p in parameters}
+    given, used = set(has_grad), {key for key in has_grad if has_grad[key]}
+    for engine in list(_engines):
+        layers = [m for m in engine.modules if Sharded.of(m) and has_any(m, given)]
+        if layers and not engine.closed:
+            names = name_layers(m for m in layers if has_any(m, used))
+            engine.stage.require_in_step(f"{action} of {names}")
 
 
 @functools.cache

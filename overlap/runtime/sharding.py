@@ -1,7 +1,9 @@
 """Expert weights that are spread over the ranks, and the modules that hold them."""
 
+import copy
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ from overlap.runtime.engine import Engine
 from overlap.runtime.quantized import QuantizedWeights
 
 _ATTRIBUTE = "_overlap"
+#: Together they keep a copy's number within 31 bits.
+_COPY_STRIDE, _MOST_COPIES = 10**6, 2000
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -44,6 +48,20 @@ class Sharded:
     quantized: QuantizedWeights | None = None
     #: That of a converted module.
     activation: experts.Activation = experts.SWIGLU
+    #: How many copies this layer has. They all share the list.
+    _copies: list[int] = field(default_factory=lambda: [0])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sharded":
+        """A copy is another layer. Copy 2 of layer 7 has the number 2000007.
+
+        It does not take the engine's next number, so a rank may make a copy that others do not.
+        """
+        self._copies[0] = self._copies[0] % _MOST_COPIES + 1
+        memo[id(self)] = twin = copy.copy(self)
+        memo[id(self._copies)] = self._copies
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.number = self._copies[0] * _COPY_STRIDE + self.number % _COPY_STRIDE
+        return twin
 
     @staticmethod
     def mark(
@@ -108,6 +126,12 @@ def forget_quantized(module: nn.Module, *_: Any) -> None:
 def expert_modules(model: nn.Module) -> list[nn.Module]:
     """The modules of `model` whose parameters are spread over the ranks."""
     return [module for module in model.modules() if Sharded.of(module)]
+
+
+def name_layers(modules: Iterable[nn.Module]) -> str:
+    """Marked modules by their numbers, for ranks to compare."""
+    numbers = sorted(Sharded.on(module).number for module in modules)
+    return f"layer{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers)) or 'none'}"
 
 
 def expert_parameter_ids(model: nn.Module) -> set[int]:
