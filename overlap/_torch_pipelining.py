@@ -5,13 +5,12 @@ a replacement has to do that version's bookkeeping too.
 """
 
 import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-
-from torch import nn
 
 Work = Callable[[], object]
 
@@ -26,8 +25,6 @@ class Actions:
     schedule: Any
     stages: Sequence[Any]
     pair: Callable[[Work, Work], object]
-    #: Is told the stage's module, and whether this is its last backward of the step.
-    before_backward: Callable[[nn.Module, bool], None]
     around_step: Callable[[], AbstractContextManager[None]]
     around_trial: Callable[[], AbstractContextManager[None]]
     #: The running step's arguments, not all of which reach a custom function.
@@ -45,9 +42,10 @@ class Actions:
         schedule._step_microbatches = partial(self._run, schedule._step_microbatches)
         schedule._initialize_stages = partial(self._try_out, schedule._initialize_stages)
         for stage in self.stages:
-            stage._get_init_p2p_neighbors_ops = partial(
-                _not_to_itself, stage._get_init_p2p_neighbors_ops, stage.group_rank
-            )
+            if warm_up := getattr(stage, "_get_init_p2p_neighbors_ops", None):
+                stage._get_init_p2p_neighbors_ops = partial(
+                    _not_to_itself, warm_up, stage.group_rank
+                )
 
     def _run(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._step = inspect.signature(step).bind(*args, **kwargs).arguments
@@ -94,11 +92,28 @@ class Actions:
         stage, batch = self._begin(action, schedule.bwd_recv_ops)
         schedule.backward_counter[stage.stage_index] += 1
         last = schedule.backward_counter[stage.stage_index] == schedule._n_microbatches
-        self.before_backward(stage.submod, last)
         loss = schedule._maybe_get_loss(stage, batch)
         stage.backward_one_chunk(batch, loss=loss, full_backward=True, last_backward=last)
         if stage.has_backward and (preceding := self._here(stage.stage_index - 1)):
             preceding.set_local_bwd_input(stage.get_local_bwd_output(batch), batch)
+
+
+def in_schedule_that_splits_backward() -> bool:
+    """Whether the caller runs in a schedule that computes the weights' gradients in a later pass.
+
+    A stage's module is not told of its schedule, so this looks for one among the callers.
+    """
+    from torch.distributed.pipelining import schedules
+
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "_step_microbatches":
+            schedule = frame.f_locals.get("self")
+            if schedules.BACKWARD_WEIGHT in getattr(schedule, "_comp_type_to_function_map", ()):
+                return False  # `Actions` has made its backwards whole
+            orders = (getattr(schedule, "pipeline_order", None) or {}).values()
+            kinds = (action.computation_type for order in orders for action in order if action)
+            return schedules.BACKWARD_WEIGHT in kinds
+    return False
 
 
 def _not_to_itself(operations: Callable[[], list[Any]], rank: int) -> list[Any]:

@@ -8,7 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from overlap import _torch_private as private
 from overlap.errors import ConfigError
-from overlap.integrations.ddp import Alone, Replicated
 
 
 class Accumulation:
@@ -19,7 +18,7 @@ class Accumulation:
 
     def __init__(self, model: nn.Module, *, reduce_each: bool) -> None:
         self._reduce_each, self._keeps_weights = reduce_each, False
-        wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel | Alone))
+        wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
         self._syncing = [wrapper for wrapper in wrappers if wrapper.require_backward_grad_sync]
         if any(getattr(wrapper, "static_graph", False) for wrapper in self._syncing):
             raise ConfigError("DDP's static_graph cannot accumulate micro-batches: leave it out")
@@ -44,10 +43,11 @@ class Accumulation:
         """DDP would decide this in the forward pass, when the backward before is still running."""
         self._undo.close()
         for wrapper in self._syncing:
-            if isinstance(wrapper, DistributedDataParallel):
-                private.reduce_next_backward(wrapper, loss)
-            if isinstance(wrapper, Replicated | Alone):
-                wrapper.replicas.reduces = True
+            private.reduce_next_backward(wrapper, loss)
+
+    def abandon_forward(self) -> None:
+        """Call it outside the context, if the first forward pass has raised."""
+        self._fsdp.abandon_forward()
 
     def __exit__(self, *_: Any) -> None:
         self._undo.close()

@@ -1,96 +1,101 @@
 """Data parallelism through PyTorch's DDP."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from overlap._torch_private import ensure_grad_hook, hide_from_ddp, uncompiled
+from overlap._torch_private import hide_from_ddp, listen_to_reducers, uncompiled
 from overlap.distributed import world
 from overlap.errors import ConfigError, require_types
+from overlap.integrations.replicas import ExpertReplicas, broadcast
+from overlap.integrations.zero_bubble import guard_stage
 from overlap.runtime import Runtime
-from overlap.runtime.sharding import Sharded, expert_modules, expert_parameter_ids, local
+from overlap.runtime.sharding import Sharded, expert_modules, expert_parameter_ids, name_layers
+
+#: The wrappers whose experts have replicas.
+_with_replicas: weakref.WeakSet["_Wrapper"] = weakref.WeakSet()
 
 
-@torch.no_grad()
-def _broadcast(tensors: list[Tensor], group: dist.ProcessGroup | None) -> None:
-    for tensor in tensors:
-        dist.broadcast(local(tensor), group=group, group_src=0)
+def _on_prepare_for_backward(reducer: object) -> None:
+    for wrapper in list(_with_replicas):
+        if wrapper.reducer is reducer and wrapper.replicas is not None:
+            wrapper.replicas.arm()
 
 
-class _ExpertReplicas:
-    """Keeps the copies of each expert equal, as DDP does for the dense parameters."""
-
-    def __init__(self, model: nn.Module, runtime: Runtime) -> None:
-        self.reduces = True
-        self._modules: list[nn.Module] = []
-        if runtime.replicas is not None and runtime.replicas.size() > 1:
-            self._modules, self._group = expert_modules(model), runtime.replicas.get_group()
-            _broadcast([p for module in self._modules for p in module.parameters()], self._group)
-
-    def before_forward(self, reduces: bool) -> None:
-        """Each time, since experts may have been moved or unfrozen."""
-        self.reduces = reduces
-        for module in self._modules:
-            for parameter in module.parameters():
-                if parameter.requires_grad:
-                    ensure_grad_hook(parameter, self._average)
-
-    @torch.no_grad()
-    def _average(self, parameter: Tensor) -> None:
-        """A part that was averaged before is the same on all replicas, and so stays as it is."""
-        if self.reduces and parameter.grad is not None:
-            dist.all_reduce(local(parameter.grad).div_(self._group.size()), group=self._group)
-
-
-class Replicated(DistributedDataParallel):
-    """DDP for the dense parameters, with the experts averaged over their replicas alone."""
+class _Wrapper(DistributedDataParallel):
+    """Averages the experts over their replicas in each backward in which DDP reduces."""
 
     #: Any DDP without this is refused.
     spares_experts = True
+    replicas: ExpertReplicas | None
 
-    def __init__(self, module: nn.Module, replicas: _ExpertReplicas, **options: Any) -> None:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model."""
+        if self.replicas is None or not torch.is_grad_enabled():
+            return self._call_model(*args, **kwargs)
+        self._before_forward(self.replicas)
+        return self.replicas.after_forward(self._call_model(*args, **kwargs))
+
+    def _call_model(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _before_forward(self, replicas: ExpertReplicas) -> None:
+        # Pipeline schedules run each forward under `no_sync`, and then arm the reducer themselves.
+        listen_to_reducers(_on_prepare_for_backward)
+        _with_replicas.add(self)
+        replicas.before_forward(self.require_backward_grad_sync)
+
+
+class Replicated(_Wrapper):
+    """DDP for the dense parameters, with the experts averaged over their replicas alone."""
+
+    def __init__(self, module: nn.Module, replicas: ExpertReplicas | None, **options: Any) -> None:
         super().__init__(module, **options)
         self.replicas = replicas
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the model."""
-        self.replicas.before_forward(self.require_backward_grad_sync)
-        return super().forward(*args, **kwargs)
+
+class _IdleReducer:
+    def prepare_for_backward(self, _: object) -> None:
+        _on_prepare_for_backward(self)
 
 
-class Alone(nn.Module):
-    """What DDP looks like from outside, for a model with no dense gradient to average."""
+class Alone(_Wrapper):
+    """For a model with no dense gradient to average, which DDP itself would refuse or slow down.
 
-    def __init__(self, module: nn.Module, replicas: _ExpertReplicas) -> None:
-        super().__init__()
+    It is of DDP's class, since that is how PyTorch and other libraries find the model inside.
+    """
+
+    find_unused_parameters = static_graph = False
+    __getstate__ = nn.Module.__getstate__
+    __setstate__ = nn.Module.__setstate__
+
+    def __init__(self, module: nn.Module, replicas: ExpertReplicas | None) -> None:
+        nn.Module.__init__(self)
         self.module, self.replicas = module, replicas
+        self.reducer: Any = _IdleReducer()
         self.require_backward_grad_sync = True
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the model."""
-        self.replicas.before_forward(self.require_backward_grad_sync)
+    def _call_model(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """The experts' replicas are not averaged for forward passes in this context."""
-        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
-        try:
-            yield
-        finally:
-            self.require_backward_grad_sync = before
+    def register_comm_hook(self, state: object, hook: object) -> None:
+        """No dense gradient travels, so the hook is never called."""
+
+    def join(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
+        """There is no collective of DDP's to stand in for."""
+        return nullcontext()
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside DDP and `torch.compile`."""
     model = uncompiled(model)
-    return unwrap(model.module) if isinstance(model, DistributedDataParallel | Alone) else model
+    return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
 
 
 def _hide(model: nn.Module, experts: set[int]) -> None:
@@ -104,7 +109,7 @@ def _hide(model: nn.Module, experts: set[int]) -> None:
 def check_wrappable(model: nn.Module, runtime: Runtime, wrappers: tuple[type, ...] = ()) -> None:
     """Refuse a model that is in DDP or one of the `wrappers`, or is spread over other ranks."""
     require_types(model=(model, nn.Module), runtime=(runtime, Runtime))
-    if any(isinstance(m, (DistributedDataParallel, Alone, *wrappers)) for m in model.modules()):
+    if any(isinstance(m, (DistributedDataParallel, *wrappers)) for m in model.modules()):
         raise ConfigError("the model is wrapped already: use replicate or fully_shard, once")
     if any(Sharded.on(experts).engine.mesh != runtime.mesh for experts in expert_modules(model)):
         raise ConfigError("the model's experts are spread by another runtime: pass that one")
@@ -124,20 +129,24 @@ def replicate(model: nn.Module, runtime: Runtime, **ddp_options: Any) -> nn.Modu
     """Wrap `model` in DDP, which averages each gradient over the ranks that hold its parameter.
 
     Plain DDP takes every parameter for a copy of rank 0's. Keywords go to DDP. With one rank
-    the wrapper has DDP's `module` and `no_sync`, and does nothing.
+    the wrapper is of DDP's class too, and does nothing.
     """
     if "process_group" in ddp_options or "device_mesh" in ddp_options:
         raise ConfigError("replicate uses the runtime's ranks: give the runtime ep_size or mesh")
     check_wrappable(model, runtime, (FSDPModule,))
-    replicas = _ExpertReplicas(model, runtime)
     if runtime.engine.stage.size == 1:
-        return Alone(model, replicas)
+        return Alone(model, None)
     refuse_adapters_on_experts(model)
+    runtime.engine.stage.require_in_step(f"replicate of {name_layers(expert_modules(model))}")
+    has_replicas = runtime.replicas is not None and runtime.replicas.size() > 1
+    replicas = ExpertReplicas(model, runtime) if has_replicas else None
     experts = expert_parameter_ids(model)
     _hide(model, experts)
     dense = [t for t in (*model.parameters(), *model.buffers()) if id(t) not in experts]
     group = world.stage_group(runtime.device, runtime.mesh)
     if any(tensor.requires_grad for tensor in dense):
-        return Replicated(model, replicas, process_group=group, **ddp_options)
-    _broadcast(dense, group)
-    return Alone(model, replicas)
+        wrapper = Replicated(model, replicas, process_group=group, **ddp_options)
+        return guard_stage(wrapper, runtime)
+    broadcast(dense, group)
+    alone = Alone(model, replicas)
+    return guard_stage(alone, runtime) if has_replicas else alone

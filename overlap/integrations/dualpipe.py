@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from overlap._torch_pipelining import Actions
 from overlap.errors import ConfigError
-from overlap.integrations.ddp import Replicated
 from overlap.integrations.pairing import Pairing
 from overlap.moe.router import Router
 from overlap.runtime import Runtime
@@ -71,16 +70,10 @@ def dualpipev(
         schedule,
         stages,
         pair=lambda backward, forward: pairing.run(backward, forward, failed),
-        before_backward=_average_replicas_once,
         around_step=stepping,
         around_trial=partial(_trial, modules),
     ).install()
     return schedule
-
-
-def _average_replicas_once(module: nn.Module, last: bool) -> None:
-    if isinstance(module, Replicated):
-        module.replicas.reduces = last
 
 
 @contextmanager
@@ -91,7 +84,7 @@ def _trial(modules: Sequence[nn.Module]) -> Iterator[None]:
     }
     with ExitStack() as stack:
         for module in modules:
-            if isinstance(module, Replicated):
+            if isinstance(module, nn.parallel.DistributedDataParallel):
                 stack.enter_context(module.no_sync())
         yield
     for router, load in loads.items():

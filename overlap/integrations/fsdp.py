@@ -1,5 +1,6 @@
 """Data parallelism through PyTorch's FSDP2."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from torch.distributed.tensor import Shard
 from overlap.distributed import world
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import check_wrappable, refuse_adapters_on_experts
+from overlap.integrations.zero_bubble import guard_stage
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded, expert_modules, local
 
@@ -30,6 +32,37 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(member)
         elif next(member.parameters(), None) is not None:
             yield member
+
+
+def _owners(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """`module` and all below it, short of the blocks and of what FSDP2 has taken already."""
+    yield module
+    for child in module.children():
+        if child not in blocks and not isinstance(child, fsdp.FSDPModule):
+            yield from _owners(child, blocks)
+
+
+def _units(model: nn.Module) -> list[nn.Module]:
+    """The blocks, and then the model. A parameter must lie in one unit, so a block that shares
+    one with another part of the model stays in the model's unit.
+    """
+    blocks = list(dict.fromkeys(_blocks(model)))
+    held = {
+        unit: {p for owner in _owners(unit, set(blocks)) for p in owner.parameters(recurse=False)}
+        for unit in (*blocks, model)
+    }
+    users = Counter(parameter for parameters in held.values() for parameter in parameters)
+    return [*(block for block in blocks if all(users[p] == 1 for p in held[block])), model]
+
+
+def _for_experts(options: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """A number for `reshard_after_forward` counts dense ranks. Experts reshard fully or not."""
+    size = options.get("reshard_after_forward")
+    if not isinstance(size, int) or isinstance(size, bool):
+        return options
+    if size < 1 or ranks % size:
+        raise ConfigError(f"reshard_after_forward is {size}, which does not divide {ranks} rank(s)")
+    return {**options, "reshard_after_forward": size > 1}
 
 
 def _cast_tokens(dtype: torch.dtype, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -62,16 +95,21 @@ def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.M
             f"among its {replicas.size()} replicas"
         )
 
+    def placement(parameter: nn.Parameter) -> Any:
+        asked = fsdp_options.get("shard_placement_fn")
+        return (asked and asked(parameter)) or even_split(parameter)
+
     policy = fsdp_options.get("mp_policy")
+    expert_options = _for_experts(fsdp_options, everyone.size())
     for experts in expert_modules(model):
-        options = {"shard_placement_fn": even_split, **fsdp_options}
+        options = {**expert_options, "shard_placement_fn": placement}
         sharded = Sharded.of(experts)
         if policy and policy.param_dtype and sharded and not sharded.users_own:
             # FSDP2 would round the routing weights too.
             options["mp_policy"] = replace(policy, cast_forward_inputs=False)
             experts.register_forward_pre_hook(partial(_cast_tokens, policy.param_dtype))
         fsdp.fully_shard(experts, mesh=replicas, **options)
-    for module in (*_blocks(model), model):
+    for module in _units(model):
         if not isinstance(module, fsdp.FSDPModule):
             fsdp.fully_shard(module, mesh=everyone, **fsdp_options)
-    return model
+    return guard_stage(model, runtime)

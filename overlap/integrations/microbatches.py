@@ -3,15 +3,41 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import length_hint
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from overlap._torch_private import collectives_issued
+from overlap.distributed import world
 from overlap.errors import InputError, require_types
 from overlap.integrations.accumulation import Accumulation
 from overlap.integrations.pairing import Pairing
+from overlap.runtime.engine import Engine
 
 T = TypeVar("T")
+
+
+class _Step:
+    """Tells whether the ranks of a runtime are still in step after an error."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._groups: list[Any] = []
+        if (mesh := engine.mesh) is not None:  # those of DDP and FSDP2
+            names = [name for name in mesh.mesh_dim_names or () if name != "pp"]
+            self._groups = [world.stage_group(engine.device, mesh) or dist.group.WORLD]
+            self._groups += map(mesh.get_group, names)
+        self._before = self._collectives()
+        engine.group.health.begin_step()
+
+    def _collectives(self) -> int:
+        return sum(collectives_issued(group, self._engine.device) for group in self._groups)
+
+    def all_raised(self, error: BaseException) -> bool:
+        """Whether all have raised such an error, after the same exchanges and collectives."""
+        mine = f"{type(error).__name__} {self._collectives() - self._before}"
+        return self._engine.group.health.all_raised(mine, self._engine.stage.members)
 
 
 def forward_backward(
@@ -53,6 +79,7 @@ def forward_backward(
 
     accumulation = Accumulation(model, reduce_each=reduce_each)
     loss = None
+    steps = [_Step(engine) for engine in pairing.engines]
     try:
         with accumulation, pairing.dense_layers():
             several = length_hint(microbatches) > 1
@@ -68,6 +95,10 @@ def forward_backward(
                 accumulation.before_last_backward(loss)
                 loss.backward()
     except BaseException as error:
-        failed(error)
+        in_first_forward = loss is None and isinstance(error, Exception)
+        if in_first_forward and all(step.all_raised(error) for step in steps):
+            accumulation.abandon_forward()
+        else:
+            failed(error)
         raise
     return losses
