@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from overlap import experts
 from overlap._torch_private import uncompiled_name
@@ -33,6 +33,9 @@ from overlap.runtime.sharding import (
 )
 
 _REGISTRY_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
+_WITH_REPORT = {"output_loading_info": True}
+#: In the errors that transformers raises for a weight of the wrong shape.
+_MISFITS = ("ignore_mismatched_sizes", "automatic conversion")
 
 
 def require_transformers() -> Any:
@@ -91,6 +94,34 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     return type(model).generate(model, *args, **{"synced_gpus": True, **kwargs})
 
 
+@torch.no_grad()
+def _init_weights(model: Any, module: nn.Module) -> None:
+    """Draw a layer's experts whole, and keep this rank's. On CPUs all shards would draw alike.
+
+    transformers calls this for each module, and leaves alone what it has marked as loaded.
+    """
+    shards = [
+        (owner, name, parameter)
+        for owner in filter(Sharded.of, (module, *module.children()))
+        for name, parameter in owner.named_parameters(recurse=False)
+        if isinstance(parameter, DTensor)
+        and parameter.is_cpu
+        and not getattr(parameter, "_is_hf_initialized", False)
+    ]
+    for owner, name, parameter in shards:
+        undrawn = torch.full(parameter.shape, torch.nan, dtype=parameter.dtype, device="cpu")
+        setattr(owner, name, nn.Parameter(undrawn))
+    try:
+        type(model)._init_weights(model, module)
+        for owner, name, parameter in shards:
+            if not (whole := getattr(owner, name)).isnan().all():
+                mesh, placements = parameter.device_mesh, parameter.placements
+                parameter.copy_(distribute_tensor(whole, mesh, placements, src_data_rank=None))
+    finally:
+        for owner, name, parameter in shards:
+            setattr(owner, name, parameter)
+
+
 def _refuse_unsupported(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(getattr(module, "config", None), "quantization_config", None) is not None:
@@ -110,6 +141,11 @@ def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype
     for module in found:  # all of them first, so that a refusal leaves the model as it was
         if Sharded.of(module):
             raise ConfigError(f"{type(model).__name__} is parallelized already")
+        if getattr(module, "has_post_expert_norm", False):
+            raise ConfigError(
+                f"{type(module).__name__} normalises each expert's output (has_post_expert_norm), "
+                "which is not supported"
+            )
         own = {name for name, _ in module.named_parameters()}
         if own != set(_names(module)):
             raise ConfigError(
@@ -122,9 +158,12 @@ def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype
         # On the instance, not in the config: models share configs, and transformers switches the
         # implementation that a config names while it generates.
         vars(module)["forward"] = MethodType(_forward, module)
+    transformers = require_transformers()
     for module in model.modules():
-        if runtime.ep_size > 1 and isinstance(module, require_transformers().GenerationMixin):
+        if runtime.ep_size > 1 and isinstance(module, transformers.GenerationMixin):
             vars(module)["generate"] = MethodType(_generate, module)
+        if isinstance(module, transformers.PreTrainedModel):
+            vars(module)["_init_weights"] = MethodType(_init_weights, module)
 
 
 def parallelize(
@@ -148,10 +187,11 @@ def from_pretrained(
     *,
     expert_dtype: str | torch.dtype = "bf16",
     **options: Any,
-) -> nn.Module:
+) -> Any:
     """Load a transformers MoE model, with each rank reading only its own experts.
 
-    `expert_dtype` is as for `MoE`. Other keywords go to transformers' `from_pretrained`.
+    `expert_dtype` is as for `MoE`. Other keywords go to transformers' `from_pretrained`, and the
+    result is as there: the model, or with `output_loading_info=True` the model and the report.
     """
     require_types(runtime=(runtime, Runtime))
     for refused in ("device_map", "quantization_config", "tp_plan", "distributed_config"):
@@ -169,38 +209,56 @@ def from_pretrained(
     if kind is None:
         raise ConfigError(f"transformers has no class for {name}: load it, then call parallelize")
 
-    def read_all() -> nn.Module:
-        model = kind.from_pretrained(name, **options)
-        return parallelize(model, runtime, expert_dtype=expert_dtype)
-
+    wants_report, options = options.get("output_loading_info"), options | _WITH_REPORT
+    loaded = None
     # With that option, experts that cannot be read in parts would be drawn anew, in silence.
-    if runtime.ep_size == 1 or options.get("ignore_mismatched_sizes"):
-        return read_all()
+    if runtime.ep_size > 1 and not options.get("ignore_mismatched_sizes"):
+        loaded = _read_own_experts(kind, name, runtime, expert_dtype, options)
+    if loaded is None:
+        loaded = kind.from_pretrained(name, **options)
+        _convert(loaded[0], runtime, expert_dtype)
+    loaded[0].to(runtime.device)
+    return loaded if wants_report else loaded[0]
 
-    def convert_before_loading(_: type, model: nn.Module, *__: Any) -> nn.Module:
-        _convert(model, runtime, expert_dtype)
-        return model
 
-    # transformers calls this method while the model is still on the meta device, and then reads
-    # only the local part of each parameter that is a DTensor.
-    members = {
-        "__module__": kind.__module__,
-        "maybe_distribute_model": classmethod(convert_before_loading),
-    }
+def _read_own_experts(
+    kind: Any,
+    name: str | os.PathLike[str],
+    runtime: Runtime,
+    expert_dtype: str | torch.dtype,
+    options: dict[str, Any],
+) -> tuple[nn.Module, Any] | None:
+    """The model and its report; or None on every rank, with a warning, if that fails on one.
+
+    transformers builds a model on the meta device, and then reads only the local part of each
+    parameter that is a DTensor. So the model is converted as soon as it is built.
+    """
+
+    def build(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        model.__class__ = kind
+        kind.__init__(model, *args, **kwargs)
+        with torch.device("cpu"):
+            _convert(model, runtime, expert_dtype)
+
+    converting: Any = type(
+        kind.__name__, (kind,), {"__module__": kind.__module__, "__init__": build}
+    )
     try:
-        model = type(kind.__name__, (kind,), members).from_pretrained(name, **options)  # type: ignore[attr-defined]
+        loaded = converting.from_pretrained(name, **options)
+        weights = [p for module in _registry_experts(loaded[0]) for p in module.parameters()]
+        in_parts = all(isinstance(weight, DTensor) for weight in weights)
     except RuntimeError as error:
-        if "ignore_mismatched_sizes" not in str(error):
+        if not any(sign in str(error) for sign in _MISFITS):
             raise
-        warnings.warn(
-            f"transformers cannot read {kind.__name__}'s experts in parts, so each rank reads all",
-            stacklevel=2,
-        )
-        return read_all()
-    model.__class__ = kind
-    if not Sharded.of(_registry_experts(model)[0]):
-        _convert(model, runtime, expert_dtype)
-    return model.to(runtime.device)
+        in_parts = False
+    # Files that lack one expert give some ranks the wrong ones, and only the last rank too few.
+    if all(runtime.engine.stage.gather(in_parts, "load its experts")):
+        return loaded
+    warnings.warn(
+        f"transformers cannot read {kind.__name__}'s experts in parts, so each rank reads all",
+        stacklevel=3,
+    )
+    return None
 
 
 def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **options: Any) -> None:
