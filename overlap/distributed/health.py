@@ -158,9 +158,13 @@ class Health:
         if left:
             self.blame(exchange, left)
 
+    def _is_cut_off(self, rank: int) -> bool:
+        ended = self._heartbeat is not None and rank in self._heartbeat.ended
+        return ended or self.disconnected(rank)
+
     def _suspect(self, rank: int) -> None:
         """Silence alone proves nothing: the rank may be stopped, or hold Python's lock."""
-        if self.disconnected(rank):
+        if self._is_cut_off(rank):
             threading.Thread(target=self._fail_if_dead, name="overlap-inquiry", daemon=True).start()
 
     def _fail_if_dead(self) -> None:
@@ -175,7 +179,7 @@ class Health:
         """Blame the ranks that are disconnected and silent, though they have not closed."""
         if (heartbeat := self._heartbeat) is None or heartbeat.over:
             return None
-        cut = [r for r in range(self.ranks) if r != self.rank and self.disconnected(r)]
+        cut = [r for r in range(self.ranks) if r != self.rank and self._is_cut_off(r)]
         leavers = (heartbeat.leavers() or {}) if cut else {}
         entries, dead = self._roll_call(heartbeat, [rank for rank in cut if rank not in leavers])
         if heartbeat.lost and 0 in cut:

@@ -10,19 +10,22 @@ same however many ranks there are: each posts its own entry, and watches only th
 import itertools
 import json
 import multiprocessing.util
+import os
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from overlap._torch_private import default_store
 from overlap.distributed.rendezvous import START_UP_SECONDS, fresh
+from overlap.distributed.topology import Seat
 
 #: The longest that anyone waits for the store, or for a live rank to renew its entry.
 PATIENCE = 2.0
@@ -40,9 +43,21 @@ class Entry(NamedTuple):
     progress: int
     closed: bool
     host: str
+    #: As in its `Seat`.
+    machine: str
+    pid: int
     #: How many steps it has begun, and how many exchanges in the last of them.
     steps: int
     in_step: int
+
+    def has_ended(self, machine: str) -> bool:
+        """Whether a process on that machine can see that this rank's is gone."""
+        if machine != self.machine or not Path("/proc/self").exists():
+            return False
+        try:
+            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+        except (FileNotFoundError, ProcessLookupError):
+            return True
 
 
 class Heartbeat:
@@ -70,7 +85,10 @@ class Heartbeat:
         self._store: Any = fresh(
             self._server.clone(), self._rank, self._size, timeout + START_UP_SECONDS
         )
-        self._beats, self._host, self._closed = itertools.count(), socket.gethostname(), False
+        self._beats, self._closed = itertools.count(), False
+        self._seat = Seat.here(torch.device("cpu"))
+        #: The ranks whose processes are known to have ended.
+        self.ended: set[int] = set()
         self.progress = 0
         #: How many steps this rank has begun, and its `progress` before the last.
         self.step = (0, 0)
@@ -147,7 +165,8 @@ class Heartbeat:
 
     def _beat(self, own: str = "") -> str | None:
         (steps, before), progress = self.step, self.progress
-        entry = (next(self._beats), progress, self._closed, self._host, steps, progress - before)
+        where = (self._seat.host, self._seat.machine, os.getpid())
+        entry = Entry(next(self._beats), progress, self._closed, *where, steps, progress - before)
         self._store.set(str(self._rank), json.dumps(entry))
         first = self._store.compare_set("failure", "", own).decode()
         self.over = first == _OVER
@@ -166,6 +185,8 @@ class Heartbeat:
         while (entry := self._read([self._watched]).get(self._watched)) and entry.closed:
             self._watched, self._seen = (self._watched + 1) % self._size, None
         if entry == self._seen and self._watched != self._rank:
+            if entry and entry.has_ended(self._seat.machine):  # its forks may hold its sockets open
+                self.ended.add(self._watched)
             self._suspect(self._watched)
         self._seen, self._seen_at = entry, time.monotonic()
 

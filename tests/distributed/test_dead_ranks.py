@@ -58,6 +58,26 @@ def test_a_killed_rank_is_named_whatever_the_timeout(size, transport, victim):
         assert "it has ended" in error
 
 
+def leaves_a_fork_behind():
+    """The fork holds rank 1's sockets open until rank 0 has ended."""
+    runtime = new_runtime(device="cpu", transport="peer", timeout=LONG)
+    layer, first = warm_layer(runtime), runtime.engine.group.gather(os.getpid(), "test")[0]
+    if runtime.rank == 0:
+        with pytest.raises(ExchangeError) as error:
+            layer(torch.ones(3, 8))
+        return str(error.value)
+    if os.fork():
+        os.kill(os.getpid(), signal.SIGKILL)
+    while os.path.exists(f"/proc/{first}"):
+        time.sleep(0.1)
+    os._exit(0)
+
+
+@pytest.mark.slow
+def test_a_killed_ranks_forks_do_not_hide_it():
+    assert run_job(2, leaves_a_fork_behind, seconds=30)[0].startswith("rank 1 did not come")
+
+
 def another_trips_over_it(how):
     """Rank 0 meets the dead rank in a collective of the program's own, and leaves."""
     runtime = new_runtime(device="cpu", transport="peer", timeout=LONG)
