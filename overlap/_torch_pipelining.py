@@ -12,7 +12,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
+
+from overlap.errors import ConfigError
+
 Work = Callable[[], object]
+#: Of a schedule. Checked beforehand, since an error in the middle of a step strands other ranks.
+_NEEDED = (
+    "_assert_unsharded",
+    "_initialize_stages",
+    "_maybe_compute_loss",
+    "_maybe_get_loss",
+    "_n_microbatches",
+    "_step_microbatches",
+    "backward_counter",
+    "bwd_recv_ops",
+    "fwd_recv_ops",
+)
 
 
 @dataclass
@@ -34,6 +50,11 @@ class Actions:
         """Register with the schedule, which then keeps this object alive."""
         from torch.distributed.pipelining import schedules
 
+        if missing := [name for name in _NEEDED if not hasattr(self.schedule, name)]:
+            raise ConfigError(
+                f"dualpipev does not work on torch {torch.__version__}, whose schedules have no "
+                f"{missing[0]}: see the tested versions in docs/install.md"
+            )
         schedule, register = self.schedule, self.schedule.register_custom_function
         register(schedules.OVERLAP_F_B, self._both)
         register(schedules.FULL_BACKWARD, self._backward)

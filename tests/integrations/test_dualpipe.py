@@ -133,6 +133,11 @@ def mistakes(folder):
         overlap.dualpipev(stages[:2], runtime, 3, torch.dist)
     with pytest.raises(ConfigError, match="pp_size of at least 2"):
         overlap.dualpipev(stages[:2], shared_runtime(device="cpu"), 4, torch.dist)
+    with (
+        mock.patch("torch.distributed.pipelining.ScheduleDualPipeV", return_value=object()),
+        pytest.raises(ConfigError, match="does not work on torch"),
+    ):
+        overlap.dualpipev(stages[:2], runtime, 4, torch.dist)
     with pytest.raises(CheckpointError, match=r"several pipeline ranks have model/0\.dense\.bias"):
         overlap.save_checkpoint(folder, stages[runtime.pp_rank])
 
