@@ -221,3 +221,19 @@ def keys(frozen=False):
 
 def test_keys_are_the_same_on_any_number_of_ranks(pools):
     assert keys() == pools(2, "cpu").run(keys)[0] == pools(2, "cpu").run(keys, frozen=True)[0]
+
+
+def compiled():
+    runtime = shared_runtime(device="cpu", ep_size=1)
+    model = overlap.replicate(Either(runtime), runtime)
+    fast = torch.compile(model, backend="eager")
+    with model.no_sync():
+        fast(batch(runtime, 0), 0, 1).backward()
+    fast(batch(runtime, 1), 0, 1).backward()
+    return gradients(model)
+
+
+@pytest.mark.slow
+def test_a_compiled_wrapper_averages_too(pools):
+    for result in pools(2, "cpu").run(compiled):
+        assert_close(result, compiled())
