@@ -1,7 +1,7 @@
 """Moving rows between ranks."""
 
 from overlap.a2a.counters import Counters, slowest
-from overlap.a2a.handle import Exchange, Handle, Request
+from overlap.a2a.handle import Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header, Kind
 from overlap.a2a.network import NCCL_OVERRIDES
 from overlap.a2a.rows import Format, Rows
@@ -21,6 +21,7 @@ __all__ = [
     "Lowering",
     "Request",
     "Rows",
+    "Spec",
     "Throttle",
     "Transport",
     "slowest",

@@ -1,14 +1,15 @@
 """The staged transport whose mover is NCCL or gloo, between our own pack and sum kernels.
 
 A collective takes its sizes from the host. So here the host waits for the counts before any row
-leaves, and each piece's launches are made when it runs. A chunk is one piece.
+leaves, and each piece's kernels are plans of their own, between the collectives. A chunk is one
+piece.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ from overlap.a2a.network import Network
 from overlap.a2a.ops import NO_HANDSHAKE, Handshake, Ops, Transfer
 from overlap.a2a.rows import Buffers, Format, Rows
 from overlap.a2a.transport import Hop, Lowering
-from overlap.cuda import Plan, Stream, at_once
+from overlap.cuda import FRAME, Cache, Plan, Stream, bucket
 from overlap.distributed import Group
 from overlap.errors import ExchangeError
 
@@ -57,6 +58,14 @@ class CollectiveExchange(Exchange):
     returned: Rows
     #: How many chunks have left.
     chunks_sent = 0
+
+
+class _Piece(NamedTuple):
+    """The frame of a kernel that packs `rows` to the `places`, or sums them from there."""
+
+    handle: Handle
+    rows: Rows
+    places: Buffers
 
 
 class CollectiveTransport(Hop):
@@ -86,6 +95,47 @@ class CollectiveTransport(Hop):
         #: An aborted collective leaves anything behind. A kernel with this handshake poisons it.
         self._guard = Handshake(failed=self.health.flag, progress=self._progress[1], ranks=1)
         self._waited_microseconds = 0
+        self._plans = Cache[Plan]()
+
+    def _run(self, frame: Any, lower: Callable[..., Plan], *arguments: Any) -> None:
+        """Replay what `lower` makes of the `arguments`. The chunks fix the length of `bounds`."""
+        self._plans.get((lower.__name__, arguments), lower, *arguments).run(frame)
+
+    def _lower_count(self, cut: Cut, stream: Stream) -> Plan:
+        plan = Plan(self.device)
+        plan.follow(stream, Stream.of_caller(self.device))
+        self.ops.count(plan, stream, self._planning, NO_RECORD, cut, FRAME)
+        return plan
+
+    def _lower_place(self, cut: Cut, stream: Stream) -> Plan:
+        plan, counting = Plan(self.device), FRAME.counting
+        self.ops.place(
+            plan,
+            stream,
+            self._planning,
+            NO_RECORD,
+            cut,
+            counting,
+            FRAME.routes,
+            None,
+            counting.counts,
+        )
+        plan.follow(Stream.of_caller(self.device), stream)
+        return plan
+
+    def _lower_pack(self, job: Transfer, piece: int, stream: Stream, chunks: int) -> Plan:
+        plan = Plan(self.device)
+        self.ops.dispatch(
+            plan, stream, NO_HANDSHAKE, job, FRAME.rows, FRAME.handle, piece, FRAME.places
+        )
+        return plan
+
+    def _lower_sum(self, job: Transfer, piece: int, stream: Stream, chunks: int) -> Plan:
+        plan = Plan(self.device)
+        self.ops.combine(
+            plan, stream, self._guard, job, FRAME.rows, FRAME.handle, piece, FRAME.places
+        )
+        return plan
 
     def _to_device(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
         pinned = self.device.type == "cuda"
@@ -128,9 +178,7 @@ class CollectiveTransport(Hop):
         counts = ids.new_empty((self.ranks, pieces, cut.width))
         handle.counting = counting = Counting(cut, ids, handle.bounds, header.layer, counts)
         handle.routes = counting.allocate()
-        with at_once(self.device) as plan:
-            plan.follow(request.stream, Stream.of_caller(self.device))
-            self.ops.count(plan, request.stream, self._planning, NO_RECORD, cut, counting)
+        self._run(counting, self._lower_count, cut, request.stream)
         return counting
 
     def begin(self, request: Request) -> Handle:
@@ -191,12 +239,7 @@ class CollectiveTransport(Hop):
         )
         assert counting is not None
         handle.chunks = chunks
-        with at_once(self.device) as plan:
-            self.ops.place(
-                plan, request.stream, self._planning, NO_RECORD, counting.cut, counting,
-                handle.routes, None, counting.counts,
-            )  # fmt: skip
-            plan.follow(Stream.of_caller(self.device), request.stream)
+        self._run(handle, self._lower_place, counting.cut, request.stream)
 
     def agree(self, handle: Handle, request: Request) -> None:
         assert isinstance(handle, CollectiveHandle)
@@ -234,7 +277,7 @@ class CollectiveTransport(Hop):
         places = [packed] * self.ranks
         places[self.rank] = rows[middle:end]
         job = Transfer(
-            Format.of(packed, header.top_k), handle.bounds[piece + 1] - handle.bounds[piece], 0,
+            Format.of(packed, header.top_k), bucket(handle.tokens // handle.chunks), 0,
             self.ranks, -1 if self._relays else self.rank, header.experts // self.ranks,
         )  # fmt: skip
         return job, Buffers.of(places), packed[: sum(handle.sent[piece])], rows[first:middle]
@@ -251,8 +294,9 @@ class CollectiveTransport(Hop):
     ) -> None:
         """Pack a piece of the `tokens`, and queue the all-to-all that brings the `received`."""
         job, targets, leaving, arriving = self._piece(handle, piece, packed, received)
-        with at_once(self.device) as plan:
-            self.ops.dispatch(plan, stream, NO_HANDSHAKE, job, tokens, handle, piece, targets)
+        self._run(
+            _Piece(handle, tokens, targets), self._lower_pack, job, piece, stream, handle.chunks
+        )
         with self.network.communicating(header, stream.resolved()):
             self.network.swap(arriving, leaving, handle.sent[piece], handle.received[piece])
 
@@ -274,8 +318,8 @@ class CollectiveTransport(Hop):
         )
         with self.network.communicating(exchange.header, stream.resolved()):
             self.network.swap(back, leaving, handle.received[chunk], handle.sent[chunk])
-        with at_once(self.device) as plan:
-            self.ops.combine(plan, stream, self._guard, job, exchange.sums, handle, chunk, sources)
+        frame = _Piece(handle, exchange.sums, sources)
+        self._run(frame, self._lower_sum, job, chunk, stream, handle.chunks)
 
     def lowering(self, exchange: Exchange, this: Any) -> Lowering:
         return _Lowering(self, exchange, this)

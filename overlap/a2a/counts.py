@@ -8,6 +8,7 @@ rank writes one **record**: the rows and the picks that it has for that target, 
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple, Self
 
@@ -57,6 +58,7 @@ class Cut(NamedTuple):
         return min(self.top_k, self.ranks)
 
 
+@lru_cache(maxsize=1024)
 def blocks_for(tokens: int, pieces: int = 1) -> int:
     """How many blocks count each piece."""
     return max(1, min(bucket(tokens) // _BLOCK_TOKENS, MOST_BLOCKS) // pieces)

@@ -81,7 +81,7 @@ class Transport(ABC):
 
     @abstractmethod
     def begin(self, request: Request) -> Handle:
-        """Queue the counting of a call's picks. It waits for no GPU."""
+        """Start to route a call. It waits for no GPU."""
 
     def agree(self, handle: Handle, request: Request) -> None:  # noqa: B027
         """Wait for what the host must know before any row can leave."""

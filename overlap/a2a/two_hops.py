@@ -120,7 +120,9 @@ class TwoHops(Transport):
         handle.picks_sent += (packed.x, arrived.x)
         stream.wait(Stream.current(self.device).record())
         for piece in range(outer.chunks):
-            self.outer.send_piece(outer, piece, picks, packed, arrived, stream, request.header)
+            self.outer.send_piece(
+                outer, piece, picks, packed, arrived, request.stream, request.header
+            )
         each = self._inside(request.header).experts
         with stream.use():
             local = arrived.x[:, :top_k] - self.outer.rank * each

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from overlap.a2a import Format, Kind, Rows
+from overlap.a2a import Kind, Rows
 from overlap.cuda import aligned
 from overlap.experts import Activation, Split, Weights
 from overlap.runtime import shared_expert
@@ -47,16 +47,15 @@ class ExpertParallel(torch.autograd.Function):
             parameters[:_WEIGHTS], layer.gate, quantized.tensors if quantized else ()
         )
         shared = Weights.of(parameters[_WEIGHTS:], layer.gate) if spec.shared_path else None
-        row = Format(spec.dtype, spec.sizes.hidden, spec.sizes.top_k)
         with spec.engine.running():
             tokens = Rows(spec.codec.encode(x), ids, pick_weights)
             call = Call.begin(
-                spec.engine, tokens, row, layer=layer.number, experts=spec.num_experts,
+                spec.engine, tokens, spec.row, layer=layer.number, experts=spec.num_experts,
                 grad=layer.needs_grad, sizes=spec.sizes,
                 by_expert=spec.path.forward.wants_counts, few_picks=spec.few_picks,
             )  # fmt: skip
             this = ForwardPass(spec, weights, shared, x, ids)
-            this.run(call, Kind.PLAN, tokens, row)
+            this.run(call, Kind.PLAN, tokens, spec.row)
 
         y = this.exchange.sums.x
         if this.shared is not None:
@@ -100,8 +99,7 @@ class ExpertParallel(torch.autograd.Function):
                 spec, shape, batch, Weights.of(parameters[:_WEIGHTS], layer.gate),
                 Split(own, received), rest[:routed_count], wanted[:_WEIGHTS], shared,
             )  # fmt: skip
-            back = Format(spec.dtype, spec.sizes.hidden, spec.sizes.top_k, weights=True)
-            this.run(ctx.call, Kind.BACKWARD_DISPATCH, Rows(spec.codec.encode(grad)), back)
+            this.run(ctx.call, Kind.BACKWARD_DISPATCH, Rows(spec.codec.encode(grad)), spec.grad_row)
 
         sums, grads = this.exchange.sums, this.routed.grads
         if shared is not None:

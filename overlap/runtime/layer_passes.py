@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from overlap import experts
-from overlap.a2a import Exchange
+from overlap.a2a import Exchange, Spec
 from overlap.cuda import Plan, Stream
 from overlap.experts import Batch, Shape, Split, Weights
 from overlap.runtime import shared_expert
@@ -24,12 +24,12 @@ def shape_and_batch(spec: LayerSpec, last: Exchange) -> tuple[Shape, Batch]:
         handle.rows, max(1, handle.picks), max(1, handle.chunk_picks),
         arrivals and arrivals.starts, arrivals and arrivals.by_expert,
     )  # fmt: skip
-    return shape_of(spec, last), batch
+    return _shape(spec, last.spec), batch
 
 
-def shape_of(spec: LayerSpec, last: Exchange) -> Shape:
+def _shape(spec: LayerSpec, route: Spec) -> Shape:
     """The part of that which is known before the counts are."""
-    sizes, route = spec.sizes, last.spec
+    sizes = spec.sizes
     hop_ranks = route.experts // sizes.local_experts
     return Shape(
         spec.dtype, sizes.local_experts, sizes.hidden, sizes.intermediate, sizes.top_k,
@@ -54,7 +54,7 @@ class _LayerPass(Pass):
             self.taken = Split(room_for(how, own, len(own)), rows)
 
     def _lower_experts(self, kind: Any, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
-        shape, how = shape_of(self.spec, self.exchange.last), self.spec.conversion
+        shape, how = _shape(self.spec, self.exchange.last.spec), self.spec.conversion
         if how is not None:
             experts.lower_convert(
                 plan, stream, how, shape, this.batch, this.arrived, this.taken, chunk

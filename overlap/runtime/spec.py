@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from overlap import experts
+from overlap.a2a import Format
 from overlap.errors import InputError
 from overlap.fp8 import packed_width
 from overlap.runtime.codec import Codec
@@ -33,6 +34,9 @@ class LayerSpec:
     grad_scale: float
     #: See `Request.few_picks`.
     few_picks: int
+    #: What comes home in a forward pass, and in a backward pass.
+    row: Format
+    grad_row: Format
 
 
 def _traits(weights: experts.Weights) -> tuple[object, ...]:
@@ -84,6 +88,8 @@ def _make(
         codec.conversion(dtype, hidden),
         grad_scale,
         -1 if waits_anyway else SMALL_CALL_BYTES // (2 * back + 3 * width * dtype.itemsize),
+        Format(dtype, hidden, top_k),
+        Format(dtype, hidden, top_k, weights=True),
     )
 
 

@@ -16,8 +16,8 @@ _FP8_GAIN = 1.45
 #: On average an expert's last tile is this many rows too long.
 _PADDING_ROWS = 48
 #: For each pass of each chunk: the ends of its kernels, and the host's time to queue it.
-_CHUNK_SECONDS, _HOST_CHUNK_SECONDS = 0.1e-3, 0.6e-3
-_HOST_PASS_SECONDS = 1.5e-3
+_CHUNK_SECONDS, _HOST_CHUNK_SECONDS = 0.1e-3, 0.12e-3
+_HOST_PASS_SECONDS = 0.8e-3
 #: A budget is kept for all later calls, so it is chosen for one that is worth overlapping.
 _BUDGET_TOKENS = 8192
 

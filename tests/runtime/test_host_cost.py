@@ -51,8 +51,8 @@ def python_calls(step):
 @pytest.mark.parametrize(
     ("settings", "router", "launches", "driver_calls", "most_python_calls"),
     [
-        ({}, False, 10, 14, 180),
-        ({}, True, 12, 18, 220),
+        ({}, False, 10, 13, 180),
+        ({}, True, 12, 17, 220),
         (PEER, False, 20, 30, 290),
         (HOST, False, 20, 30, 290),
         ({**PEER, "chunks": 4}, False, 65, 133, 290),
