@@ -103,7 +103,7 @@ def main(args: argparse.Namespace, runtime: overlap.Runtime) -> None:
 
     model, step = build(args, runtime), 0
     optimizer = torch.optim.AdamW(overlap.param_groups(model))
-    if (args.out / "checkpoint.json").exists():
+    if overlap.has_checkpoint(args.out):
         step = overlap.load_checkpoint(args.out, model, optimizer)["step"]
 
     while step < args.steps:

@@ -81,12 +81,41 @@ def default_store() -> Any:
     return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
 
 
-def shard_sizes(metadata: Any) -> dict[str, int]:
-    """The bytes that each file of a distributed checkpoint must have. Its reader does not check."""
-    ends: dict[str, int] = {}
-    for part in metadata.storage_data.values():
-        ends[part.relative_path] = max(ends.get(part.relative_path, 0), part.offset + part.length)
-    return ends
+#: All that a distributed checkpoint's `.metadata` unpickles, besides dtypes and its own path.
+METADATA_GLOBALS = {
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.metadata": (
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ),
+}
+
+
+def stored_parts(metadata: Any) -> list[tuple[str, int, int]]:
+    """The file, offset and length of each part of a distributed checkpoint, for checking them."""
+    parts = metadata.storage_data.values()
+    return [(part.relative_path, int(part.offset), int(part.length)) for part in parts]
+
+
+def local_region(tensor: Any) -> list[list[int]]:
+    """The offsets and sizes of this rank's part of a tensor. Only checkpoints can ask a DTensor."""
+    if not hasattr(tensor, "__create_chunk_list__"):
+        return [[0] * tensor.dim(), list(tensor.shape)]
+    (chunk,) = tensor.__create_chunk_list__()
+    return [list(chunk.offsets), list(chunk.sizes)]
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether a state dict has this entry from `get_extra_state`, which only its name shows."""
+    return name.endswith(nn.modules.module._EXTRA_STATE_KEY_SUFFIX)
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

@@ -244,6 +244,11 @@ class TrainConfig(Section):
     wrapper: Annotated[Literal["ddp", "fsdp"], Word] = "ddp"
     #: Steps from one checkpoint to the next; 0 writes none.
     save_every: Annotated[Whole, Field(ge=0)] = 0
+    #: How many of the newest saves stay.
+    keep: Count = 1
+    save_in_background: bool = False
+    #: This many steps in a row whose gradients are not finite end the run.
+    max_skipped: Count = 5
 
 
 Table = Annotated[

@@ -17,6 +17,7 @@ ROWS = [
         "config",
         "config_file",
         "errors",
+        "files",
         "fp8",
         "_torch_private",
         "_torch_pipelining",

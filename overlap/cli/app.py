@@ -14,6 +14,7 @@ from overlap.cli.train import train
 from overlap.cli.tune import tune
 from overlap.distributed import rendezvous
 from overlap.errors import ConfigError, OverlapError
+from overlap.files import NO_ROOM
 
 app = typer.Typer(
     help="Hides a Mixture-of-Experts model's communication behind its computation.",
@@ -32,7 +33,7 @@ app.command()(doctor)
 def _is_no_bug(error: Exception) -> bool:
     """Ours, a file that cannot be written, or a lack of memory, for which a CPU has no class."""
     if isinstance(error, OSError):
-        return error.filename is not None
+        return error.filename is not None or error.errno in NO_ROOM
     known = isinstance(error, OverlapError | torch.OutOfMemoryError | MemoryError)
     return known or "can't allocate memory" in str(error)
 

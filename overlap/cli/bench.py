@@ -14,6 +14,7 @@ from overlap.errors import ConfigError
 from overlap.experiments import bench as benchmarks
 from overlap.experiments import timeline
 from overlap.experiments.bench.setting import of as setting_of
+from overlap.files import replace_file
 from overlap.schedulers import Span
 
 FORMAT_VERSION = 1
@@ -74,7 +75,7 @@ def bench(
                     timelines |= {f"{name}, rank {r}": one for r, one in enumerate(everyones)}
                 if path:
                     report = {"version": FORMAT_VERSION, "points": points}
-                    path.write_text(json.dumps(report, indent=1) + "\n")
+                    replace_file(path, json.dumps(report, indent=1) + "\n")
     if not any(point["tables"] for point in points):
         raise ConfigError("bench.tables: transfers needs several ranks, and lanes needs a GPU")
     console.print(f"\nWrote {path}")

@@ -16,7 +16,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from overlap import config_file
+from overlap import config_file, files
 from overlap.config import Config
 from overlap.distributed import rendezvous
 from overlap.errors import ConfigError
@@ -105,7 +105,7 @@ def run_ranks(
 ) -> NoReturn:
     """Start the same command on each rank, and end as they do."""
     if out:
-        with _writing(out):  # one line here, and not one from each rank
+        with writing(out):  # one line here, and not one from each rank
             out.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // ranks)))
     # The first -- keeps torchrun from reading our options as abbreviations of its own.
@@ -197,30 +197,51 @@ def coordinating(config: Config) -> Iterator[Runtime]:
         yield runtime
 
 
-def prepare(folder: Path, config: Config, results: str, *, resume: bool = False) -> Path:
+def prepare(
+    folder: Path, config: Config, results: str, *, resume: bool = False, extend: bool = False
+) -> Path:
     """Make the folder and write the config. Returns the path for `results`.
 
     The files of an earlier run there are kept, under numbered names, unless this one may `resume`
-    it and has the same config.
+    it and has the same config. If this run will `extend` the results, they also stay in place.
     """
-    files = [folder / results, folder / "config.yaml"]
-    with _writing(folder):
+    path, settings = folder / results, folder / "config.yaml"
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        text, number = config_file.dump(config), 1
-        if resume and files[1].exists() and files[1].read_bytes() == text.encode():
-            return files[0]
-        while any(file.with_suffix(f".{number}{file.suffix}").exists() for file in files):
+        if resume and _holds(settings, config):
+            return path
+        number = 1
+        while _numbered(path, number).exists() or _numbered(settings, number).exists():
             number += 1
-        for file in files:
-            if file.exists():
-                file.rename(file.with_suffix(f".{number}{file.suffix}"))
-        files[1].write_text(text, encoding="utf-8")
-    return files[0]
+        # Whatever needs room on the disk comes before the first rename.
+        with files.drafted(settings, config_file.dump(config)):
+            if path.exists() and extend:
+                files.replace_file(_numbered(path, number), path.read_bytes())
+            elif path.exists():
+                path.rename(_numbered(path, number))
+            if settings.exists():
+                settings.rename(_numbered(settings, number))
+    return path
+
+
+def _numbered(path: Path, number: int) -> Path:
+    return path.with_suffix(f".{number}{path.suffix}")
+
+
+def _holds(path: Path, config: Config) -> bool:
+    """By meaning, since an earlier release wrote fewer keys."""
+    try:
+        return config_file.dump(config_file.load(path)) == config_file.dump(config)
+    except ConfigError:
+        return False
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
+    """A folder that cannot be written is a wrong setting, unless its disk is full."""
     try:
         yield
     except OSError as error:
+        if error.errno in files.NO_ROOM:
+            raise
         raise ConfigError(f"--out: cannot write to {folder}: {error.strerror}") from None

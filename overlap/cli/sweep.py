@@ -11,7 +11,8 @@ from rich.console import Console
 from overlap.cli import job
 from overlap.config import Config
 from overlap.experiments.sweep import recommendation, report, runner
-from overlap.experiments.sweep.results import Result, replace_file, write_csv
+from overlap.experiments.sweep.results import Result, write_csv
+from overlap.files import replace_file
 from overlap.schedulers.costs import BUDGETS, CHUNKS
 
 #: What is swept if the config does not say.

@@ -1,20 +1,20 @@
 """`overlap train`."""
 
-import json
-import math
-from dataclasses import asdict
+from contextlib import ExitStack
 from pathlib import Path
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from overlap import files
 from overlap.cli import job
 from overlap.config import Config
-from overlap.experiments import timeline
+from overlap.errors import OverlapError
+from overlap.experiments import metrics, timeline
 from overlap.experiments.data import Text
 from overlap.experiments.train import Trainer, check_pipeline
-from overlap.integrations.checkpoint import MANIFEST
+from overlap.integrations import has_checkpoint
 from overlap.runtime import Runtime
 
 #: How many lines a log that is no terminal gets in place of the progress bar.
@@ -35,12 +35,15 @@ def train(
         job.check_division(config, ranks)
         job.run_ranks("train", ranks, arguments, out, trace)
 
-    with job.running(config) as runtime:
+    with job.running(config) as runtime, ExitStack() as held:
         trainer, group = Trainer(config, runtime, trace=trace), runtime.engine.group
         group.require_same({"the size of train.text": len(trainer.text)})
         folder = group.gather(job.folder_for("train", out), "name the folder")[0]
         checkpoint = folder / "checkpoint"
-        if group.gather((checkpoint / MANIFEST).exists(), "look for a checkpoint")[0]:
+        found = group.gather(runtime.rank == 0 and _claim(checkpoint, held), "claim the folder")[0]
+        if isinstance(found, Exception):
+            raise found
+        if found:
             trainer.resume(checkpoint)
         if runtime.rank == 0:
             _lead(trainer, runtime, config, checkpoint)
@@ -59,6 +62,19 @@ def train(
             print(f"Rank {slowest} held the others up most, by {seconds:.2f} s")
 
 
+def _claim(checkpoint: Path, held: ExitStack) -> bool | Exception:
+    """Lock the run's folder, and say whether to resume. An error is for all ranks to raise."""
+    folder = checkpoint.parent
+    try:
+        with job.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            refusal = f"another job is training in {folder}"
+            held.enter_context(files.locked(folder / "train.lock", refusal))
+        return has_checkpoint(checkpoint)
+    except (OverlapError, OSError) as error:
+        return error
+
+
 def _lead(trainer: Trainer, runtime: Runtime, config: Config, checkpoint: Path) -> None:
     """Train, with the log and the progress bar."""
     console = Console(markup=False, highlight=False, soft_wrap=True)
@@ -66,26 +82,21 @@ def _lead(trainer: Trainer, runtime: Runtime, config: Config, checkpoint: Path) 
     if trainer.step >= steps:
         console.print(f"{checkpoint} is at step {trainer.step}: raise train.steps to go on")
         return
-    done = (
-        path.read_text().splitlines(True)[: trainer.step] if trainer.step and path.exists() else []
-    )
-    job.prepare(path.parent, config, path.name)
+    job.prepare(path.parent, config, path.name, extend=trainer.step > 0)
+    metrics.rewind(path, trainer.step)
     console.print(f"{runtime}\nTraining on {trainer.text.name} in {trainer.dtype}")
     if trainer.step:
         console.print(f"Resuming after step {trainer.step}, from {checkpoint}")
 
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
     bar = Progress(*columns, console=console, disable=not console.is_terminal)
-    with bar, path.open("w", buffering=1) as log:
-        log.writelines(done)
+    with bar:
         task = bar.add_task("", total=steps, completed=trainer.step)
-        for metrics in trainer.run(checkpoint):
-            # JSON has no NaN.
-            line = {k: v if math.isfinite(v) else None for k, v in asdict(metrics).items()}
-            log.write(json.dumps(line) + "\n")
-            status = f"loss {metrics.loss:.4f}  {metrics.tokens_per_second:,.0f} tokens/s"
+        for done in trainer.run(checkpoint):
+            metrics.append(path, done)
+            status = f"loss {done.loss:.4f}  {done.tokens_per_second:,.0f} tokens/s"
             bar.update(task, advance=1, description=status)
-            due = metrics.step in (1, steps) or metrics.step % -(-steps // _LOG_LINES) == 0
+            due = done.step in (1, steps) or done.step % -(-steps // _LOG_LINES) == 0
             if due and not console.is_terminal:
-                console.print(f"step {metrics.step}/{steps}  {status}")
+                console.print(f"step {done.step}/{steps}  {status}")
     console.print(f"Experts: {trainer.experts_path()}\nWrote {path}")

@@ -7,8 +7,8 @@ from overlap.cli import job
 from overlap.experiments.bench import setting
 from overlap.experiments.sweep.harness import KNOBS, Harness
 from overlap.experiments.sweep.recommendation import NOTHING_SENT
-from overlap.experiments.sweep.results import replace_file
 from overlap.experiments.sweep.tuner import Search
+from overlap.files import replace_file
 
 
 def tune(arguments: job.Arguments = None, nproc: job.Processes = None, out: job.Out = None) -> None:

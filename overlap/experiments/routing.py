@@ -1,5 +1,6 @@
 """The picks of a benchmark's tokens: even, skewed, or replayed from a real model."""
 
+import hashlib
 import os
 import zipfile
 import zlib
@@ -46,6 +47,17 @@ def _drawn(config: Config, tokens: int, random: torch.Generator) -> Tensor:
         odds *= loads / (seen + 1)
         odds /= odds.sum()
     return (odds / noise).topk(top_k).indices
+
+
+def fingerprint(config: Config) -> str | None:
+    """Stands for the picks in a user's own trace, which may change under the same name."""
+    name = config.bench.routing
+    if name is None or name in (path.stem for path in _SHIPPED.glob("*.npz")):
+        return None
+    try:
+        return hashlib.sha256(read_trace(config).numpy().tobytes()).hexdigest()[:16]
+    except ConfigError:  # which measuring the point will report
+        return "unreadable"
 
 
 def read_trace(config: Config) -> Tensor:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from overlap.files import replace_file
 from overlap.runtime import Runtime
 from overlap.schedulers import Span, recording
 
@@ -33,4 +34,4 @@ def write(path: Path, timelines: Mapping[str, Sequence[Span]]) -> None:
                 for on, name, start, end in spans
                 if on == track
             ]
-    path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+    replace_file(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))

@@ -1,9 +1,11 @@
 """The reference trainer."""
 
+import math
 import time
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import Future
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -12,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from overlap.config import Config, RouterConfig
-from overlap.errors import ConfigError
+from overlap.errors import CheckpointError, ConfigError, OverlapError
 from overlap.experiments.data import Text
-from overlap.experiments.model import byte_transformer
+from overlap.experiments.metrics import Metrics
+from overlap.experiments.model import VOCABULARY, byte_transformer
 from overlap.integrations import (
     clip_grad_norm_,
     dualpipev,
@@ -32,7 +35,9 @@ from overlap.schedulers import Span, recording
 _MAX_GRAD_NORM = 1.0
 #: Keeps fp16 gradients from rounding to zero.
 _FP16_LOSS_SCALE = 1024.0
-#: What changes a run, but fits any checkpoint. The text is known by its size.
+#: Twenty times the loss of guessing. Weights that do worse than this have blown up.
+_WORST_LOSS = 20 * math.log(VOCABULARY)
+#: What changes a run, but fits any checkpoint.
 _UNSEEN = (
     "model.top_k",
     "model.heads",
@@ -42,14 +47,15 @@ _UNSEEN = (
 )
 
 
-@dataclass(frozen=True)
-class Metrics:
-    """One line of `metrics.jsonl`. The figures are for the global batch."""
+def _is_healthy(loss: float, norm: float) -> bool:
+    """Weights so large that the layer norms overflow give the loss of guessing, and no gradient."""
+    dead = norm == 0 and loss > 1
+    return loss < _WORST_LOSS and math.isfinite(norm) and not dead
 
-    step: int
-    loss: float
-    grad_norm: float
-    tokens_per_second: float
+
+def _diverged(sign: str, step: int, saves: bool) -> OverlapError:
+    kept = " The checkpoint is left as it was last saved." * saves
+    return OverlapError(f"training has diverged by step {step}: {sign}.{kept} Lower train.lr")
 
 
 def check_pipeline(config: Config, ranks: int) -> None:
@@ -80,7 +86,10 @@ class Trainer:
         self.timeline: list[Span] = []
         check_pipeline(config, runtime.world_size)
         self.text = Text(config.train)
-        self._settings = config.values_of(_UNSEEN) | {"train.text": len(self.text)}
+        self._settings = config.values_of(_UNSEEN) | {
+            "train.text": len(self.text),
+            "train.text's content": self.text.fingerprint(),
+        }
         self.dtype = config.model.torch_dtype(runtime.device)
         self._scale = _FP16_LOSS_SCALE if self.dtype == torch.float16 else 1.0
         torch.manual_seed(config.train.seed)
@@ -95,6 +104,9 @@ class Trainer:
             self._pipeline = dualpipev(self._stages, runtime, count, self._loss, scale_grads=False)
         #: The steps that are done. It is also the position in the data.
         self.step = 0
+        #: How many of the last steps in a row were left out.
+        self._skipped = 0
+        self._saving: Future[None] | None = None
         self._optimizer = torch.optim.AdamW(param_groups(self.model), lr=config.train.lr)
 
     def experts_path(self) -> str:
@@ -104,31 +116,80 @@ class Trainer:
     def resume(self, checkpoint: Path) -> None:
         """Continue from a checkpoint of any number of ranks, at the config's learning rate."""
         extra = load_checkpoint(checkpoint, self.model, self._optimizer)
-        self.step = extra["step"]
-        before = extra.get("settings", {})
+        step, before = extra.get("step"), extra.get("settings", {})
+        if not isinstance(step, int) or step < 0 or not isinstance(before, dict):
+            raise CheckpointError(f"{checkpoint} was not written by overlap train: it has no step")
+        self.step = step
         changed = [key for key, was in before.items() if self._settings.get(key) != was]
-        if changed and self._runtime.rank == 0:
-            warnings.warn(
-                f"{checkpoint} was trained with another {', '.join(changed)}", stacklevel=2
-            )
+        if "train.text" in changed:
+            changed = [key for key in changed if key != "train.text's content"]
+        if changed:
+            self._warn(f"{checkpoint} was trained with another {', '.join(changed)}")
         for group in self._optimizer.param_groups:
             group["lr"] = self._config.lr
 
     def run(self, checkpoint: Path | None = None) -> Iterator[Metrics]:
-        """Train, and report each step before it is saved."""
-        every, last = self._config.save_every, self._config.steps
-        while self.step < last:
-            self.step += 1
-            if self._trace and self.step == last:
-                with recording(self._runtime.device, self._runtime.transport.staged) as trace:
-                    metrics = self._step(self.step)
-                self.timeline = trace.spans()
-            else:
-                metrics = self._step(self.step)
-            yield metrics
-            if checkpoint and every and (self.step % every == 0 or self.step == last):
-                extra = {"step": self.step, "settings": self._settings}
-                save_checkpoint(checkpoint, self.model, self._optimizer, extra)
+        """Train, and report each step before it is saved.
+
+        A step's weights are saved only once the next batch has shown that they are healthy, so a
+        run that diverges never replaces its checkpoint.
+        """
+        config, runtime = self._config, self._runtime
+        saves, due = bool(checkpoint and config.save_every), False
+        try:
+            while self.step < config.steps:
+                traced = self._trace and self.step + 1 == config.steps
+                tracer = recording(runtime.device, runtime.transport.staged) if traced else None
+                with tracer or nullcontext() as trace:
+                    start = time.perf_counter()
+                    loss, norm = self._backward(self.step + 1)
+                    seconds = time.perf_counter() - start
+                    if checkpoint and due and _is_healthy(loss, norm):
+                        self._save(checkpoint)
+                        due = False
+                    elif due and not self._skipped and math.isfinite(norm):
+                        self._warn("a save is put off, since the run seems to have diverged")
+                    start = time.perf_counter()
+                    self._update(norm)
+                    seconds += time.perf_counter() - start
+                if trace:
+                    self.timeline = trace.spans()
+                yield Metrics(self.step, loss, norm, config.global_batch * config.seq_len / seconds)
+                if self._skipped >= config.max_skipped:
+                    raise _diverged(
+                        f"the last {self._skipped} steps were skipped", self.step, saves
+                    )
+                due = due or (saves and self.step % config.save_every == 0)
+                if checkpoint and saves and self.step == config.steps:
+                    self._save_last(checkpoint)
+        finally:
+            if self._saving:
+                self._saving.result()
+
+    def _save(self, checkpoint: Path) -> None:
+        self._saving = None  # if it has failed, the call below says so
+        self._saving = save_checkpoint(
+            checkpoint,
+            self.model,
+            self._optimizer,
+            {"step": self.step, "settings": self._settings},
+            keep=self._config.keep,
+            background=self._config.save_in_background,
+        )
+
+    def _save_last(self, checkpoint: Path) -> None:
+        """No step follows, so the weights are tried on batches that are not learnt from."""
+        for ahead in range(1, self._config.max_skipped + 1):
+            loss, norm = self._backward(self.step + ahead)
+            self._optimizer.zero_grad()
+            if _is_healthy(loss, norm):
+                return self._save(checkpoint)
+        found = f"the weights give a loss of {loss:.4g} and a gradient norm of {norm:.4g}"
+        raise _diverged(found, self.step, saves=True)
+
+    def _warn(self, message: str) -> None:
+        if self._runtime.rank == 0:
+            warnings.warn(message, stacklevel=3)
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Gradients are averaged over the ranks, whose shares of the batch may differ."""
@@ -157,9 +218,9 @@ class Trainer:
                 self._pipeline.step()
         return [loss.detach() for loss in losses]
 
-    def _step(self, step: int) -> Metrics:
-        runtime, scale, start = self._runtime, self._scale, time.perf_counter()
-        tokens = self._config.global_batch * self._config.seq_len
+    def _backward(self, step: int) -> tuple[float, float]:
+        """Leave a step's clipped gradients in the model. Returns its loss and their norm."""
+        runtime, scale = self._runtime, self._scale
         text = self.text.batch(step, runtime.engine.stage.rank, runtime.engine.stage.size)
         losses = self._gradients(text.to(runtime.device))
         if scale != 1:
@@ -168,14 +229,24 @@ class Trainer:
                 parameter.grad /= scale
         norm = float(clip_grad_norm_(self.model.parameters(), _MAX_GRAD_NORM))
         runtime.check()
-        if norm < float("inf"):  # a step that overflowed is left out
-            self._optimizer.step()
-        self._optimizer.zero_grad()
-
         total = sum(losses, torch.zeros((), device=runtime.device)) / (
             runtime.engine.stage.size * scale
         )
         if runtime.world_size > 1:
             dist.all_reduce(total)
-        loss = float(total)
-        return Metrics(step, loss, norm, tokens / (time.perf_counter() - start))
+        return float(total), norm
+
+    def _update(self, norm: float) -> None:
+        """Take the step, unless its gradients have overflowed."""
+        self.step += 1
+        if math.isfinite(norm):
+            self._optimizer.step()
+            self._skipped = 0
+        else:
+            self._skipped += 1
+            if self._skipped == 1:
+                self._warn(
+                    f"step {self.step} is skipped, since its gradients are not finite. "
+                    f"{self._config.max_skipped} such steps in a row end the run"
+                )
+        self._optimizer.zero_grad()

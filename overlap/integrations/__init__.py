@@ -1,6 +1,6 @@
 """Fitting the layer into transformers and into PyTorch's own training tools."""
 
-from overlap.integrations.checkpoint import load_checkpoint, save_checkpoint
+from overlap.integrations.checkpoint import has_checkpoint, load_checkpoint, save_checkpoint
 from overlap.integrations.ddp import replicate
 from overlap.integrations.dualpipe import dualpipev
 from overlap.integrations.fsdp import fully_shard
@@ -14,6 +14,7 @@ __all__ = [
     "forward_backward",
     "from_pretrained",
     "fully_shard",
+    "has_checkpoint",
     "load_checkpoint",
     "parallelize",
     "param_groups",

@@ -7,11 +7,11 @@ stay in place, since the auxiliary losses are recorded by their class.
 
 import os
 import warnings
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -19,7 +19,8 @@ from overlap import experts
 from overlap._torch_private import uncompiled_name
 from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError, require_types
-from overlap.integrations.checkpoint import on_first_rank
+from overlap.integrations.checkpoint.pretrained import replace_model
+from overlap.integrations.checkpoint.team import gathered
 from overlap.integrations.ddp import unwrap
 from overlap.runtime import Runtime
 from overlap.runtime.run import run_experts
@@ -215,7 +216,16 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
         raise ConfigError(f"{type(inner).__name__} is no transformers model: use save_checkpoint")
     if any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(inner)):
         raise ConfigError("a mirror holds only one rank's experts, so it cannot save the model")
-    writes = not dist.is_initialized() or dist.get_rank() == 0
+    with gathered("save_pretrained", f"save the model in {directory}", inner) as team:
+        state = _whole_state(inner, writes=team.rank == 0)
+
+        def write(folder: Path) -> None:
+            inner.save_pretrained(str(folder), state_dict=state, **options)
+
+        team.first(lambda: replace_model(Path(directory), write))
+
+
+def _whole_state(inner: Any, *, writes: bool) -> dict[str, Tensor | None]:
     state, copies = inner.state_dict(keep_vars=True), {}
     if hasattr(inner, "peft_config"):
         ours = expert_parameter_ids(inner)
@@ -229,10 +239,4 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
             whole = value.detach()
             whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
             copies[id(value)] = whole.cpu() if writes else None
-    gathered = {uncompiled_name(name): copies[id(value)] for name, value in state.items()}
-
-    def write() -> None:
-        os.makedirs(directory, exist_ok=True)  # for a file in the way, transformers only logs
-        inner.save_pretrained(directory, state_dict=gathered, **options)
-
-    on_first_rank(write, f"save the model in {directory}")
+    return {uncompiled_name(name): copies[id(value)] for name, value in state.items()}

@@ -1,7 +1,8 @@
 """Expert weights that are spread over the ranks, and the modules that hold them."""
 
 import functools
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from overlap import experts
-from overlap.errors import ConfigError
+from overlap.errors import CheckpointError, ConfigError
 from overlap.runtime.engine import Engine
 from overlap.runtime.quantized import QuantizedWeights
 
@@ -44,6 +45,7 @@ class Sharded:
     quantized: QuantizedWeights | None = None
     #: That of a converted module.
     activation: experts.Activation = experts.SWIGLU
+    _process: int = field(default_factory=os.getpid, init=False)
 
     @staticmethod
     def mark(
@@ -56,6 +58,7 @@ class Sharded:
             module.register_load_state_dict_post_hook(forget_quantized)
         setattr(module, _ATTRIBUTE, sharded)
         module.register_state_dict_pre_hook(_check_before_saving)
+        module.register_load_state_dict_pre_hook(_refuse_other_ranks_experts)
         engine.modules.add(module)
         if engine.group.size > 1:
             _refuse_plain_ddp()
@@ -70,6 +73,11 @@ class Sharded:
     def on(module: nn.Module) -> "Sharded":
         """The mark of a module that is known to have one."""
         return vars(module)[_ATTRIBUTE]
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a forked child, which has the weights but not the runtime's buffers."""
+        return os.getpid() != self._process
 
     @property
     def grad_scale(self) -> float:
@@ -96,7 +104,31 @@ def _refuse_plain_ddp() -> None:
 
 
 def _check_before_saving(module: nn.Module, *_: Any) -> None:
-    Sharded.on(module).engine.check()
+    if not (sharded := Sharded.on(module)).forked:
+        sharded.engine.check()
+
+
+def _part(tensor: Tensor) -> list[tuple[int, int]]:
+    """For each axis of ranks that divides the tensor: which part this is, and of how many."""
+    if not isinstance(tensor, DTensor):
+        return []
+    mesh = tensor.device_mesh
+    axes = zip(tensor.placements, mesh.get_coordinate() or (), mesh.shape, strict=False)
+    return [(at, size) for placed, at, size in axes if size > 1 and not placed.is_replicate()]
+
+
+def _refuse_other_ranks_experts(
+    module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """A pickled DTensor has the whole shape, but only the part of the rank that pickled it."""
+    for name, parameter in module.named_parameters():
+        given = state.get(prefix + name)
+        if isinstance(given, DTensor) and _part(given) != _part(parameter):
+            raise CheckpointError(
+                f"{prefix}{name} in this state dict holds another rank's experts: torch.save "
+                "writes only the part that the saving rank has. Call overlap.save_checkpoint and "
+                "overlap.load_checkpoint on every rank instead"
+            )
 
 
 def forget_quantized(module: nn.Module, *_: Any) -> None:

@@ -7,15 +7,19 @@ can be told, and another when it has ended. `results.csv` is made from the lates
 import csv
 import io
 import json
+import math
+import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from overlap.errors import ConfigError
 from overlap.experiments.bench.table import Timing, hidden_share
+from overlap.files import append_line, replace_file
 from overlap.schedulers import Span
 
 FORMAT_VERSION = 1
@@ -27,7 +31,7 @@ class Result(BaseModel):
     """One point. It has an `error`, or `times`, or is still running."""
 
     version: int = FORMAT_VERSION
-    #: Stands for the config, the card and the number of ranks.
+    #: Stands for the config, the card, the number of ranks and a routing trace's picks.
     key: str
     sweep: dict[str, Any]
     config: dict[str, Any]
@@ -58,6 +62,14 @@ class Result(BaseModel):
             return None
         return hidden_share(self.times, "overlapped")
 
+    def is_whole(self) -> bool:
+        """Whether a measured point has all that the table and the report read."""
+        return (
+            {"overlapped", "serial", "compute"} <= self.times.keys()
+            and all(0 < ms < math.inf for timing in self.times.values() for ms in astuple(timing))
+            and all(isinstance(self.setting.get(k), int) for k in ("comm_sms", "compute_sms"))
+        )
+
     def row(self) -> dict[str, Any]:
         """Its line in the table."""
         figures: dict[str, float | None] = {}
@@ -79,14 +91,29 @@ class Log:
         self.ended: dict[str, Result] = {}
         #: How often each point has started since it last ended.
         self.unfinished: Counter[str] = Counter()
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            try:
-                version = json.loads(line).get("version")
-                if version != FORMAT_VERSION:
-                    raise ConfigError(f"{self._path} has version {version}, not {FORMAT_VERSION}")
-                self.note(Result.model_validate_json(line))
-            except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, AttributeError):
-                continue  # cut short by a kill
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        damaged = []
+        for number, line in enumerate(lines, 1):
+            if result := self._parse(line):
+                self.note(result)
+            elif line.strip():
+                damaged.append(number)
+        if damaged:
+            warnings.warn(
+                f"{self._path}: {len(damaged)} line(s) are damaged, from line {damaged[0]} on. "
+                "Any point that has no other line is measured again",
+                stacklevel=1,
+            )
+
+    def _parse(self, line: bytes) -> Result | None:
+        try:
+            version = json.loads(line)["version"]
+            result = Result.model_validate_json(line) if version == FORMAT_VERSION else None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ConfigError(f"{self._path} has version {version}, not {FORMAT_VERSION}")
+        return result if result and (not result.times or result.is_whole()) else None
 
     def note(self, result: Result) -> None:
         """Take a line into account without writing it."""
@@ -96,18 +123,8 @@ class Log:
 
     def add(self, result: Result) -> None:
         """Append a line."""
-        with self._path.open("a+b") as file:
-            file.seek(max(0, file.tell() - 1))
-            cut_short = file.read() not in (b"", b"\n")
-            file.write(b"\n" * cut_short + result.model_dump_json().encode() + b"\n")
+        append_line(self._path, result.model_dump_json())
         self.note(result)
-
-
-def replace_file(path: Path, text: str) -> None:
-    """By rename, so that a kill leaves the old file or the new one."""
-    draft = path.with_name(path.name + ".new")
-    draft.write_text(text, encoding="utf-8", newline="")
-    draft.replace(path)
 
 
 def _cell(value: Any) -> Any:

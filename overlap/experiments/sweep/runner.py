@@ -13,7 +13,7 @@ from overlap import config_file
 from overlap.config import Config
 from overlap.distributed import rendezvous
 from overlap.errors import OverlapError
-from overlap.experiments import timeline
+from overlap.experiments import routing, timeline
 from overlap.experiments.bench import setting
 from overlap.experiments.bench.parts import Transfers
 from overlap.experiments.bench.timing import interleave
@@ -64,6 +64,8 @@ def points(config: Config, job: Runtime) -> list[tuple[Config, Result]]:
         values = settings.model_dump(mode="json")
         # Only what differs from the defaults, so that a new key in a later release changes nothing.
         same = settings.model_dump_json(exclude_defaults=True, exclude={"cluster", "tune"})
+        if trace := routing.fingerprint(settings):
+            same += f" {trace}"
         key = hashlib.sha256(f"{same} {card} {job.world_size}".encode()).hexdigest()[:16]
         found[key] = settings, Result(key=key, sweep=settings.values_of(swept), config=values)
     by_rig: dict[str, list[tuple[Config, Result]]] = {}
@@ -86,7 +88,7 @@ class Sweep:
         """Of the points that have ended, now or before."""
         ended = self._log.ended
         return [
-            ended[point.key].model_copy(update={"sweep": point.sweep})
+            ended[point.key].model_copy(update={"sweep": point.sweep, "config": point.config})
             for _, point in self.points
             if point.key in ended
         ]

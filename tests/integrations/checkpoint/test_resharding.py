@@ -98,8 +98,8 @@ def test_what_does_not_fit_is_named(tmp_path):
         overlap.load_checkpoint(tmp_path, longer, torch.optim.SGD(longer.parameters()))
     with pytest.raises(CheckpointError, match=r"the model has no model/1\."):
         overlap.load_checkpoint(tmp_path, model.module[:1])
-    (tmp_path / "checkpoint.json").write_text(json.dumps({"version": 2, "data": "save-1"}))
-    refuses(tmp_path, "format version 2")
+    (tmp_path / "checkpoint.json").write_text(json.dumps({"version": 3, "data": "save-1"}))
+    refuses(tmp_path, "format version 3")
 
 
 def test_a_save_that_is_cut_off_leaves_the_last_one(tmp_path, monkeypatch):
@@ -109,7 +109,7 @@ def test_a_save_that_is_cut_off_leaves_the_last_one(tmp_path, monkeypatch):
         patch.setattr(dcp.FileSystemWriter, "finish", lambda *_, **__: os.stat(tmp_path / "gone"))
         with pytest.raises(CheckpointError, match="cannot save"):
             overlap.save_checkpoint(tmp_path, model, optimizer)
-    assert list((tmp_path / "save-3").glob("*.distcp"))
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint.json", "save-2"]
     torch.testing.assert_close(load_and_go_on({"device": "cpu"}, "ddp", tmp_path), unbroken)
 
 

@@ -1,0 +1,116 @@
+"""What checksums add to a save and a load, and how long a background save holds training up.
+
+python launch/bench_checkpoints.py FOLDER [--gigabytes 1] [--rounds 9]
+
+It also runs under torchrun. The saves go to a new folder inside FOLDER, which is removed at the end.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import overlap
+from overlap.integrations.checkpoint import checksums
+
+HIDDEN, INTERMEDIATE, EXPERTS = 1024, 426, 8
+#: A layer's fp32 weights, with AdamW's two moments.
+LAYER_BYTES = 3 * 4 * EXPERTS * 3 * HIDDEN * INTERMEDIATE
+
+
+class NoHash:
+    def update(self, data: Any) -> None:
+        pass
+
+    def hexdigest(self) -> str:
+        return ""
+
+
+@contextmanager
+def without_checksums() -> Iterator[None]:
+    with (
+        mock.patch.object(checksums.xxhash, "xxh3_64", NoHash),
+        mock.patch.object(checksums, "verify", lambda *_: None),
+    ):
+        yield
+
+
+def forget_cached(folder: Path) -> None:
+    """So that the next load reads from the disk, as a resumed job's does."""
+    for path in folder.rglob("*.distcp"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(
+    folder: Path, layers: int, rounds: int, runtime: overlap.Runtime
+) -> dict[str, list[float]]:
+    model = torch.nn.Sequential(
+        *(overlap.MoE(HIDDEN, INTERMEDIATE, EXPERTS, 2, runtime) for _ in range(layers))
+    )
+    optimizer = torch.optim.AdamW(overlap.param_groups(model))
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach().clone()
+    optimizer.step()
+    optimizer.zero_grad()
+    seconds: dict[str, list[float]] = defaultdict(list)
+
+    def timed(name: str, call: Callable[..., Any], **options: Any) -> Any:
+        if runtime.world_size > 1:
+            dist.barrier()
+        start = time.perf_counter()
+        result = call(folder, model, optimizer, **options)
+        seconds[name].append(time.perf_counter() - start)
+        return result
+
+    for number in range(rounds + 1):
+        for suffix in ("", " unchecked")[:: 1 if number % 2 else -1]:
+            with without_checksums() if suffix else nullcontext():
+                timed("save" + suffix, overlap.save_checkpoint)
+                forget_cached(folder)
+                timed("load from disk" + suffix, overlap.load_checkpoint)
+                timed("load from cache" + suffix, overlap.load_checkpoint)
+        timed("background", overlap.save_checkpoint, background=True).result()
+    return {name: times[1:] for name, times in seconds.items()}  # the first round warms up
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--gigabytes", type=float, default=1)
+    parser.add_argument("--rounds", type=int, default=9)
+    args = parser.parse_args()
+    layers = max(1, round(args.gigabytes * 1e9 / LAYER_BYTES))
+    with overlap.Runtime() as runtime:
+        made = [None if runtime.rank else tempfile.mkdtemp(dir=args.folder)]
+        if runtime.world_size > 1:
+            dist.broadcast_object_list(made)
+        try:
+            seconds = measure(Path(made[0]), layers, args.rounds, runtime)
+        finally:
+            if runtime.rank == 0:
+                shutil.rmtree(made[0])
+    if runtime.rank:
+        return
+    print(f"{layers * LAYER_BYTES / 1e9:.2f} GB, {runtime.world_size} rank(s) on {runtime.device}")
+    median = {name: statistics.median(times) for name, times in seconds.items()}
+    for name, times in sorted(seconds.items()):
+        print(f"{name:26} {median[name]:.2f} s ({min(times):.2f} - {max(times):.2f})")
+    for name in ("save", "load from disk", "load from cache"):
+        print(f"checksums add to a {name}: {median[name] / median[name + ' unchecked'] - 1:+.0%}")
+    print(f"a background save holds up for {median['background'] / median['save']:.2f} of a save")
+
+
+if __name__ == "__main__":
+    main()
