@@ -2,7 +2,7 @@
 
 python launch/bench_checkpoints.py FOLDER [--gigabytes 1] [--rounds 9]
 
-It also runs under torchrun. The saves go to a new folder inside FOLDER, which is removed at the end.
+It also runs under torchrun. The saves go to a temporary folder inside FOLDER.
 """
 
 import argparse

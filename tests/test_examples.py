@@ -50,7 +50,7 @@ def convert_and_pair(folder, code):
         run(examples("docs/schedules.md")[0], model=model, microbatches=batches)
         grads = gradients(model)
         optimizer = torch.optim.SGD(overlap.param_groups(model))
-        saving = examples("docs/models.md")[1]
+        saving = examples("docs/checkpoints.md")[0]
         names = run(saving, directory=folder / "saved", model=model, optimizer=optimizer, step=3)
     return grads, names["step"]
 
@@ -68,13 +68,20 @@ def test_three_lines_then_pairs_then_a_checkpoint(pools, tmp_path, page):
         assert step == 3
 
 
+def test_a_background_save(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "step": 3}
+    run(examples("docs/checkpoints.md")[1], directory=tmp_path, **names)
+    assert overlap.load_checkpoint(tmp_path, model) == {"step": 3}
+
+
 @pytest.mark.parametrize(
     "whole",
     [False, pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.hopper, pytest.mark.slow])],
 )
 def test_deepseeks_block(whole):
     """Its weights are 45 GB, so only a GPU gets its real widths."""
-    code = examples("docs/models.md")[2]
+    code = examples("docs/models.md")[1]
     runtime = shared_runtime(device="cuda" if whole else "cpu")
     x = torch.randn(2, 4, 7168 if whole else 16, device=runtime.device)
     mask = torch.arange(8, device=runtime.device).view(2, 4) < 6

@@ -92,6 +92,14 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     return type(model).generate(model, *args, **{"synced_gpus": True, **kwargs})
 
 
+def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' own would wait for ever for ranks that do not call it."""
+    if args or kwargs.get("state_dict") is not None:
+        return type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    kwargs.pop("state_dict", None)
+    return save_pretrained(model, save_directory, **kwargs)
+
+
 def _refuse_unsupported(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(getattr(module, "config", None), "quantization_config", None) is not None:
@@ -126,6 +134,8 @@ def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype
     for module in model.modules():
         if runtime.ep_size > 1 and isinstance(module, require_transformers().GenerationMixin):
             vars(module)["generate"] = MethodType(_generate, module)
+    if runtime.mesh is not None and isinstance(model, require_transformers().PreTrainedModel):
+        vars(model)["save_pretrained"] = MethodType(_save_pretrained, model)
 
 
 def parallelize(

@@ -38,7 +38,11 @@ def call(name, folder, model):
     getattr(overlap, name)(*arguments)
 
 
-def alone_then_together(folder, name):
+def method(name, folder, model):
+    getattr(model, name)(folder)
+
+
+def alone_then_together(folder, name, call):
     with new_runtime(device="cpu", timeout=2) as runtime:
         model = overlap.parallelize(stock("olmoe"), runtime)
         if runtime.rank == 0:
@@ -52,9 +56,12 @@ def alone_then_together(folder, name):
 
 
 @pytest.mark.timeout(60)
-@pytest.mark.parametrize("name", ["save_checkpoint", "save_pretrained"])
-def test_a_save_on_one_rank_names_the_mistake(pools, tmp_path, name):
-    pools(2, "cpu").run(alone_then_together, tmp_path, name)
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("save_checkpoint", call), ("save_pretrained", call), ("save_pretrained", method)],
+)
+def test_a_save_on_one_rank_names_the_mistake(pools, tmp_path, name, how):
+    pools(2, "cpu").run(alone_then_together, tmp_path, name, how)
 
 
 def alone_at_the_end(folder):
