@@ -23,8 +23,8 @@ def through_torch_save(folder, wrapper):
     dist.barrier()
     if runtime.rank == 1:
         with pytest.raises(CheckpointError, match=r"another rank's experts.*save_checkpoint"):
-            loaded.load_state_dict(torch.load(folder / "0.pt"))
-    loaded.load_state_dict(torch.load(folder / f"{runtime.rank}.pt"))
+            loaded.load_state_dict(torch.load(folder / "0.pt", weights_only=False))
+    loaded.load_state_dict(torch.load(folder / f"{runtime.rank}.pt", weights_only=False))
     torch.testing.assert_close(weights(loaded), weights(saved), rtol=0, atol=0)
 
 
