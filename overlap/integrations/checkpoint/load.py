@@ -1,7 +1,9 @@
 """Loading a checkpoint. All that can be checked is checked before the first weight is written."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from overlap.integrations.checkpoint import checksums, folder
 from overlap.integrations.checkpoint.entries import Saved
 from overlap.integrations.checkpoint.manifest import Manifest
 from overlap.integrations.checkpoint.optimizers import Optimizers, listed
-from overlap.integrations.checkpoint.storage import Stored
+from overlap.integrations.checkpoint.storage import METADATA, Stored
 from overlap.integrations.checkpoint.team import Team, gathered
 from overlap.integrations.checkpoint.weights import Weights
 from overlap.integrations.ddp import unwrap
@@ -47,7 +49,7 @@ def load_checkpoint(
         save, manifest = team.each(lambda: folder.find(Path(directory)))
         if other := team.merge(checksums.digest(manifest.text().encode()), _first_different):
             raise team.error("that folder holds another checkpoint than on rank 0", other)
-        stored = _verified(team, save, manifest)
+        stored = team.each(lambda: _open(team, save, manifest))
         weights = team.each(lambda: Weights(model))
 
         def prepare() -> tuple[Saved, dict[str, Any], Optimizers, list[dict[str, Any]]]:
@@ -60,7 +62,8 @@ def load_checkpoint(
                 optimizers.warn_of_unused(saved, weights.is_elsewhere)
             return saved, weights.read_the_rest(saved), optimizers, optimizers.read(saved)
 
-        saved, rest, optimizers, state_dicts = team.each(prepare)
+        with _verifying(team, save, manifest, stored):
+            saved, rest, optimizers, state_dicts = team.each(prepare)
         team.each(lambda: weights.load(saved, rest))
         team.each(lambda: optimizers.load(state_dicts))
     return manifest.extra
@@ -70,19 +73,39 @@ def _first_different(values: list[str]) -> int:
     return next((rank for rank, value in enumerate(values) if value != values[0]), 0)
 
 
-def _verified(team: Team, save: Path, manifest: Manifest) -> Stored:
-    """The ranks share the checking."""
+@contextmanager
+def _advising(save: Path) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, OSError) as error:
+        raise CheckpointError(f"{error}{folder.advice(save.parent, save.name)}") from error
+
+
+def _open(team: Team, save: Path, manifest: Manifest) -> Stored:
+    """Check this rank's share of the files' sizes, and the index before it is read."""
+    with _advising(save):
+        checksums.require_sizes(save, dict(list(manifest.files.items())[team.rank :: team.size]))
+        if METADATA in manifest.files:
+            checksums.verify(save, {METADATA: manifest.files[METADATA]}, rank=0, ranks=1)
+        return Stored(save)
+
+
+@contextmanager
+def _verifying(team: Team, save: Path, manifest: Manifest, stored: Stored) -> Iterator[None]:
+    """The ranks check the shards while the context runs, so it must change nothing."""
 
     def check() -> None:
-        try:
+        with _advising(save):
             if manifest.version == 1:
-                Stored(save).verify_version_1(team.rank, team.size)
+                stored.verify_version_1(team.rank, team.size)
             else:
-                share = dict(list(manifest.files.items())[team.rank :: team.size])
-                checksums.require_sizes(save, share)
                 checksums.verify(save, manifest.files, team.rank, team.size)
-        except (CheckpointError, OSError) as error:
-            raise CheckpointError(f"{error}{folder.advice(save.parent, save.name)}") from error
 
-    team.each(check)
-    return team.each(lambda: Stored(save))
+    with ThreadPoolExecutor(1) as thread:
+        checked = thread.submit(check)
+        try:
+            yield
+        except CheckpointError:
+            team.each(checked.result)  # damage is the better explanation
+            raise
+        team.each(checked.result)

@@ -23,7 +23,7 @@ from overlap.integrations.checkpoint.checksums import FileSum
 from overlap.integrations.checkpoint.manifest import DATA_FILE
 from overlap.integrations.checkpoint.pickles import Pickled
 
-_METADATA = ".metadata"
+METADATA = ".metadata"
 
 
 def allow_single_process() -> None:
@@ -109,7 +109,7 @@ class Stored:
     """A save, as one rank reads it."""
 
     def __init__(self, save: Path) -> None:
-        self._save, self._metadata = save, pickles.read_metadata(save / _METADATA)
+        self._save, self._metadata = save, pickles.read_metadata(save / METADATA)
         try:
             self._parts = stored_parts(self._metadata)
             #: Each entry's size and dtype, or None if it is no tensor.
@@ -117,7 +117,7 @@ class Stored:
             if not all(DATA_FILE.fullmatch(name) for name, _, _ in self._parts):
                 raise ValueError("it names a file that is no shard")
         except (AttributeError, TypeError, ValueError) as error:
-            raise CheckpointError(f"{save / _METADATA} is damaged: {error}") from error
+            raise CheckpointError(f"{save / METADATA} is damaged: {error}") from error
 
     def _describe(self, key: str) -> tuple[torch.Size, torch.dtype] | None:
         """DCP would leave unwritten whatever part of a tensor no chunk covers."""

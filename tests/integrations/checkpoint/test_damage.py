@@ -57,6 +57,23 @@ def test_a_zeroed_page_in_version_1(tmp_path):
     refused(tmp_path, r"__0_0\.distcp is damaged")
 
 
+def test_damage_anywhere_leaves_the_optimizer_alone_too(tmp_path):
+    """Its state is read while the checksums are still being checked."""
+    layer, chance = filled(1, hidden=4), random.Random(0)
+    saved, fresh = (torch.optim.Adam(layer.parameters()) for _ in range(2))
+    layer(torch.ones(2, 4)).sum().backward()
+    saved.step()
+    overlap.save_checkpoint(tmp_path, layer, saved)
+    shard = tmp_path / "save-1/__0_0.distcp"
+    whole = shard.read_bytes()
+    for at in chance.sample(range(len(whole) - 8), 60):
+        overwrite(shard, at, chance.randbytes(8))
+        with pytest.raises(CheckpointError, match="fail their checksum"):
+            overlap.load_checkpoint(tmp_path, layer, fresh)
+        assert not fresh.state
+        shard.write_bytes(whole)
+
+
 def test_every_block_of_a_shard_is_checked(tmp_path, monkeypatch):
     monkeypatch.setattr("overlap.integrations.checkpoint.checksums.BLOCK_BYTES", 10_000)
     save(tmp_path, 1)

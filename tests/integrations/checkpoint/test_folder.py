@@ -182,7 +182,7 @@ def killed_at(folder, layer, number):
         try:
             for name in ("fsync", "mkdir", "open", "rename", "replace", "rmdir", "unlink", "utime"):
                 setattr(os, name, fatal(getattr(os, name)))
-            overlap.save_checkpoint(folder, layer, extra={"value": 3}, keep=2)
+            overlap.save_checkpoint(folder, layer, extra={"value": 3})
             os._exit(0)
         finally:
             os._exit(1)
@@ -206,7 +206,10 @@ def test_a_kill_before_any_call_on_a_file(tmp_path):
 
 def train_during_a_save(folder):
     layer, go = filled(1), threading.Event()
-    with before_finishing(lambda _: go.wait(60)):
+    write = dcp.FileSystemWriter.write_data
+    with mock.patch.object(
+        dcp.FileSystemWriter, "write_data", lambda *a: go.wait(60) and write(*a)
+    ):
         saving = overlap.save_checkpoint(folder, layer, extra={"value": 1}, background=True)
         layer.load_state_dict(filled(2).state_dict())
         assert not saving.done() and not overlap.has_checkpoint(folder)
