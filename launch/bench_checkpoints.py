@@ -41,7 +41,7 @@ class NoHash:
 def without_checksums() -> Iterator[None]:
     with (
         mock.patch.object(checksums.xxhash, "xxh3_64", NoHash),
-        mock.patch.object(checksums, "verify", lambda *_: None),
+        mock.patch.object(checksums, "verify", lambda *_, **__: None),
     ):
         yield
 
@@ -69,9 +69,10 @@ def measure(
     def timed(name: str, call: Callable[..., Any], **options: Any) -> Any:
         if runtime.world_size > 1:
             dist.barrier()
-        start = time.perf_counter()
+        start, cpu = time.perf_counter(), time.process_time()
         result = call(folder, model, optimizer, **options)
         seconds[name].append(time.perf_counter() - start)
+        seconds[f"CPU time: {name}"].append(time.process_time() - cpu)
         return result
 
     for number in range(rounds + 1):
@@ -106,9 +107,10 @@ def main() -> None:
     print(f"{layers * LAYER_BYTES / 1e9:.2f} GB, {runtime.world_size} rank(s) on {runtime.device}")
     median = {name: statistics.median(times) for name, times in seconds.items()}
     for name, times in sorted(seconds.items()):
-        print(f"{name:26} {median[name]:.2f} s ({min(times):.2f} - {max(times):.2f})")
-    for name in ("save", "load from disk", "load from cache"):
-        print(f"checksums add to a {name}: {median[name] / median[name + ' unchecked'] - 1:+.0%}")
+        print(f"{name:36} {median[name]:.2f} s ({min(times):.2f} - {max(times):.2f})")
+    for clock in ("", "CPU time: "):
+        for name in (clock + "save", clock + "load from disk", clock + "load from cache"):
+            print(f"{name}: checksums add {median[name] / median[name + ' unchecked'] - 1:+.0%}")
     print(f"a background save holds up for {median['background'] / median['save']:.2f} of a save")
 
 
