@@ -19,6 +19,7 @@ ROWS = [
     ["cuda"],
     ["config_file", "_torch_pipelining"],
     ["config"],
+    ["files"],
     ["errors", "fp8", "_torch_private"],
 ]
 ROW_OF = {name: number for number, row in enumerate(ROWS) for name in row}
