@@ -98,7 +98,10 @@ class _Lowering(SharedLowering):
 
     def acquire(self, plan: Plan, chunk: int) -> None:
         handshake = self.awaiting(plan, self.lanes.compute, Signal.SENT, chunk)
-        self.ops.signal(plan, self.lanes.compute, handshake, self.this.handle.starts, chunk)
+        # A failure empties the chunk only in the pass that sorts its picks. Later passes index by
+        # that sort, so they need the same rows, stale or not. The combine poisons the result.
+        starts = None if self.spec.cut is None else self.this.handle.starts
+        self.ops.signal(plan, self.lanes.compute, handshake, starts, chunk)
 
     def publish(self, plan: Plan, chunk: int) -> None:
         self.ops.signal(plan, self.lanes.compute, self.publishing(chunk))
