@@ -301,6 +301,8 @@ class SharedTransport(Hop):
 
 
 def _no_room(header: Header, row: Format, rows: int, error: DeviceError) -> DeviceError:
+    if not rows:  # before any count is known, so fewer tokens would not help
+        return DeviceError(f"even the smallest buffers for {header} do not fit: {error}")
     return DeviceError(
         f"{header} brings one rank {rows} rows of {row.bytes} bytes, and the buffers for them do "
         f"not fit: {error}. Use fewer tokens a call"
