@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -64,7 +65,7 @@ def test_forked_data_loaders(on_ranks):
     on_ranks(2, forked_workers)
 
 
-LARGE_BOXES = """
+LARGE_BUFFERS = """
 import os, torch, overlap
 room = os.statvfs("/dev/shm")
 assert room.f_blocks * room.f_frsize == 2**26
@@ -80,19 +81,18 @@ def test_buffers_larger_than_a_small_dev_shm():
     inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     if not shutil.which("unshare") or subprocess.run([*inside, "true"]).returncode:
         pytest.skip("needs the right to make a mount namespace")
-    command = [*inside, sys.executable, "-c", LARGE_BOXES]
+    command = [*inside, sys.executable, "-c", LARGE_BUFFERS]
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-def short_of_memory(settings):
+def short_of_memory(settings, warm, problem):
     with new_runtime(**settings, ranks_per_node=2) as runtime:
         case = Case(tokens=(3000,) * 4, hidden=128, top_k=4).on(runtime)
         layer, free = build(case, runtime), 2**20 if runtime.rank == 3 else 2**40
-        message = (
-            r"brings one rank 12000 rows of \d+ bytes.* rank 3 could not allocate .* the node "
-            r"needs \d+ MiB and has 1 MiB free"
-        )
+        if warm:
+            forward(replace(case, tokens=(8,) * 4), layer)
+        message = rf"{problem}.* rank 3 could not allocate .* needs \d+ MiB and has 1 MiB free"
         with (
             mock.patch.object(memory, "available_host_bytes", lambda: free),
             pytest.raises(overlap.OverlapError, match=message),
@@ -102,8 +102,13 @@ def short_of_memory(settings):
         dist.all_reduce(torch.zeros(1))
 
 
-def test_a_need_that_does_not_fit_is_refused_everywhere_with_the_figures(pools, device):
-    pools(4, device).run(short_of_memory, {"device": device, "transport": "host"})
+@pytest.mark.parametrize(
+    ("warm", "problem"),
+    [(True, r"brings one rank 6000 rows of \d+ bytes"), (False, "even the smallest buffers")],
+    ids=["growing", "first call"],
+)
+def test_a_need_that_does_not_fit_is_refused_everywhere(pools, device, warm, problem):
+    pools(4, device).run(short_of_memory, {"device": device, "transport": "host"}, warm, problem)
 
 
 def test_a_real_need_beyond_the_machine_is_refused():
