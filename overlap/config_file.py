@@ -38,7 +38,7 @@ KeyPath = tuple[str, ...]
 
 
 class _Reader:
-    """Interleaver one YAML text into plain values, and remembers where each key was written."""
+    """Turns one YAML text into plain values, and remembers where each key was written."""
 
     def __init__(self, name: str, *, numbered: bool = True) -> None:
         self._name, self._numbered = name, numbered

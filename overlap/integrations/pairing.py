@@ -79,7 +79,7 @@ class _Sides:
 
 
 def _switches(roots: Sequence[nn.Module]) -> Attributes:
-    """What a loss interleaver off and on around a pass of a teacher, or of a PEFT model's reference."""
+    """What a loss turns off and on around a pass of a teacher, or of a PEFT model's reference."""
     modules = [module for root in roots for module in root.modules()]
     names = ("training", "_disable_adapters", "_active_adapter")
     return [
@@ -114,7 +114,7 @@ class Pairing:
         failed: Callable[[BaseException], None],
         per_side: Attributes = (),
     ) -> T:
-        """Reinterleaver what `forward` does. Unless `enabled`, they run one after the other."""
+        """Returns what `forward` does. Unless `enabled`, they run one after the other."""
         if not self.enabled:
             backward()
             return forward()

@@ -1,4 +1,4 @@
-"""Interleaver an SM budget into lanes."""
+"""Turns an SM budget into lanes."""
 
 import functools
 import os
