@@ -27,7 +27,8 @@ from overlap.a2a.host import HostTransport
 from overlap.a2a.ops import NO_HANDSHAKE, Kernels, Reference, Transfer
 from overlap.a2a.peer import PeerTransport
 from overlap.a2a.peers import Peers
-from overlap.a2a.signals import Signal, Signals
+from overlap.a2a.shared_lowering import SharedLowering
+from overlap.a2a.signals import Signals
 from overlap.config import RuntimeConfig
 from overlap.cuda import Stream, driver
 from overlap.distributed import Group, Health
@@ -41,17 +42,17 @@ TRANSPORTS = {"peer": PeerTransport, "host": HostTransport}
 
 
 class ThreadGroup(Group):
-    def __init__(self, rank, board, barrier, device):
-        self.rank, self.size, self.members = rank, len(board), list(range(len(board)))
+    def __init__(self, rank, values, barrier, device):
+        self.rank, self.size, self.members = rank, len(values), list(range(len(values)))
         self.health = Health(device, 20.0)
-        self._board, self._barrier = board, barrier
+        self._values, self._barrier = values, barrier
 
     def gather(self, value, purpose):
-        self._board[self.rank] = value
+        self._values[self.rank] = value
         self._barrier.wait()
-        values = list(self._board)
+        gathered = list(self._values)
         self._barrier.wait()
-        return values
+        return gathered
 
 
 def slices(device, ranks):
@@ -192,8 +193,8 @@ class Rank:
 def ranks_in_threads(count, device, name, ops, **sizes):
     """Gives a function that calls `work(rank)` on a thread for each."""
     Stream.current(device).synchronize()
-    board, barrier = [None] * count, threading.Barrier(count, timeout=60)
-    groups = [ThreadGroup(rank, board, barrier, device) for rank in range(count)]
+    values, barrier = [None] * count, threading.Barrier(count, timeout=60)
+    groups = [ThreadGroup(rank, values, barrier, device) for rank in range(count)]
 
     def run(rank, work):
         with rank.current():
@@ -253,21 +254,32 @@ def test_every_round_is_exact(name, kind, ops, ranks, rounds):
 
 
 @pytest.mark.parametrize("name", ["peer", "host"])
-@pytest.mark.parametrize("signal", [Signal.SENT, Signal.PUBLISHED], ids=lambda signal: signal.name)
-def test_a_planted_fault_gives_wrong_rows(name, signal):
-    wait = Signals.wait
+@pytest.mark.parametrize("ignored", [None, "SENT", "PUBLISHED"])
+def test_a_planted_fault_gives_wrong_rows(name, ignored):
+    """Rank 1 is slow, and the ranks do not wait for one signal. They do wait for its last piece,
+    since a signal is lowered there, and they would otherwise hang instead of reading too soon.
+    """
+    wait, awaiting = Signals.wait, SharedLowering.awaiting
 
-    def careless(signals, plan, stream, channel, awaited, level):
-        if awaited is not signal:
-            wait(signals, plan, stream, channel, awaited, level)
+    def slow(signals, plan, stream, *signal):
+        wait(signals, plan, stream, *signal)
+        if signals.rank == 1:
+            plan.call(stream, time.sleep, 5e-3)
+
+    def careless(lowering, plan, stream, signal, piece):
+        spec = lowering.spec
+        if signal.name == ignored and piece < spec.chunks * spec.pieces_each - 1:
+            return lowering.signals.handshake(spec.channel, awaits=signal)
+        return awaiting(lowering, plan, stream, signal, piece)
 
     sizes = {"hidden": 64, "most_tokens": 40, "most_cycles": 1}
     with (
-        mock.patch.object(Signals, "wait", careless),
+        mock.patch.object(Signals, "wait", slow),
+        mock.patch.object(SharedLowering, "awaiting", careless),
         ranks_in_threads(2, torch.device("cpu"), name, Reference(), **sizes) as on_each,
     ):
-        on_each(partial(play, rounds=40))
-        assert any(wrong for _, wrong in on_each(Rank.outcome))
+        on_each(partial(play, rounds=20))
+        assert any(wrong for _, wrong in on_each(Rank.outcome)) == (ignored is not None)
 
 
 def held_bytes(device):
