@@ -108,6 +108,7 @@ def different_replays():
         meeting.posted += 1 + runtime.rank  # each has captured another call
         with pytest.raises(ExchangeError, match=r"out of step: .* replay the same graphs"):
             cases.forward(case, layer)
+            runtime.check()  # under a capacity, a call does not wait for what the device finds
 
 
 def test_ranks_that_replay_different_graphs(pools):
