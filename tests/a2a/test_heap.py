@@ -56,6 +56,7 @@ def test_a_view_keeps_its_rows(runtime):
     assert in_use(heap) == 0
 
 
+@pytest.mark.parametrize("device", ["cpu"])  # a GPU rounds such small segments up to 2 MiB
 def test_paired_microbatches_leave_little_unused(runtime):
     heap, dice, backward = runtime.transport.heap, random.Random(0), []
     for _ in range(30):
