@@ -167,12 +167,13 @@ def test_a_new_token_count_compiles_nothing():
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"mirror": 8, "transport": "peer"}], ids=str)
 def test_offsets_past_32_bits(settings):
-    if torch.cuda.mem_get_info()[0] < 45 * 2**30:
-        pytest.skip("needs 45 GiB of free GPU memory")
+    """The rows from the seven other ranks of a mirror come to just over 2**32 bytes."""
+    if torch.cuda.mem_get_info()[0] < 52 * 2**30:
+        pytest.skip("needs 52 GiB of free GPU memory")
     with new_runtime(**settings) as runtime:
         experts = overlap.MoE(4096, 64, 8, 8, runtime, dtype=torch.bfloat16).experts
-        x, grad = torch.randn(2, 65_600, 4096, device="cuda", dtype=torch.bfloat16)
-        ids, weights = torch.rand(65_600, 8, device="cuda").argsort(), torch.rand(65_600, 8).cuda()
+        x, grad = torch.randn(2, 75_000, 4096, device="cuda", dtype=torch.bfloat16)
+        ids, weights = torch.rand(75_000, 8, device="cuda").argsort(), torch.rand(75_000, 8).cuda()
         grad[:-64] = 0
         leaves = [x.requires_grad_(), *experts.parameters()]
         y = experts(x, ids, weights)
