@@ -1,4 +1,4 @@
-"""The FP8 format, and its kernel against its twin."""
+"""The FP8 format, and its kernel against its reference."""
 
 import pytest
 import torch
@@ -72,7 +72,7 @@ def test_no_rows():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("hidden", "copies"), [(8, 1), (128, 1), (328, 1), (7168, 200)])
-def test_the_kernel_gives_the_twins_bits(hidden, copies, dtype):
+def test_the_kernel_gives_the_references_bits(hidden, copies, dtype):
     rows = awkward_rows(hidden, dtype)
     want = fp8.pack(rows)
     want_back = fp8.unpack(want, hidden, dtype).repeat(copies, 1)

@@ -118,7 +118,7 @@ def counting():
 
 def weights_are_quantised_once_a_step(wrapper):
     runtime = shared_runtime(device="cpu")
-    layer, twin, x = small_layer(runtime), small_layer(runtime), torch.randn(12, 16)
+    layer, fresh, x = small_layer(runtime), small_layer(runtime), torch.randn(12, 16)
     model = WRAPPERS[wrapper](layer, runtime)
     optimizer = torch.optim.AdamW(overlap.param_groups(model), lr=0.1)
     for _ in range(2):
@@ -131,9 +131,9 @@ def weights_are_quantised_once_a_step(wrapper):
         model(x)
         getattr(model, "reshard", lambda: None)()
         local(layer.experts.down_proj)[:, 5] += 1  # which PyTorch's count of writes misses
-    twin = WRAPPERS[wrapper](twin, runtime)
-    twin.load_state_dict(model.state_dict())
-    assert torch.equal(model(x), twin(x)) and not torch.equal(model(x), before)
+    fresh = WRAPPERS[wrapper](fresh, runtime)
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(model(x), fresh(x)) and not torch.equal(model(x), before)
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
