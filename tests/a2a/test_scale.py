@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import overlap
 from overlap import config_file
 from overlap.a2a import Format
 from overlap.a2a.counts import Arrivals
@@ -15,7 +16,7 @@ from overlap.distributed import Seat, Topology
 from overlap.experiments.sweep.prediction import buffer_bytes
 from overlap.moe.router import Router
 from tests.a2a.test_ops import Node
-from tests.cases import Case, build, forward
+from tests.cases import Case, build
 from tests.ranks import new_runtime, shared_runtime
 
 ROOT = Path(__file__).parents[2]
@@ -43,32 +44,47 @@ def test_the_topology_of_256_ranks_in_expert_groups_of_64():
     assert topology.rails[9] == list(range(65, 128, 8))
 
 
-def allocations():
+def allocations(paired):
     """A step's, apart from its activations: the rows received in forward, and the results."""
     with new_runtime(device="cpu", transport="peer", ranks_per_node=2) as runtime:
         case = Case(tokens=(30000,) * 4, hidden=128, intermediate=8, experts=8, top_k=3).on(runtime)
-        hops, made, empty = runtime.transport, [], Format.empty
-        backward = forward(case, build(case, runtime))
+        hops, layer = runtime.transport, build(case, runtime)
+        x, ids, weights, _ = case.inputs(runtime.rank)
+        row, empty, made = Format(case.dtype, 128, 3, True, True), Format.empty, []
 
         def spy(row, rows, device):
-            made.append(rows * row.bytes)
+            made[-1] += rows * row.bytes
             return empty(row, rows, device)
 
+        def begin_pass(*arguments, begin=hops.open):
+            made.append(0)
+            with mock.patch.object(Format, "empty", spy):
+                return begin(*arguments)
+
+        def allocate(*arguments, allocate=hops.allocate):
+            with mock.patch.object(Format, "empty", spy):
+                allocate(*arguments)
+
         with (
-            mock.patch.object(Format, "empty", spy),
-            mock.patch.object(hops, "open", wraps=hops.open) as opened,
+            mock.patch.object(hops, "open", side_effect=begin_pass) as opened,
+            mock.patch.object(hops, "allocate", allocate),
         ):
-            backward()
-        handle, row = opened.call_args.args[0], Format(case.dtype, 128, 3, True, True)
-        temporary = sum(made) - 30000 * row._replace(ids=False).bytes
+            overlap.forward_backward(
+                layer, lambda x: layer.experts(x, ids, weights).sum(), [x] * (1 + paired)
+            )
+        handle, first_forward, last_backward = opened.call_args.args[0], made[0], made[-1]
+        temporary = last_backward - len(x) * row._replace(ids=False).bytes
+        if paired:
+            temporary += first_forward - (len(x) + handle.outer.rows) * row.x_bytes
         leaving = max(map(sum, handle.outer.sent))
-        formula = buffer_bytes(row, handle.inner.most_rows, handle.outer.rows, leaving, False)
+        formula = buffer_bytes(row, handle.inner.most_rows, handle.outer.rows, leaving, paired)
         shared = sum(memory.size for memory in hops.inner.buffers.memories())
-        assert 0.95 * formula < temporary + shared < 1.02 * formula
+        assert 0.95 * formula < temporary + shared < 1.02 * formula, (temporary, shared, formula)
 
 
-def test_the_formula_gives_what_is_allocated(pools):
-    pools(4, "cpu").run(allocations)
+@pytest.mark.parametrize("paired", [False, True])
+def test_the_formula_gives_what_is_allocated(pools, paired):
+    pools(4, "cpu").run(allocations, paired)
 
 
 @pytest.fixture(scope="module")

@@ -35,8 +35,8 @@ class Prediction:
 
 def buffer_bytes(row: Format, received: int, relayed: int, leaving: int, paired: bool) -> int:
     """The formula in docs/cluster.md."""
-    shared = (2 + paired) * buffers.buffer_bytes(received * row.bytes)
-    return shared + (1 + paired) * 2 * (relayed + leaving) * row.bytes
+    each_copy = buffers.buffer_bytes(received * row.bytes) + relayed * row.bytes
+    return (2 + paired) * each_copy + (1 + paired) * 2 * leaving * row.bytes
 
 
 def _rows(owners: Tensor, count: int) -> Tensor:
