@@ -28,12 +28,12 @@ def test_a_runtime_that_cannot_start_still_gets_the_versions(overlap_command):
     assert status == 1 and "versions" in output and "PROBLEM runtime" in output
 
 
-def visit(settings):
+def findings_of(settings):
     return list(examine(Config.parse({"runtime": {**settings, "ranks_per_node": 2}})))
 
 
 def test_it_rates_each_link(on_ranks, settings):
-    findings, *others = on_ranks(4, visit)
+    findings, *others = on_ranks(4, findings_of)
     report = {finding.topic: finding.text for finding in findings}
     assert others == [[]] * 3 and Level.PROBLEM not in {finding.level for finding in findings}
     assert report["node 1"].startswith("ranks 2-3 on ")
@@ -41,22 +41,26 @@ def test_it_rates_each_link(on_ranks, settings):
     assert "exact" in report["node link"] and "GB/s" in report["network link"]
 
 
-def visit_a_bad_node():
+def examine_a_bad_node():
     combine, versions, bad = Reference.combine, machine.versions(), dist.get_rank() == 2
 
-    def faulty(self, stream, gate, out, *rest):
-        combine(self, stream, gate, out, *rest)
-        out.x[:1] += 5 * bad
+    def spoil(sums):
+        sums.x[:1] += 5 * bad
+
+    def faulty(self, plan, stream, handshake, job, sums, *rest):
+        combine(self, plan, stream, handshake, job, sums, *rest)
+        plan.call(stream, spoil, sums)
 
     with (
         mock.patch.object(Reference, "combine", faulty),
         mock.patch.object(machine, "versions", lambda: versions | {"NCCL": f"2.{28 + bad}"}),
     ):
-        return [found[:2] for found in visit({"device": "cpu"}) if found.level is Level.PROBLEM]
+        findings = findings_of({"device": "cpu"})
+    return [found[:2] for found in findings if found.level is Level.PROBLEM]
 
 
 def test_it_finds_corrupt_rows_and_odd_versions(pools):
-    problems = dict(pools(4, "cpu").run(visit_a_bad_node)[0])
+    problems = dict(pools(4, "cpu").run(examine_a_bad_node)[0])
     assert problems["node link"] == "corrupt rows on rank 2"
     assert problems["network link"] == "corrupt rows on ranks 0, 2"
     assert "disagree on NCCL" in problems["versions"] and "is off by" in problems["layer"]

@@ -7,7 +7,8 @@ from overlap.cuda.compiler import PACKAGE
 from overlap.experiments import kernels
 
 PAGE = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
-PORTABLE = ["plan", "lay_out", "catch_up", "dispatch", "copy", "combine", "throttle"]
+PORTABLE = ["route", "route.backward", "count", "place", "signal"]
+PORTABLE += ["dispatch", "copy", "combine", "throttle"]
 
 
 def test_every_kernel_is_in_the_catalogue():
@@ -17,12 +18,11 @@ def test_every_kernel_is_in_the_catalogue():
 
 def test_the_list_has_each_kernels_resources(overlap_command):
     status, output, _ = overlap_command("inspect", "--arch", "sm_80")
-    rows = re.findall(r"^ (\w+) +(\d+) +\d+ .* (\d+) $", output, re.M)
+    rows = re.findall(r"^ (\S+) +(\d+) +\d+ .* (\d+) $", output, re.M)
     assert status == 0 and [row[0] for row in rows] == PORTABLE
     for name, registers, spilled in rows:
-        assert (0 if name in ("throttle", "catch_up") else 16) < int(
-            registers
-        ) < 256 and spilled == "0"
+        least = 0 if name in ("throttle", "signal") else 16
+        assert least < int(registers) < 256 and spilled == "0"
 
 
 def test_the_list_cuts_no_name_short(overlap_command, monkeypatch):
@@ -47,14 +47,15 @@ def test_the_docs_follow_the_real_code(overlap_command):
 
 
 def test_a_level_alone_prints_all(overlap_command):
-    assert overlap_command("inspect", "--level=cuda")[1].count("__global__") == 23
+    output = overlap_command("inspect", "--level=cuda")[1]
+    assert output.count("__global__") == len(kernels.catalogue("sm_90a"))
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["dispach"], "did you mean dispatch?"),
-        (["gemm", "--arch=sm_80"], "the kernel for sm_80: 'gemm' is not one of plan,"),
+        (["gemm", "--arch=sm_80"], "the kernel for sm_80: 'gemm' is not one of route,"),
         (["--level=sas"], "did you mean sass?"),
         (["--arch=sm_70"], "--arch: 'sm_70' is not one of"),
     ],

@@ -193,9 +193,12 @@ def search(wrong_chunks=None):
         chunks_of[step := check(self, runtime)] = runtime.config.chunks
         return step
 
-    def faulty(self, stream, gate, out, *rest):
-        combine(self, stream, gate, out, *rest)
-        out.x.add_(9 * (current.get("chunks") == wrong_chunks))
+    def spoil(sums):
+        sums.x.add_(9 * (current.get("chunks") == wrong_chunks))
+
+    def faulty(self, plan, stream, handshake, job, sums, *rest):
+        combine(self, plan, stream, handshake, job, sums, *rest)
+        plan.call(stream, spoil, sums)
 
     chunks_of = {}
     with (
