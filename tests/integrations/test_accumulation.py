@@ -56,7 +56,8 @@ def reductions(settings, wrapper, **options):
     """How many collectives of each kind a step makes, by its number of micro-batches."""
     runtime = shared_runtime(**settings)
     model, counts = WRAPPERS[wrapper](make(runtime, layers=2), runtime), []
-    for count in (1, 1, 1, 4):  # DDP arranges its buckets in the first two
+    # In the first two steps DDP arranges its buckets, and the transport shares its buffers.
+    for count in (4, 4, 1, 4):
         with Collectives() as seen:
             microbatches = batches(runtime, SIZES[:count])
             overlap.forward_backward(model, lambda x: square(model, x), microbatches, **options)
