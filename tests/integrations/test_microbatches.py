@@ -168,7 +168,8 @@ def test_a_pair_runs_the_schedule_that_was_checked(device):
         model = make(runtime, layers=2)
         with mock.patch.object(Program, "_add", add_with_a_note):
             overlap.forward_backward(model, lambda x: square(model, x), batches(runtime, (4, 4)))
-    block = [str(step) for step in pair(2) if step.phase not in (Phase.DENSE, Phase.ALLOCATE)]
+    checked = pair(2, shared=True)
+    block = [str(step) for step in checked if step.phase not in (Phase.DENSE, Phase.ALLOCATE)]
     assert [str(step) for step in order if step.backward or step.turn] == 2 * block
 
 
