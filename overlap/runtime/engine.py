@@ -1,5 +1,6 @@
 """What a runtime's calls have in common: lanes, launch plans, checks and failures."""
 
+import os
 import weakref
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -39,7 +40,7 @@ class Engine:
         peers = transport.health.peers
         self.ep_rank, self.ep_size = peers.index(group.rank), len(peers)
         self.partition, self.transport = partition, transport
-        self.closed = False
+        self.closed, self._process = False, os.getpid()
         #: The ranks that hold the other layers of the model, if there are any.
         self.pipeline: DeviceMesh | None = None
         #: The modules whose gradients depend on our exchanges.
@@ -65,6 +66,11 @@ class Engine:
         raise InputError(
             "a runtime, and so a model that uses one, cannot be pickled: use save_checkpoint"
         )
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a forked child, which has the weights but not the runtime's buffers."""
+        return os.getpid() != self._process
 
     @property
     def lanes(self) -> Lanes:
@@ -110,6 +116,8 @@ class Engine:
 
     def check(self) -> None:
         """Wait for the lanes, and raise what has failed there."""
+        if self.forked:
+            return
         if capturing(self.device):
             raise OverlapError(
                 "an optimizer step, a save and runtime.check() wait for the GPU to see that no "

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,7 +48,6 @@ class Sharded:
     quantized: QuantizedWeights | None = None
     #: That of a converted module.
     activation: experts.Activation = experts.SWIGLU
-    _process: int = field(default_factory=os.getpid, init=False)
     #: How many copies this layer has. They all share the list.
     _copies: list[int] = field(default_factory=lambda: [0])
 
@@ -93,11 +91,6 @@ class Sharded:
         return vars(module)[_ATTRIBUTE]
 
     @property
-    def forked(self) -> bool:
-        """Whether this is a forked child, which has the weights but not the runtime's buffers."""
-        return os.getpid() != self._process
-
-    @property
     def grad_scale(self) -> float:
         """An expert sees the losses of all its group's ranks. DDP's convention is their mean."""
         return 1 / self.engine.ep_size if self.engine.config.expert_grads == "mean" else 1.0
@@ -122,8 +115,7 @@ def _refuse_plain_ddp() -> None:
 
 
 def _check_before_saving(module: nn.Module, *_: Any) -> None:
-    if not (sharded := Sharded.on(module)).forked:
-        sharded.engine.check()
+    Sharded.on(module).engine.check()
 
 
 def _part(tensor: Tensor) -> list[tuple[int, int]]:

@@ -142,7 +142,7 @@ def routing_jumps(settings):
     """Returns how often the rows were sent again."""
     with new_runtime(**settings) as runtime:
         transport, repeats = runtime.transport, []
-        even = Case(tokens=(3000,) * 4, hidden=256, experts=8, top_k=1).on(runtime)
+        even = Case(tokens=(3000,) * 4, hidden=512, experts=8, top_k=1).on(runtime)
         layer, allocate = build(even, runtime), transport.allocate
 
         def counting(exchange, send_again):

@@ -64,7 +64,7 @@ def met_and_exceeded(settings, tokens, to_rank_0, message):
     """Each token has one pick. The first `to_rank_0` of each rank's go to rank 0."""
     with new_runtime(**settings, capacity_factor=1.5, timeout=60) as runtime:
         picks = tuple((0 if n < to_rank_0 else 3,) for n in range(tokens))
-        case = Case(tokens=(tokens,) * 2, hidden=8, intermediate=8, top_k=1, picks=picks).on(
+        case = Case(tokens=(tokens,) * 2, hidden=256, top_k=1, picks=picks).on(
             runtime
         )
         layer = cases.build(case, runtime)
@@ -85,7 +85,7 @@ def test_a_capacity_that_is_met_and_then_exceeded_by_one_row(on_ranks):
 
 def test_tokens_that_pick_one_rank_may_lie_together(on_ranks):
     picks = ((0,),) * 2000 + ((3,),) * 2000
-    case = Case(tokens=(4000, 4000), hidden=8, intermediate=8, top_k=1, picks=picks)
+    case = Case(tokens=(4000, 4000), hidden=256, top_k=1, picks=picks)
     on_ranks(2, matches, case, capacity_factor=1)
 
 

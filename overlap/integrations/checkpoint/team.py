@@ -176,9 +176,9 @@ def gathered(call: str, purpose: str, model: nn.Module) -> Iterator[Team]:
     """Wait for the last background save, and until every rank has made the public `call`."""
     several = dist.is_initialized() and dist.get_world_size() > 1
     marks = [Sharded.on(module) for module in expert_modules(model)]
-    if several and any(mark.forked for mark in marks):
+    if several and any(mark.engine.forked for mark in marks):
         raise CheckpointError(f"cannot {purpose}: a forked process is not one of the ranks")
-    engines = list({id(m.engine): m.engine for m in marks if not m.forked}.values())
+    engines = list({id(m.engine): m.engine for m in marks if not m.engine.forked}.values())
     engines = [engine for engine in engines if not engine.closed]
     for engine in engines:
         engine.check()

@@ -97,6 +97,7 @@ def in_a_forked_child(folder):
     if (child := os.fork()) == 0:
         try:
             assert layer.state_dict().keys() == dict(layer.named_parameters()).keys()
+            layer.experts.runtime.check()
             with pytest.raises(CheckpointError, match="a forked process is not one of the ranks"):
                 overlap.save_checkpoint(folder, layer)
             os._exit(0)
