@@ -38,7 +38,7 @@ class Sharded:
 
     engine: Engine
     num_experts: int
-    #: The layer's number in the tags.
+    #: The layer's number in the call headers.
     number: int
     #: How the last call ran the experts, and why.
     path: experts.Path | None = None
