@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     layers = max(1, round(args.gigabytes * 1e9 / LAYER_BYTES))
+    args.folder.mkdir(parents=True, exist_ok=True)
     with overlap.Runtime() as runtime:
         made = [None if runtime.rank else tempfile.mkdtemp(dir=args.folder)]
         if runtime.world_size > 1:
