@@ -64,9 +64,7 @@ def met_and_exceeded(settings, tokens, to_rank_0, message):
     """Each token has one pick. The first `to_rank_0` of each rank's go to rank 0."""
     with new_runtime(**settings, capacity_factor=1.5, timeout=60) as runtime:
         picks = tuple((0 if n < to_rank_0 else 3,) for n in range(tokens))
-        case = Case(tokens=(tokens,) * 2, hidden=256, top_k=1, picks=picks).on(
-            runtime
-        )
+        case = Case(tokens=(tokens,) * 2, hidden=256, top_k=1, picks=picks).on(runtime)
         layer = cases.build(case, runtime)
         cases.assert_matches(cases.forward(case, layer)(), case, runtime)
 
