@@ -8,7 +8,6 @@ piece.
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +70,8 @@ class _Piece(NamedTuple):
 class CollectiveTransport(Hop):
     """Packing, the collective and the sum take turns on one stream, each on all of its `sms`.
 
-    If it `relays`, a piece's received rows are followed by the rank's own, for the next hop.
+    With `to_self`, a piece's received rows are followed by the rank's own. One that `relays` has
+    that set, and leaves the results to the next hop.
     """
 
     name = "collective"
@@ -90,6 +90,7 @@ class CollectiveTransport(Hop):
     ) -> None:
         super().__init__(ops, device, group.health, group.members, group.rank, counters)
         self.network, self._relays = Network(group, device, sms), relays
+        self.to_self = relays
         self._progress = torch.zeros((2, 4), dtype=torch.int32, device=device)
         self._planning = Handshake(progress=self._progress[0])
         #: An aborted collective leaves anything behind. A kernel with this handshake poisons it.
@@ -214,16 +215,12 @@ class CollectiveTransport(Hop):
         chunks, rank, header = request.chunks_for(most_tokens), self.rank, request.header
         sizes, *records = (part.numpy() for part in handle.pending)
         mine, theirs = (r.reshape(self.ranks, chunks, -1, r.shape[2]).sum(2) for r in records)
-        arrivals = Arrivals.of(theirs, rank, chunks)
+        arrivals = Arrivals.of(theirs, None if self.to_self else rank, chunks)
         if request.capacity_factor:
             room = capacity_of(request.capacity_factor, sizes[:, 0].tolist(), header.top_k)
             if (need := sum(arrivals.picks)) > room:
                 fault = Fault(Problem.FULL, header.layer, rank, need, room)
                 raise ExchangeError(fault.describe(self.members))
-        if self._relays:
-            arrivals = arrivals._replace(
-                starts=[0, *accumulate(theirs[:, :, ROWS].sum(0).tolist())]
-            )
         sent, received = mine[:, :, ROWS], theirs[:, :, ROWS]
         sent[rank] = received[rank] = 0
         handle.sent, handle.received, handle.pending = sent.T.tolist(), received.T.tolist(), ()
@@ -278,7 +275,7 @@ class CollectiveTransport(Hop):
         places[self.rank] = rows[middle:end]
         job = Transfer(
             Format.of(packed, header.top_k), bucket(handle.tokens // handle.chunks), 0,
-            self.ranks, -1 if self._relays else self.rank, header.experts // self.ranks,
+            self.ranks, -1 if self.to_self else self.rank, header.experts // self.ranks,
         )  # fmt: skip
         return job, Buffers.of(places), packed[: sum(handle.sent[piece])], rows[first:middle]
 

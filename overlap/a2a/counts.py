@@ -41,6 +41,8 @@ class Cut(NamedTuple):
     by_expert: bool
     #: Whether rows are placed in this rank's send buffer, and not in the targets' memory.
     packed: bool = False
+    #: Whether the rank's own tokens get rows among those that it receives.
+    to_self: bool = False
 
     @property
     def width(self) -> int:
@@ -51,6 +53,11 @@ class Cut(NamedTuple):
     def origin(self) -> int:
         """The target of the first record. The others follow round the ring of ranks."""
         return 0 if self.packed else self.rank
+
+    @property
+    def own(self) -> int:
+        """The rank whose tokens get no rows, or -1."""
+        return -1 if self.to_self else self.rank
 
     @property
     def fanout(self) -> int:
@@ -84,14 +91,17 @@ class Arrivals(NamedTuple):
     picks: list[int]
     #: The same for each expert, if the records have that.
     by_expert: list[list[int]] | None
-    #: How many of its own tokens have a pick on it.
+    #: How many of its own tokens it reads in place.
     own: int
 
     @classmethod
-    def of(cls, records: Counts, own: int, chunks: int) -> Self:
-        """From each source's records for the rank, [sources, pieces, width]; `own` is its own."""
+    def of(cls, records: Counts, own: int | None, chunks: int) -> Self:
+        """From each source's records for the rank, [sources, pieces, width]; `own` is its own.
+
+        That is None if its own tokens arrive as rows, like any others.
+        """
         total = records.sum(0)
-        rows = (total[:, ROWS] - records[own, :, ROWS]).cumsum().tolist()
+        rows = (total[:, ROWS] - (0 if own is None else records[own, :, ROWS])).cumsum().tolist()
         by_chunk = total.reshape(chunks, -1, total.shape[1]).sum(1).tolist()
         by_expert = [chunk[COLUMNS:] for chunk in by_chunk] if total.shape[1] > COLUMNS else None
         own_rows = sum([chunk[ROWS] for chunk in by_chunk]) - rows[-1]

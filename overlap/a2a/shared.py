@@ -159,7 +159,8 @@ class SharedTransport(Hop):
         picks = sum(tokens) * header.top_k
         sized = bool(request.capacity_factor) or picks <= request.few_picks
         by_expert = request.by_expert and not sized
-        cut = Cut(header.top_k, header.experts, self.ranks, self.rank, pieces, blocks, by_expert)
+        sizes = (header.top_k, header.experts, self.ranks, self.rank, pieces, blocks)
+        cut = Cut(*sizes, by_expert, to_self=self.to_self)
         counting = Counting(cut, ids, bounds, header.layer, self._own_counts[channel])
         counting.stamp = self.meeting.posted % 2**32
         routes, starts = counting.allocate(), ids.new_empty(pieces + 1, dtype=torch.int32)
@@ -170,8 +171,8 @@ class SharedTransport(Hop):
             counting.capacity = max(picks, 1)
         if sized:
             in_chunk = sum([-(-count // chunks) for count in tokens]) * header.top_k
-            handle.rows = min(sum(tokens) - ids.shape[0], picks)
-            handle.most_rows = min(sum(tokens) - min(tokens), picks)
+            handle.rows = min(sum(tokens) - (0 if self.to_self else ids.shape[0]), picks)
+            handle.most_rows = min(sum(tokens) - (0 if self.to_self else min(tokens)), picks)
             handle.picks, handle.chunk_picks, handle.sized = picks, min(picks, in_chunk), True
         row = Format.of(request.tokens, header.top_k)
         counting.room = self._make_room(header, channel, row, handle.most_rows)
@@ -251,8 +252,9 @@ class SharedTransport(Hop):
         shape = (self.ranks, self.ranks, cut.pieces, cut.width)
         counts = self.counts[:, channel, : shape[1] * shape[2] * shape[3]].reshape(shape)
         rows = counts[:, :, :, ROWS].sum(2)
-        handle.most_rows = int(rows[self._sources, self._records][:, 1:].sum(1).max())
-        handle.fit(Arrivals.of(counts[self._sources[self.rank], self._records], 0, handle.chunks))
+        first, own = (0, None) if self.to_self else (1, 0)
+        handle.most_rows = int(rows[self._sources, self._records][:, first:].sum(1).max())
+        handle.fit(Arrivals.of(counts[self._sources[self.rank], self._records], own, handle.chunks))
 
     def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
         assert isinstance(exchange, SharedExchange)

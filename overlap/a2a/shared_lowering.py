@@ -25,7 +25,8 @@ class SharedLowering(Lowering):
         spec, ranks = self.spec, self.transport.ranks
         rows = spec.tokens * (min(row.top_k, ranks - 1) if received else 1)
         each = -(-rows // (spec.chunks * spec.pieces_each))
-        return Transfer(row, each, in_flight, ranks, self.transport.rank, spec.experts // ranks)
+        own = -1 if self.transport.to_self else self.transport.rank
+        return Transfer(row, each, in_flight, ranks, own, spec.experts // ranks)
 
     def awaiting(self, plan: Plan, stream: Stream, signal: Signal, piece: int) -> Handshake:
         """Add the wait for a piece, and return the handshake of the kernel that must follow it."""

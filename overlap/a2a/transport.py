@@ -155,6 +155,9 @@ class Transport(ABC):
 class Hop(Transport):
     """A transport in which a row goes straight to its rank."""
 
+    #: Whether a rank's own tokens are delivered like any others, and not read in place.
+    to_self = False
+
     @abstractmethod
     def gather(self, request: Request, numbers: Sequence[int]) -> Sequence[Sequence[int]]:
         """Every rank's few numbers, on the host."""

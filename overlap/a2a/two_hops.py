@@ -6,10 +6,12 @@ goes the same way back, so a node's results cross as one sum. The outer hop has 
 on which it moves the next chunk while the inner one moves this one.
 
 The picks cross first, ahead of all rows, so that the inner hop can count and place like any other.
+A relay also delivers rows to itself, or it would have to keep all that it has passed on until the
+backward pass. Only over `host` does it read them in place, since they would cross PCIe twice.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,10 +41,24 @@ class _Exchange(Exchange):
     handle: _Handle
     outer: Exchange
     inner: Exchange
+    #: What the experts get of `inner`.
+    delivered: Exchange
 
     @property
     def last(self) -> Exchange:
-        return self.inner
+        return self.delivered
+
+
+def _received_only(inner: Exchange, device: torch.device) -> Exchange:
+    """The same pass as that of a rank which has no tokens of its own."""
+    spec, handle = inner.spec, replace(inner.handle, bounds=[0] * len(inner.handle.bounds))
+    exchange = Exchange(handle, inner.header, spec, inner.lanes)
+    exchange.received, exchange.results = inner.received, inner.results
+    if spec.out is not None:
+        exchange.tokens = spec.out.empty(0, device)
+    if spec.back is not None:
+        exchange.sums = spec.back.empty(0, device)
+    return exchange
 
 
 class TwoHops(Transport):
@@ -59,7 +75,7 @@ class TwoHops(Transport):
         )
         self.outer, self.inner, self.last_rank = outer, inner, inner.rank
         self.name, self.staged = f"two-hop {inner.name}", inner.staged
-        self._places = None
+        inner.to_self, self._places = not inner.staged, None
         if order != group.members:  # as when a launcher deals ranks to the nodes in turn
             places = [order.index(rank) for rank in group.members]
             self._places = torch.tensor(places, device=self.device)
@@ -149,7 +165,7 @@ class TwoHops(Transport):
         relayed = exchange.outer.received
         if relayed is not None and handle.relayed is not None:
             relayed = Rows(relayed.x, handle.relayed.ids, handle.relayed.weights)
-        exchange.inner = self.inner.open(
+        exchange.delivered = exchange.inner = self.inner.open(
             handle.inner, self._inside(header), relayed, back, lanes, channel
         )
         return exchange
@@ -160,6 +176,8 @@ class TwoHops(Transport):
         self.outer.allocate(exchange.outer, send_again)
         if exchange.spec.back is not None:
             exchange.outer.results, exchange.sums = exchange.inner.sums, exchange.outer.sums
+        if self.inner.to_self:
+            exchange.delivered = _received_only(exchange.inner, self.device)
 
     def finish(self, exchange: Exchange) -> None:
         assert isinstance(exchange, _Exchange)

@@ -110,7 +110,7 @@ def test_the_saving_for_deepseek_v3(deepseek):
 
 def test_deepseek_v3s_buffers_at_twice_the_mean_load(deepseek):
     _, goes, page = deepseek
-    received = float(goes.sum()) / 64 * (EACH - 1) / EACH  # the others it has relayed itself
+    received = float(goes.sum()) / 64
     relayed = float(goes.unflatten(2, (-1, EACH)).any(3).sum()) / 64
     row = Format(torch.bfloat16, 7168, TOP_K, ids=True, weights=True)
     leaving = 4 * 4096 // CHUNKS  # all four of every token's nodes are remote

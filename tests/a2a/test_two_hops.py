@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import overlap
 from overlap.errors import ConfigError, InputError
+from overlap.runtime import spec
 from tests.cases import Case, assert_matches, build, forward, matches
 from tests.ranks import new_runtime, shared_runtime
 
@@ -31,6 +32,31 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_two_nodes_of_two_match(on_ranks, name):
     on_ranks(4, matches, CASES[name], ranks_per_node=2)
+
+
+def rows_kept(settings):
+    """How many rows of `x` a forward pass saves, and how many tokens have a pick on this rank."""
+    runtime, sizes = shared_runtime(**settings, ranks_per_node=2), []
+    case = Case(tokens=(900,) * 4, hidden=72, experts=8).on(runtime)
+    layer = build(case, runtime)
+
+    def note(tensor):
+        sizes.append(tensor.untyped_storage().nbytes() // (case.hidden * tensor.itemsize))
+        return tensor.detach()
+
+    with (
+        mock.patch.object(spec, "SMALL_CALL_BYTES", 0),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+    ):
+        forward(case, layer)()
+    ids = torch.cat([case.inputs(rank)[1] for rank in range(4)])
+    return sum(sizes[:2]), int((ids // 2 == runtime.rank).any(1).sum())
+
+
+@pytest.mark.parametrize("transport", ["peer", "collective"])
+def test_a_relay_keeps_only_its_own_experts_rows(pools, transport):
+    for kept, needed in pools(4, "cpu").run(rows_kept, {"device": "cpu", "transport": transport}):
+        assert needed <= kept < 1.15 * needed
 
 
 def test_the_serial_schedule_matches(on_ranks):

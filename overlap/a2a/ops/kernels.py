@@ -63,7 +63,7 @@ _PlaceArgs = _struct(
     _ERRORS,
     _PICKS,
     *fields_of(c_void_p, "tallies counts stamps scratch routes starts"),
-    *fields_of(c_int, "source_stride fanout rank packed room capacity"),
+    *fields_of(c_int, "source_stride fanout rank packed room own capacity"),
     ("stamp", c_uint32),
     ("layer", c_int),
 )
@@ -218,6 +218,7 @@ class Kernels:
             tallies=counting.tallies, counts=counts, stamps=stamps, scratch=counting.scratch,
             source_stride=counts.strides[0] // 8 if isinstance(counts, np.ndarray) else 0,
             routes=routes, starts=starts, fanout=cut.fanout, rank=cut.rank, packed=cut.packed,
+            own=cut.own,
             room=counting.room, capacity=counting.capacity, stamp=counting.stamp,
             layer=counting.layer,
         )  # fmt: skip

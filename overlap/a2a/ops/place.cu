@@ -2,8 +2,8 @@
 //
 // A rank's received rows lie piece after piece. Inside a piece come those of the rank just below
 // it, then those of the next one down, and so on round the ring, each rank's in token order. Its
-// own tokens get no room there. With `packed`, the rows are those of a send buffer that holds one
-// piece at a time, by target.
+// own tokens get no room there, unless `own` is -1: they then come first. With `packed`, the rows
+// are those of a send buffer that holds one piece at a time, by target.
 //
 // The first block works out where each piece starts at each rank. Then all blocks write their
 // tokens' routes. A row past the `room` gets no route, so no buffer is ever overrun: the host sees
@@ -23,6 +23,7 @@ struct Args {
   Route* routes;       // [tokens, fanout]
   int* starts;         // [pieces + 1]: where each piece's rows lie on this rank; or null
   int source_stride, fanout, rank, packed, room;
+  int own;       // the rank whose tokens get no rows; or -1
   int capacity;  // the picks that a rank holds, if there is an error record
   u32 stamp;
   int layer;
@@ -31,7 +32,8 @@ struct Args {
 // Adds up what all ranks send to each target in each piece. `loads` gets each target's picks.
 DEVICE void add_sources(const Args& args, int* loads) {
   const Picks& picks = args.picks;
-  const int tasks = picks.pieces * picks.ranks, at_home = picks.record_of(args.rank);
+  const int tasks = picks.pieces * picks.ranks;
+  const int at_home = args.own < 0 ? -1 : picks.record_of(args.own);
   for (int task = threadIdx.x; task < tasks; task += blockDim.x) {
     const int piece = task / picks.ranks, target = task % picks.ranks;
     const int mine = picks.record_of(target);
@@ -60,7 +62,7 @@ DEVICE void add_pieces(const Args& args, bool healthy) {
       if (here && args.starts != nullptr) args.starts[piece] = healthy ? min(start, args.room) : 0;
       if (piece == picks.pieces) break;
       int* first = args.scratch + piece * picks.ranks + target;
-      *first = here ? 0 : *first + (args.packed ? 0 : start);
+      *first = target == args.own ? 0 : *first + (args.packed ? 0 : start);
       start += first[tasks];
     }
   }
@@ -122,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
   __syncthreads();
 
   const auto route = [&](int token, int number, int rank, int row) {
-    const bool fits = rank == args.rank || (healthy && row < args.room);
+    const bool fits = rank == args.own || (healthy && row < args.room);
     args.routes[i64(token) * args.fanout + number] = fits ? Route{rank, row} : Route{-1, -1};
   };
   const auto pad = [&](int token, int used) {

@@ -125,11 +125,13 @@ def _place(
     if healthy and errors.fields is not None:
         healthy = _is_sound(errors, cut, counting, records[..., PICKS].sum((1, 2)), stamps)
     mine = (ring - cut.origin) % cut.ranks
-    rows = records[..., ROWS] * (ring != mine[cut.rank])[:, None]  # [target, record, piece]
+    rows = (
+        records[..., ROWS] * (cut.to_self | (ring != mine[cut.rank]))[:, None]
+    )  # [target, record, piece]
     first, totals = (rows.cumsum(1) - rows)[ring, mine], rows.sum(1)  # [target, piece]
     if not cut.packed:
         first += totals.cumsum(1) - totals
-    first[cut.rank] = 0
+    first[ring == cut.own] = 0
     if starts is not None:
         found = np.array([0, *totals[cut.rank].cumsum()]).clip(max=counting.room * healthy)
         starts.copy_(torch.from_numpy(found))
@@ -138,7 +140,7 @@ def _place(
         goes = _targets(counting.ids[start:end], cut)
         ranks = goes.argsort(dim=1, descending=True, stable=True)[:, : cut.fanout]
         row = (goes.cumsum(0) - 1 + goes.new_tensor(first[:, piece])).gather(1, ranks)
-        fits = (goes.gather(1, ranks) > 0) & ((ranks == cut.rank) | (row < counting.room * healthy))
+        fits = (goes.gather(1, ranks) > 0) & ((ranks == cut.own) | (row < counting.room * healthy))
         routes[start:end] = torch.stack([ranks, row], 2).masked_fill(~fits[..., None], -1)
     _release(handshake)
 
