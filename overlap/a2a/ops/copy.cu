@@ -22,7 +22,7 @@ struct Args {
 
 // The picks are few, but each load may cross the link, so several are kept in flight.
 DEVICE void copy_words(void* to, const void* from, i64 words, i64 thread, i64 threads) {
-  constexpr int kDepth = 8;
+  constexpr int kDepth = __CUDA_ARCH__ == 1000 ? 4 : 8;  // there 8 would spill registers
   for (i64 first = thread; first < words; first += kDepth * threads) {
     Unit<4> units[kDepth] = {};
 #pragma unroll
