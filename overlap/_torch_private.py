@@ -160,6 +160,13 @@ def writes_to(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def write_counter(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose `writes_to` goes on to be that of this one."""
+    alias = tensor.detach()
+    alias.data = tensor.new_empty(0)
+    return alias
+
+
 def in_backward_pass() -> bool:
     """Whether autograd is running, as it is while activation checkpointing recomputes."""
     return torch._C._current_graph_task_id() != -1

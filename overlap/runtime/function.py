@@ -10,6 +10,7 @@ from overlap.cuda import aligned
 from overlap.experts import Activation, Split, Weights
 from overlap.runtime import shared_expert
 from overlap.runtime.engine import refuse_second_derivative
+from overlap.runtime.inputs import InputWatch
 from overlap.runtime.layer_passes import BackwardPass, ForwardPass
 from overlap.runtime.passes import Call
 from overlap.runtime.quantized import CallWeights
@@ -30,6 +31,7 @@ class Layer(NamedTuple):
     needs_grad: bool
     #: None unless the routed experts run in FP8.
     quantized: CallWeights | None
+    inputs: InputWatch
 
 
 class ExpertParallel(torch.autograd.Function):
@@ -73,7 +75,10 @@ class ExpertParallel(torch.autograd.Function):
             (this.shape, this.batch, len(this.routed.saved)),
         )
         for_shared = () if this.shared is None else (x, *this.shared.saved)
-        ctx.save_for_backward(*this.taken, *parameters, *this.routed.saved, *for_shared)
+        (own, received), ctx.watched = this.taken, None
+        if own is x and received is not None and layer.inputs.copies:
+            own, ctx.watched = x.clone(), layer.inputs.watch(x)
+        ctx.save_for_backward(own, received, *parameters, *this.routed.saved, *for_shared)
         return y
 
     @staticmethod
@@ -82,6 +87,8 @@ class ExpertParallel(torch.autograd.Function):
         layer: Layer = ctx.layer
         spec, (shape, batch, routed_count) = layer.spec, ctx.sizes
         grad, wanted = aligned(grad), ctx.needs_input_grad[4:]
+        if ctx.watched:
+            layer.inputs.judge(*ctx.watched)
         # Before anything is announced: under activation checkpointing this runs a forward pass.
         own, received, *rest = ctx.saved_tensors
         parameters, rest = rest[: len(wanted)], rest[len(wanted) :]

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from overlap import experts
 from overlap.errors import CheckpointError, ConfigError
 from overlap.runtime.engine import Engine
+from overlap.runtime.inputs import InputWatch
 from overlap.runtime.quantized import QuantizedWeights
 
 _ATTRIBUTE = "_overlap"
@@ -48,6 +49,7 @@ class Sharded:
     quantized: QuantizedWeights | None = None
     #: That of a converted module.
     activation: experts.Activation = experts.SWIGLU
+    inputs: InputWatch = field(default_factory=InputWatch)
     #: How many copies this layer has. They all share the list.
     _copies: list[int] = field(default_factory=lambda: [0])
 

@@ -100,6 +100,7 @@ def test_backward_finds_the_rows_where_they_landed(runtime):
     case, heap, saved = Case(tokens=(300,), experts=8).on(runtime), runtime.transport.heap, []
     layer = build(case, runtime)
     x, ids, weights, grad = (part.to(runtime.device) for part in case.inputs(0))
+    forward(case, layer)()  # which shows that x is left alone
 
     def note(tensor):
         saved.append((tensor.data_ptr(), tuple(tensor.shape)))
@@ -162,3 +163,16 @@ def repeats(settings):
 def test_routing_that_jumps_from_even_to_one_rank(on_ranks, settings):
     shared = settings["transport"] != "collective"
     assert on_ranks(4, repeats) == [[shared, 0, shared, 0, 0]] * 4
+
+
+def test_a_caller_may_add_the_result_to_the_input_in_place(runtime):
+    case = Case(tokens=(30,), experts=8).on(runtime)
+    experts = build(case, runtime).experts
+    x, ids, weights, grad = (part.to(runtime.device) for part in case.inputs(0))
+    plain = build(case, runtime).experts
+    want = torch.autograd.grad(plain(x, ids, weights), list(plain.parameters()), grad)
+    for _ in range(3):
+        stream = x.clone()
+        stream += experts(stream.view_as(x), ids, weights)
+        got = torch.autograd.grad(stream, list(experts.parameters()), grad)
+        assert all(map(torch.equal, got, want))
