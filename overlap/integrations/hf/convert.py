@@ -1,13 +1,10 @@
-"""Models from transformers.
+"""Converting a transformers model, so that its experts are spread over the ranks.
 
 Any model works whose experts use transformers' experts registry. That gives them one call,
 `experts(hidden, top_k_index, top_k_weights)`, and attributes that describe their weights. Routers
 stay in place, since the auxiliary losses are recorded by their class.
 """
 
-import os
-import warnings
-from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -16,27 +13,19 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from overlap import experts
-from overlap._torch_private import uncompiled_name
 from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError, require_types
-from overlap.integrations.checkpoint.pretrained import replace_model
-from overlap.integrations.checkpoint.team import gathered
-from overlap.integrations.ddp import unwrap
+from overlap.integrations.hf.saving import save_pretrained_method
 from overlap.runtime import Runtime
 from overlap.runtime.run import run_experts
 from overlap.runtime.sharding import (
     Sharded,
     count_experts,
-    expert_modules,
-    expert_parameter_ids,
     local,
     shard,
 )
 
 _REGISTRY_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
-_WITH_REPORT = {"output_loading_info": True}
-#: In the errors that transformers raises for a weight of the wrong shape.
-_MISFITS = ("ignore_mismatched_sizes", "automatic conversion")
 
 
 def require_transformers() -> Any:
@@ -48,7 +37,8 @@ def require_transformers() -> Any:
     return transformers
 
 
-def _registry_experts(model: nn.Module) -> list[Any]:
+def registry_experts(model: nn.Module) -> list[Any]:
+    """The modules that hold the model's experts."""
     found = [m for m in model.modules() if all(hasattr(m, name) for name in _REGISTRY_ATTRIBUTES)]
     if not found:
         raise ConfigError(
@@ -123,14 +113,6 @@ def _init_weights(model: Any, module: nn.Module) -> None:
             setattr(owner, name, parameter)
 
 
-def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers' own would wait for ever for ranks that do not call it."""
-    if args or kwargs.get("state_dict") is not None:
-        return type(model).save_pretrained(model, save_directory, *args, **kwargs)
-    kwargs.pop("state_dict", None)
-    return save_pretrained(model, save_directory, **kwargs)
-
-
 def _refuse_unsupported(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(getattr(module, "config", None), "quantization_config", None) is not None:
@@ -143,10 +125,11 @@ def _refuse_unsupported(model: nn.Module) -> None:
             )
 
 
-def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype) -> None:
+def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype) -> None:
+    """`parallelize`, without moving the dense layers."""
     precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
     _refuse_unsupported(model)
-    found = _registry_experts(model)
+    found = registry_experts(model)
     for module in found:  # all of them first, so that a refusal leaves the model as it was
         if Sharded.of(module):
             raise ConfigError(f"{type(model).__name__} is parallelized already")
@@ -174,7 +157,7 @@ def _convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype
         if isinstance(module, transformers.PreTrainedModel):
             vars(module)["_init_weights"] = MethodType(_init_weights, module)
     if runtime.mesh is not None and isinstance(model, transformers.PreTrainedModel):
-        vars(model)["save_pretrained"] = MethodType(_save_pretrained, model)
+        vars(model)["save_pretrained"] = MethodType(save_pretrained_method, model)
 
 
 def parallelize(
@@ -186,125 +169,7 @@ def parallelize(
     `expert_dtype` is as for `MoE`.
     """
     require_types(model=(model, nn.Module), runtime=(runtime, Runtime))
-    _convert(model, runtime, expert_dtype)
+    convert(model, runtime, expert_dtype)
     if not any(parameter.is_meta for parameter in model.parameters()):
         model.to(runtime.device)
     return model
-
-
-def from_pretrained(
-    name: str | os.PathLike[str],
-    runtime: Runtime,
-    *,
-    expert_dtype: str | torch.dtype = "bf16",
-    **options: Any,
-) -> Any:
-    """Load a transformers MoE model, with each rank reading only its own experts.
-
-    `expert_dtype` is as for `MoE`. Other keywords go to transformers' `from_pretrained`, and the
-    result is as there: the model, or with `output_loading_info=True` the model and the report.
-    """
-    require_types(runtime=(runtime, Runtime))
-    for refused in ("device_map", "quantization_config", "tp_plan", "distributed_config"):
-        if options.get(refused) is not None:
-            raise ConfigError(f"{refused} is not supported: the runtime places the weights")
-    transformers = require_transformers()
-    hub = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
-    config = options.get("config") or transformers.AutoConfig.from_pretrained(
-        name, **{key: options[key] for key in hub if key in options}
-    )
-    if getattr(config, "quantization_config", None) is not None:
-        raise ConfigError(f"{name} has quantised weights, which are not supported")
-    kind = getattr(transformers, (config.architectures or [""])[0] or "?", None)
-    kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if kind is None:
-        raise ConfigError(f"transformers has no class for {name}: load it, then call parallelize")
-
-    wants_report, options = options.get("output_loading_info"), options | _WITH_REPORT
-    loaded = None
-    # With that option, experts that cannot be read in parts would be drawn anew, in silence.
-    if runtime.ep_size > 1 and not options.get("ignore_mismatched_sizes"):
-        loaded = _read_own_experts(kind, name, runtime, expert_dtype, options)
-    if loaded is None:
-        loaded = kind.from_pretrained(name, **options)
-        _convert(loaded[0], runtime, expert_dtype)
-    loaded[0].to(runtime.device)
-    return loaded if wants_report else loaded[0]
-
-
-def _read_own_experts(
-    kind: Any,
-    name: str | os.PathLike[str],
-    runtime: Runtime,
-    expert_dtype: str | torch.dtype,
-    options: dict[str, Any],
-) -> tuple[nn.Module, Any] | None:
-    """The model and its report; or None on every rank, with a warning, if that fails on one.
-
-    transformers builds a model on the meta device, and then reads only the local part of each
-    parameter that is a DTensor. So the model is converted as soon as it is built.
-    """
-
-    def build(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        model.__class__ = kind
-        kind.__init__(model, *args, **kwargs)
-        with torch.device("cpu"):
-            _convert(model, runtime, expert_dtype)
-
-    converting: Any = type(
-        kind.__name__, (kind,), {"__module__": kind.__module__, "__init__": build}
-    )
-    try:
-        loaded = converting.from_pretrained(name, **options)
-        weights = [p for module in _registry_experts(loaded[0]) for p in module.parameters()]
-        in_parts = all(isinstance(weight, DTensor) for weight in weights)
-    except RuntimeError as error:
-        if not any(sign in str(error) for sign in _MISFITS):
-            raise
-        in_parts = False
-    # Files that lack one expert give some ranks the wrong ones, and only the last rank too few.
-    if all(runtime.engine.stage.gather(in_parts, "load its experts")):
-        return loaded
-    warnings.warn(
-        f"transformers cannot read {kind.__name__}'s experts in parts, so each rank reads all",
-        stacklevel=3,
-    )
-    return None
-
-
-def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **options: Any) -> None:
-    """Write a folder that stock transformers opens; for a PEFT model, its adapters.
-
-    Every rank calls it. The weights are gathered one at a time, into rank 0's host memory.
-    Keywords go to the model's own `save_pretrained`.
-    """
-    require_types(model=(model, nn.Module))
-    inner: Any = unwrap(model)
-    if not hasattr(inner, "save_pretrained"):
-        raise ConfigError(f"{type(inner).__name__} is no transformers model: use save_checkpoint")
-    if any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(inner)):
-        raise ConfigError("a mirror holds only one rank's experts, so it cannot save the model")
-    with gathered("save_pretrained", f"save the model in {directory}", inner) as team:
-        state = _whole_state(inner, writes=team.rank == 0)
-
-        def write(folder: Path) -> None:
-            inner.save_pretrained(str(folder), state_dict=state, **options)
-
-        team.first(lambda: replace_model(Path(directory), write))
-
-
-def _whole_state(inner: Any, *, writes: bool) -> dict[str, Tensor | None]:
-    state, copies = inner.state_dict(keep_vars=True), {}
-    if hasattr(inner, "peft_config"):
-        ours = expert_parameter_ids(inner)
-        state = {
-            name: value
-            for name, value in state.items()
-            if id(value) not in ours or "modules_to_save" in name
-        }
-    for value in state.values():
-        if id(value) not in copies:  # tied weights must stay one tensor
-            whole = value.detach()
-            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
-            copies[id(value)] = whole.cpu() if writes else None
-    return {uncompiled_name(name): copies[id(value)] for name, value in state.items()}
