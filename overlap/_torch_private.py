@@ -204,6 +204,11 @@ def uncompiled_name(name: str) -> str:
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
+def replace_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
+    """While PEFT builds on the meta device it replaces the public way, and breaks on a DTensor."""
+    module._parameters[name] = nn.Parameter(value, getattr(module, name).requires_grad)
+
+
 def ensure_grad_hook(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
     """Make sure that `hook` runs after the parameter's gradient is accumulated.
 

@@ -9,8 +9,9 @@ import torch
 
 import overlap
 from tests.integrations import test_dualpipe
+from tests.integrations.families import TEXT, assert_close, mine, stock
 from tests.integrations.models import gradients
-from tests.integrations.test_transformers import GRANITE, TEXT, assert_close, mine, stock
+from tests.integrations.test_transformers import GRANITE
 from tests.ranks import shared_runtime
 
 ROOT = Path(__file__).parents[1]

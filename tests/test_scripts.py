@@ -15,7 +15,7 @@ import tokenizers
 import transformers
 
 import overlap
-from tests.integrations.test_transformers import stock
+from tests.integrations.families import stock
 
 ROOT = Path(__file__).parents[1]
 SMALL = "--hidden=64 --layers=2 --experts=4 --seq-len=16 --batch=2 --microbatches=2 --lr=0.01"

@@ -14,12 +14,14 @@ from overlap.experts.base import (
     own_rows_only,
 )
 from overlap.experts.convert import Conversion, convert, lower_convert
+from overlap.experts.lora import Adapter
 from overlap.experts.select import Path, choose
 
 __all__ = [
     "ACTIVATIONS",
     "SWIGLU",
     "Activation",
+    "Adapter",
     "Backward",
     "Batch",
     "Conversion",

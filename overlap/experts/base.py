@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from overlap.cuda import Plan, Stream, bucket
+from overlap.experts.lora import Adapter
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -58,24 +59,32 @@ class Weights(NamedTuple):
     gate: Activation = SWIGLU
     #: What `Path.quantize` made of the two matrices, for a forward pass in FP8.
     quantized: tuple[Tensor, ...] = ()
+    #: Empty, or the `Adapter` of `gate_up` and then that of `down`, with two Nones for none.
+    lora: tuple[Any, ...] = ()
 
     @classmethod
     def of(
         cls, tensors: Sequence[Any], gate: Activation, quantized: tuple[Tensor, ...] = ()
     ) -> "Weights":
         """The reverse of `tensors`."""
-        return cls._make((*tensors, gate, quantized))
+        return cls._make((*tensors[:4], gate, quantized, tuple(tensors[4:])))
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of their gradients."""
-        return self.gate_up, self.down, self.gate_up_bias, self.down_bias
+        return self.gate_up, self.down, self.gate_up_bias, self.down_bias, *self.lora
+
+    def adapters(self) -> list[Adapter | None]:
+        """That of `gate_up`, and that of `down`."""
+        pairs = (self.lora[:2], self.lora[2:])
+        return [Adapter(*pair) if pair and pair[0] is not None else None for pair in pairs]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
         """The same experts with each tensor changed."""
-        gate_up, down, first, second, gate, quantized = self
+        gate_up, down, first, second, gate, quantized, lora = self
         first = None if first is None else change(first)
         second = None if second is None else change(second)
-        return Weights(change(gate_up), change(down), first, second, gate, quantized)
+        lora = lora and tuple(None if factor is None else change(factor) for factor in lora)
+        return Weights(change(gate_up), change(down), first, second, gate, quantized, lora)
 
 
 class Shape(NamedTuple):

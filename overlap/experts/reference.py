@@ -162,11 +162,16 @@ class TorchForward(Forward):
             groups, rows = _Groups(experts, self._counts[chunk], weights), _join(self.x, *where)
 
             x = self.operands.unpack(rows[order // top_k], weights)
+            first, second = weights.adapters()
             preactivation.copy_(groups.times(x, weights.gate_up.mT))
+            if first:
+                preactivation += first.forward(groups, x)
             if weights.gate_up_bias is not None:
                 preactivation += weights.gate_up_bias[experts]
             activation = (weights.gate(_wide(preactivation)) * weight).to(x.dtype)
             results = groups.times(self.operands.by_channels(activation), weights.down.mT)
+            if second:
+                results += second.forward(groups, activation)
             if weights.down_bias is not None:
                 results += weights.down_bias[experts] * weight
             _part(_sum_picks(results, order, len(rows), top_k), self.out, *where)
@@ -206,7 +211,10 @@ class TorchBackward(Backward):
         with _beside_the_comm_lane(stream):
             groups, rows = _Groups(experts, self._counts[chunk], weights), _join(self.grad, *where)
             grad = self.operands.unpack(rows[order // top_k], weights)
+            first, second = weights.adapters()
             grad_weighted = _wide(groups.times(grad, weights.down))
+            if second:
+                grad_weighted += second.backward(groups, grad)
             with (
                 torch.enable_grad(),
                 torch.autograd.graph.saved_tensors_hooks(*[Tensor.detach] * 2),
@@ -226,6 +234,8 @@ class TorchBackward(Backward):
             _part(grad_weights, self.grad_pick_weights, *where)
             grad_preactivation = self.operands.by_channels(self._grad_preactivation[picks])
             results = groups.times(grad_preactivation, weights.gate_up)
+            if first:
+                results += first.backward(groups, self._grad_preactivation[picks])
             _part(_sum_picks(results, order, len(rows), top_k), self.grad_x, *where)
 
     def _by_pick(self, split: Split, merged: Tensor) -> Tensor:
@@ -240,7 +250,8 @@ class TorchBackward(Backward):
         return self.operands.unpack(torch.cat(chunks)[merged], self.weights)
 
     def _weight_grads(self, stream: Stream, scale: float) -> None:
-        gate_up, down, gate_up_bias, down_bias = self.grads
+        gate_up, down, gate_up_bias, down_bias, *lora = self.grads
+        first, second = self.weights.adapters()
         counts = [sum(expert) for expert in zip(*self._counts, strict=True)]
         with _beside_the_comm_lane(stream):
             experts, merged = self.saved[2][: sum(counts)].sort(stable=True)
@@ -248,13 +259,18 @@ class TorchBackward(Backward):
 
             by_picks = partial(self.operands.by_picks, counts=counts)
             grad_preactivation = self._grad_preactivation[merged]
-            if gate_up is not None:
+            if gate_up is not None or first:
                 x = self._by_pick(self.x, merged)
-                groups.outer(by_picks(grad_preactivation), by_picks(x), gate_up, scale)
+                if gate_up is not None:
+                    groups.outer(by_picks(grad_preactivation), by_picks(x), gate_up, scale)
+                if first:
+                    first.weight_grads(groups, x, grad_preactivation, lora[0], lora[1], scale)
                 del x
             grad = self._by_pick(self.grad, merged)
             if down is not None:
                 groups.outer(by_picks(grad), by_picks(self._activation[merged]), down, scale)
+            if second:
+                second.weight_grads(groups, self._activation[merged], grad, lora[2], lora[3], scale)
             if gate_up_bias is not None:
                 ones = grad.new_ones((len(merged), 1))
                 groups.outer(grad_preactivation, ones, gate_up_bias[..., None], scale)

@@ -45,6 +45,8 @@ def _obstacle(weights: Weights, kernels: str) -> str | None:
         return "the fused kernels take no transposed weights"
     if weights.gate_up_bias is not None or weights.down_bias is not None:
         return "the fused kernels take no biases"
+    if weights.lora:
+        return "the fused kernels take no LoRA adapters"
     if hidden % 8 or intermediate % 8:
         return f"the fused kernels take sizes in multiples of 8, not {hidden} x {intermediate}"
     if experts > hopper.MAX_LOCAL_EXPERTS:

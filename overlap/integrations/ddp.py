@@ -116,11 +116,12 @@ def check_wrappable(model: nn.Module, runtime: Runtime, wrappers: tuple[type, ..
 
 
 def refuse_adapters_on_experts(model: nn.Module) -> None:
-    """PEFT adds such an adapter to the whole weight, which no rank has."""
+    """Unless we have taken it over, PEFT adds an adapter to the whole weight, which no rank has."""
     for name, module in model.named_modules():
-        if hasattr(module, "lora_A") and expert_modules(module):
+        if hasattr(module, "lora_A") and not Sharded.of(module) and expert_modules(module):
             raise ConfigError(
-                f"LoRA on the experts ({name}) is not supported: list only dense layers in "
+                f"LoRA on the experts ({name}) needs a transformers model that was converted "
+                "before get_peft_model. For other experts, list only dense layers in "
                 'target_modules, and do not use "all-linear" or target_parameters'
             )
 

@@ -16,9 +16,6 @@ from overlap.runtime.passes import Call
 from overlap.runtime.quantized import CallWeights
 from overlap.runtime.spec import LayerSpec
 
-#: A set of experts is four arguments, as in `Weights.tensors`.
-_WEIGHTS = 4
-
 
 class Layer(NamedTuple):
     """What the function needs beside its tensors."""
@@ -46,9 +43,9 @@ class ExpertParallel(torch.autograd.Function):
     ) -> Tensor:
         spec, quantized = layer.spec, layer.quantized
         weights = Weights.of(
-            parameters[:_WEIGHTS], layer.gate, quantized.tensors if quantized else ()
+            parameters[: spec.tensors], layer.gate, quantized.tensors if quantized else ()
         )
-        shared = Weights.of(parameters[_WEIGHTS:], layer.gate) if spec.shared_path else None
+        shared = Weights.of(parameters[spec.tensors :], layer.gate) if spec.shared_path else None
         with spec.engine.running():
             tokens = Rows(spec.codec.encode(x), ids, pick_weights)
             call = Call.begin(
@@ -98,13 +95,13 @@ class ExpertParallel(torch.autograd.Function):
             shared = None
             if spec.shared_path:
                 x, *saved = rest[routed_count:]
-                weights = Weights.of(parameters[_WEIGHTS:], layer.gate)
+                weights = Weights.of(parameters[spec.tensors :], layer.gate)
                 shared = shared_expert.backward(
-                    spec.shared_path, weights, x, saved, grad, wanted[_WEIGHTS:]
+                    spec.shared_path, weights, x, saved, grad, wanted[spec.tensors :]
                 )
             this = BackwardPass(
-                spec, shape, batch, Weights.of(parameters[:_WEIGHTS], layer.gate),
-                Split(own, received), rest[:routed_count], wanted[:_WEIGHTS], shared,
+                spec, shape, batch, Weights.of(parameters[:spec.tensors], layer.gate),
+                Split(own, received), rest[:routed_count], wanted[:spec.tensors], shared,
             )  # fmt: skip
             this.run(ctx.call, Kind.BACKWARD_DISPATCH, Rows(spec.codec.encode(grad)), spec.grad_row)
 

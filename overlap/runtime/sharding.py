@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from overlap import experts
+from overlap._torch_private import local_region
 from overlap.errors import CheckpointError, ConfigError
 from overlap.runtime.engine import Engine
 from overlap.runtime.inputs import InputWatch
@@ -26,11 +28,27 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def spread(mine: Tensor, engine: Engine) -> Tensor:
-    """This rank's experts as a part of the global tensor."""
+def spread(mine: Tensor, engine: Engine, dimension: int = 0) -> Tensor:
+    """This rank's experts as a part of the global tensor, in which that dimension counts them."""
     if engine.mesh is None:
         return mine
-    return DTensor.from_local(mine, engine.mesh["ep"], [Shard(0)], run_check=False)
+    return DTensor.from_local(mine, engine.mesh["ep"], [Shard(dimension)], run_check=False)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks' parts of a tensor. They all call it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def part_like(like: Tensor, everything: Tensor) -> Tensor:
+    """A copy of this rank's part of `everything`, spread as `like` is. It needs no other rank."""
+    if not isinstance(like, DTensor):
+        return everything
+    offsets, sizes = local_region(like)
+    mine = everything[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))]
+    mine = mine.to(like.device_mesh.device_type, memory_format=torch.contiguous_format, copy=True)
+    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+    return DTensor.from_local(mine, like.device_mesh, like.placements, run_check=False, **layout)
 
 
 @dataclass
@@ -74,13 +92,17 @@ class Sharded:
         if expert_dtype == "fp8":
             sharded.quantized = QuantizedWeights()
             module.register_load_state_dict_post_hook(forget_quantized)
-        setattr(module, _ATTRIBUTE, sharded)
-        module.register_state_dict_pre_hook(_check_before_saving)
-        module.register_load_state_dict_pre_hook(_refuse_other_ranks_experts)
-        engine.modules.add(module)
+        sharded.attach(module)
         if engine.group.size > 1:
             _refuse_plain_ddp()
         return sharded
+
+    def attach(self, module: nn.Module) -> None:
+        """Mark `module`. A wrapper with parameters for each expert shares its module's mark."""
+        setattr(module, _ATTRIBUTE, self)
+        module.register_state_dict_pre_hook(_check_before_saving)
+        module.register_load_state_dict_pre_hook(_refuse_other_ranks_experts)
+        self.engine.modules.add(module)
 
     @staticmethod
     def of(module: nn.Module) -> "Sharded | None":
@@ -150,13 +172,17 @@ def forget_quantized(module: nn.Module, *_: Any) -> None:
 
 
 def expert_modules(model: nn.Module) -> list[nn.Module]:
-    """The modules of `model` whose parameters are spread over the ranks."""
-    return [module for module in model.modules() if Sharded.of(module)]
+    """The modules of `model` whose parameters are spread over the ranks, one for each layer."""
+    outermost: dict[int, nn.Module] = {}
+    for module in model.modules():
+        if mark := Sharded.of(module):
+            outermost.setdefault(id(mark), module)
+    return list(outermost.values())
 
 
 def name_layers(modules: Iterable[nn.Module]) -> str:
     """Marked modules by their numbers, for ranks to compare."""
-    numbers = sorted(Sharded.on(module).number for module in modules)
+    numbers = sorted({Sharded.on(module).number for module in modules})
     return f"layer{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers)) or 'none'}"
 
 

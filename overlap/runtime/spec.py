@@ -26,6 +26,8 @@ class LayerSpec:
     num_experts: int
     sizes: costs.Layer
     path: experts.Path
+    #: How many `Weights.tensors` the routed experts have.
+    tensors: int
     #: None if there is no shared expert.
     shared_path: experts.Path | None
     codec: Codec
@@ -41,8 +43,8 @@ class LayerSpec:
 
 def _traits(weights: experts.Weights) -> tuple[object, ...]:
     """All that `experts.choose` looks at. A model's own activation would keep the model alive."""
-    gate_up, down, first_bias, down_bias, gate, _ = weights
-    layout = (down.shape, gate_up.is_contiguous(), down.is_contiguous())
+    gate_up, down, first_bias, down_bias, gate, _, lora = weights
+    layout = (down.shape, gate_up.is_contiguous(), down.is_contiguous(), len(lora))
     return *layout, first_bias is None, down_bias is None, isinstance(gate, experts.Gated) and gate
 
 
@@ -83,6 +85,7 @@ def _make(
         num_experts,
         costs.Layer(hidden, width, top_k, count, engine.transport.ranks, out, back, fp8),
         path,
+        len(weights.tensors()),
         shared and experts.choose(shared, 1, config.kernels, tile=config.gemm_tile),
         codec,
         codec.conversion(dtype, hidden),

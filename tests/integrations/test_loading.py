@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import overlap
 from overlap.errors import ConfigError
+from tests.integrations.families import stock
 from tests.integrations.models import weights
-from tests.integrations.test_transformers import stock
 from tests.ranks import shared_runtime
 
 

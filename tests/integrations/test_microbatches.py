@@ -19,6 +19,7 @@ import overlap
 from overlap.errors import ExchangeError, InputError
 from overlap.schedulers import Phase, Program, pair
 from tests.integrations import models
+from tests.integrations.families import stock
 from tests.integrations.loops import (
     SIZES,
     batches,
@@ -29,7 +30,6 @@ from tests.integrations.loops import (
     square,
 )
 from tests.integrations.models import WRAPPERS, gradients
-from tests.integrations.test_transformers import stock
 from tests.ranks import new_runtime, shared_runtime
 
 

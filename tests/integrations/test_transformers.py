@@ -12,62 +12,9 @@ import overlap
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import unwrap
 from overlap.runtime.sharding import Sharded, expert_modules, local
+from tests.integrations.families import FAMILIES, TEXT, assert_close, mine, stock
 from tests.integrations.models import WRAPPERS, gradients, weights
 from tests.ranks import shared_runtime
-
-COMMON = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 16,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-QWEN = {"num_experts": 8, "moe_intermediate_size": 16}
-FAMILIES = {
-    "mixtral": {"num_local_experts": 8},
-    "qwen2_moe": {**QWEN, "shared_expert_intermediate_size": 16},
-    "qwen3_moe": QWEN,
-    "olmoe": {"num_experts": 8},
-    "deepseek_v3": {
-        "n_routed_experts": 8,
-        "moe_intermediate_size": 16,
-        "n_group": 2,
-        "topk_group": 1,
-        "first_k_dense_replace": 1,
-        "q_lora_rank": 16,
-        "kv_lora_rank": 16,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 8,
-        "v_head_dim": 8,
-    },
-    "granitemoe": {"num_local_experts": 8, "tie_word_embeddings": True},
-    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
-}
-TEXT = torch.randint(3, 64, (4, 12), generator=torch.Generator().manual_seed(0))
-
-
-def stock(family):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON, **FAMILIES[family])
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            torch.nn.init.normal_(parameter, std=0.2)
-    return model
-
-
-def mine(tensor, runtime):
-    return tensor.chunk(runtime.world_size)[runtime.rank].to(runtime.device)
-
-
-def assert_close(got, want):
-    torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-5, check_device=False)
 
 
 def matches_stock(settings, family, wrapper, checkpointing=None):
@@ -156,47 +103,6 @@ def test_loading_and_saving(pools, tmp_path, size, wrapper, family):
     reopened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(reopened).__name__ == reopened.config.architectures[0]
     torch.testing.assert_close(weights(reopened), weights(reference), rtol=0, atol=0)
-
-
-def lora(folder, wrapper):
-    runtime = shared_runtime(device="cpu")
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(overlap.parallelize(stock("qwen3_moe"), runtime), config)
-    model = WRAPPERS[wrapper](model, runtime)
-    optimizer = torch.optim.SGD(overlap.param_groups(model), lr=0.5)
-    for _ in range(2):
-        model(mine(TEXT, runtime), labels=mine(TEXT, runtime)).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    overlap.save_pretrained(model, folder)
-    return model(mine(TEXT, runtime)).logits.detach()
-
-
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_lora_trains_like_one_process_and_saves_its_adapters(pools, tmp_path, wrapper):
-    logits = torch.cat(pools(2, "cpu").run(lora, tmp_path / "two", wrapper))
-    assert_close(logits, lora(tmp_path / "one", "ddp"))
-    assert_close(
-        peft.PeftModel.from_pretrained(stock("qwen3_moe"), tmp_path / "two")(TEXT).logits, logits
-    )
-
-
-def adapters_and_experts(folder):
-    runtime = shared_runtime(device="cpu")
-
-    def adapted(**options):
-        model = overlap.parallelize(stock("qwen3_moe"), runtime)
-        return overlap.replicate(peft.get_peft_model(model, peft.LoraConfig(**options)), runtime)
-
-    with pytest.raises(ConfigError, match="LoRA on the experts"):
-        adapted(target_modules="all-linear")
-    overlap.save_pretrained(adapted(target_modules=["q_proj"], modules_to_save=["experts"]), folder)
-    saved = peft.load_peft_weights(str(folder), device="cpu")
-    assert [len(value) for name, value in saved.items() if "down_proj" in name] == [8, 8]
-
-
-def test_lora_on_experts_is_refused_but_they_can_be_saved_whole(pools, tmp_path):
-    pools(2, "cpu").run(adapters_and_experts, tmp_path)
 
 
 def test_compiled_blocks_are_saved_under_their_own_names(tmp_path):

@@ -19,7 +19,7 @@ from overlap.integrations.checkpoint.checksums import digest
 from overlap.integrations.checkpoint.pickles import Pickled
 from overlap.integrations.checkpoint.storage import Stored
 from overlap.integrations.checkpoint.team import Team
-from overlap.runtime.sharding import local
+from overlap.runtime.sharding import local, part_like
 
 #: In place of a digest: the value belongs to this rank's shard of a parameter.
 _OF_SHARD = "of a shard"
@@ -158,13 +158,35 @@ class Saved:
         """Whether it is one tensor for all ranks."""
         return key not in self._ranks and self.stored.entries[key] is not None
 
+    def fits(self, key: str, shape: torch.Size) -> bool:
+        """Whether a stored tensor can be read into one of this shape.
+
+        The `lora_B` of E experts is [out, r * E] on one rank, and [out, r, E] on several.
+        """
+        size, _ = self.stored.entries[key] or (shape, None)
+        refolded = ".lora_B." in key and {len(size), len(shape)} == {2, 3}
+        return size == shape or (refolded and (size[0], size.numel()) == (shape[0], shape.numel()))
+
+    def fill(self, targets: dict[str, Any]) -> dict[str, Any]:
+        """`Stored.read`, for all tensors that fit."""
+        refolded = {
+            key: torch.empty(entry[0], dtype=entry[1], device="cpu")
+            for key, target in targets.items()
+            if (entry := self.stored.entries[key]) and entry[0] != target.shape
+        }
+        found = self.stored.read(targets | refolded)
+        for key, everything in refolded.items():
+            found[key] = target = targets[key]
+            local(target).copy_(local(part_like(target, everything.view(target.shape))))
+        return found
+
     def read(self, wanted: Iterable[tuple[str, Tensor | None]]) -> dict[str, Any]:
         """New values for some keys, each given with its parameter, as in `Collected.add`."""
         parameters, rank = dict(wanted), str(self._team.rank)
         mine = {key: f"rank/{rank}/{key}" for key in parameters if rank in self._ranks.get(key, ())}
         once = {key: p for key, p in parameters.items() if key in self.stored.entries}
         targets = {key: self._room(key, parameter) for key, parameter in once.items()}
-        found = self.stored.read(targets | dict.fromkeys(mine.values()))
+        found = self.fill(targets | dict.fromkeys(mine.values()))
         values = {}
         for key, parameter in parameters.items():
             record = found[mine[key]].value(key, self._device) if key in mine else None
@@ -181,7 +203,7 @@ class Saved:
         if (entry := self.stored.entries[key]) is None:
             return None
         size, dtype = entry
-        if parameter is not None and size == parameter.shape:
+        if parameter is not None and self.fits(key, parameter.shape):
             return torch.empty_like(parameter, dtype=dtype)
         return torch.empty(size, dtype=dtype, device="cpu")
 

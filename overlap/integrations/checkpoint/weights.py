@@ -67,7 +67,7 @@ class Weights:
         ]
         for key in filter(self._is_tensor, self._names):
             value, entry = self._state[self._names[key]], saved.stored.entries.get(key)
-            if entry and entry[0] != value.shape:
+            if entry and not saved.fits(key, value.shape):
                 problems.append(
                     f"its {key} is {list(entry[0])}, but the model's is {list(value.shape)}"
                 )
@@ -90,6 +90,6 @@ class Weights:
     def load(self, saved: Saved, rest: dict[str, Any]) -> None:
         """Overwrite the model."""
         targets = {key: self._state[name] for key, name in self._names.items() if key not in rest}
-        for key, value in (saved.stored.read(targets) | rest).items():
+        for key, value in (saved.fill(targets) | rest).items():
             self._state[self._names[key]] = value
         self._model.load_state_dict(self._state)

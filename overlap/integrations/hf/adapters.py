@@ -1,20 +1,43 @@
-"""PEFT's adapters on a converted model."""
+"""The state of PEFT's adapters on a converted model."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from overlap._torch_private import uncompiled_name
-from overlap.runtime.sharding import expert_parameter_ids
+from overlap.runtime.sharding import expert_parameter_ids, whole
+
+
+def spread_adapters(model: nn.Module) -> set[str]:
+    """The names of the `lora_B` of spread experts, which have a shape of ours: see `lora`."""
+    ours = expert_parameter_ids(model)
+    return {
+        uncompiled_name(name)
+        for name, p in model.named_parameters()
+        if id(p) in ours and ".lora_B." in name and isinstance(p, DTensor)
+    }
+
+
+def as_peft_stores(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict of the model, with those whole and in PEFT's shape."""
+    ours = spread_adapters(model)
+    return {name: whole(v).flatten(1) if name in ours else v for name, v in state.items()}
 
 
 def adapter_state(model: Any) -> dict[str, Tensor]:
     """What PEFT may save of its model, whole and in host memory. Every rank calls it."""
-    ours, state = expert_parameter_ids(model), {}
-    for name, value in model.state_dict(keep_vars=True).items():
-        if id(value) not in ours or "modules_to_save" in name:
-            whole = value.detach()
-            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
-            state[uncompiled_name(name)] = whole.cpu()
-    return state
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    kept = {id(p) for layer in embeddings if layer is not None for p in layer.parameters()}
+
+    def is_frozen_matrix(name: str, value: Tensor) -> bool:
+        adapts = any(f".{adapter}." in f"{name}." for adapter in model.peft_config)
+        frozen = isinstance(value, nn.Parameter) and not value.requires_grad
+        return frozen and value.dim() > 1 and not adapts and id(value) not in kept
+
+    state = {
+        uncompiled_name(name): whole(value.detach()).cpu()
+        for name, value in model.state_dict(keep_vars=True).items()
+        if not is_frozen_matrix(name, value)
+    }
+    return as_peft_stores(model, state)

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from overlap import experts
 from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError, require_types
+from overlap.integrations.hf.peft_hook import watch_for_adapters
 from overlap.integrations.hf.saving import save_pretrained_method
 from overlap.runtime import Runtime
 from overlap.runtime.run import run_experts
@@ -68,14 +69,23 @@ def _activation(module: Any) -> experts.Activation:
 
 @torch.compiler.disable
 def _forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: dict[str, experts.Adapter] | None = None,
 ) -> Tensor:
-    tensors = [getattr(module, name) for name in _names(module)]
+    """`adapters` are LoRA's, by the name of the matrices that each adapts."""
+    names = _names(module)
+    tensors = [getattr(module, name) for name in names]
     first, down, *biases = (
         local(t).mT if module.is_transposed and t.dim() == 3 else t for t in tensors
     )
     first_bias, down_bias = biases or (None, None)
     weights = experts.Weights(first, down, first_bias, down_bias, Sharded.on(module).activation)
+    if adapters:
+        lora = tuple(factor for name in names[:2] for factor in adapters.get(name, (None, None)))
+        weights = weights._replace(lora=lora)
     y = run_experts(module, hidden_states, top_k_index, top_k_weights, weights)
     return y.to(hidden_states.dtype)
 
@@ -113,10 +123,12 @@ def _init_weights(model: Any, module: nn.Module) -> None:
             setattr(owner, name, parameter)
 
 
-def _refuse_unsupported(model: nn.Module) -> None:
+def _refuse_unsupported(model: Any, runtime: Runtime) -> None:
     for module in model.modules():
         if getattr(getattr(module, "config", None), "quantization_config", None) is not None:
             raise ConfigError("quantised weights are not supported: load the model in bf16")
+        if runtime.ep_size > 1 and hasattr(getattr(module, "base_layer", None), "_apply_gate"):
+            raise ConfigError("to adapt the experts, call parallelize before get_peft_model")
         places = set(map(str, (vars(module).get("hf_device_map") or {}).values()))
         if len(places) > 1 or "disk" in places or "_hf_hook" in vars(module):
             raise ConfigError(
@@ -128,7 +140,7 @@ def _refuse_unsupported(model: nn.Module) -> None:
 def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype) -> None:
     """`parallelize`, without moving the dense layers."""
     precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
-    _refuse_unsupported(model)
+    _refuse_unsupported(model, runtime)
     found = registry_experts(model)
     for module in found:  # all of them first, so that a refusal leaves the model as it was
         if Sharded.of(module):
@@ -150,6 +162,7 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
         # On the instance, not in the config: models share configs, and transformers switches the
         # implementation that a config names while it generates.
         vars(module)["forward"] = MethodType(_forward, module)
+    watch_for_adapters()
     transformers = require_transformers()
     for module in model.modules():
         if runtime.ep_size > 1 and isinstance(module, transformers.GenerationMixin):

@@ -11,8 +11,8 @@ import overlap
 from overlap.errors import CheckpointError
 from tests.disk import contents, room_for
 from tests.integrations.checkpoint.common import filled, load, save
+from tests.integrations.families import stock
 from tests.integrations.models import make, weights
-from tests.integrations.test_transformers import stock
 from tests.ranks import new_runtime, shared_runtime
 
 

@@ -1,0 +1,119 @@
+"""PEFT's LoRA on converted experts: each rank holds its own experts' adapters.
+
+PEFT keeps the adapters of E experts in two matrices, `lora_A` [E * r, in] and `lora_B`
+[out, r * E]. A rank's part of the first is a run of rows. In the second the experts alternate, so
+on several ranks it has the shape [out, r, E], with the same numbers in the same order.
+
+Only `peft_hook` imports this file, once PEFT is in use.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from overlap._torch_private import local_region, replace_parameter
+from overlap.errors import ConfigError
+from overlap.experts import Adapter
+from overlap.runtime.sharding import Sharded, local, part_like, spread, whole
+
+#: PyTorch's grouped GEMM needs rows of whole 16 bytes.
+_RANK_MULTIPLE = 8
+
+
+def take_over(wrapper: Any, experts: nn.Module) -> None:
+    """Make a wrapper that PEFT is building ours, if its experts have been converted."""
+    converted = isinstance(experts, ParamWrapper) or "forward" in vars(experts)
+    if converted and not Sharded.of(wrapper):
+        wrapper.__class__ = ParamWrapper
+        Sharded.on(experts).attach(wrapper)
+        wrapper.register_load_state_dict_pre_hook(_take_own_part)
+
+
+def _take_own_part(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Of whole adapters, as PEFT loads them. One of another size is left for PyTorch to name."""
+    for name, parameter in wrapper.named_parameters():
+        given = state.get(prefix + name)
+        if name.startswith("lora_") and given is not None and not isinstance(given, DTensor):
+            fits = given.flatten(1).shape == (len(parameter), parameter.shape[1:].numel())
+            if fits:
+                state[prefix + name] = part_like(parameter, given.reshape(parameter.shape))
+
+
+class ParamWrapper(lora.ParamWrapper):
+    """Hands the experts the adapters' factors, where PEFT's adds their product to the weights.
+
+    PEFT knows its wrappers by this class name.
+    """
+
+    def update_layer(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        """Have PEFT draw a new adapter, and keep this rank's part of it."""
+        if self.get_param().dim() != 3:
+            raise ConfigError(
+                f"LoRA adapts the experts' matrices, not {self.parameter_name}: take it out of "
+                "target_parameters"
+            )
+        super().update_layer(adapter_name, *args, **kwargs)
+        engine = Sharded.on(self).engine
+        if engine.mesh is None:
+            return
+        a, b = self.lora_A[adapter_name], self.lora_B[adapter_name]
+        by_expert = b.weight.unflatten(1, (-1, self.num_experts))
+        for holder, drawn, dimension in ((a, a.weight, 0), (b, by_expert, 2)):
+            mine = drawn.detach().chunk(engine.ep_size, dimension)[engine.ep_rank]
+            mine = mine.clone(memory_format=torch.contiguous_format)
+            replace_parameter(holder, "weight", spread(mine, engine, dimension))
+
+    def _factors(self, name: str, take: Any = local) -> Adapter:
+        """Of the experts whose parts `take` gives."""
+        a, b, rank = take(self.lora_A[name].weight), take(self.lora_B[name].weight), self.r[name]
+        by_expert = b.view(len(b), rank, -1).permute(2, 0, 1)
+        return Adapter(a.view(-1, rank, a.shape[1]), by_expert * self.scaling[name])
+
+    def _active(self) -> Adapter | None:
+        """All active adapters, side by side as one."""
+        if self.disable_adapters and self.merged:
+            self.unmerge()
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        if self.disable_adapters or self.merged or not names:
+            return None
+        a, b = zip(*map(self._factors, names), strict=True)
+        padding = -sum(self.r[name] for name in names) % _RANK_MULTIPLE
+        both = torch.cat(a, 1), torch.cat(b, 2)
+        return Adapter(F.pad(both[0], (0, 0, 0, padding)), F.pad(both[1], (0, padding)))
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Call the experts, or the wrapper of their other matrices."""
+        self._check_forward_args(x, *args, **kwargs)
+        kwargs.pop("adapter_names", None)
+        if adapter := self._active():
+            kwargs["adapters"] = {**kwargs.get("adapters", {}), self.parameter_name: adapter}
+        return self.base_layer(x, *args, **kwargs)
+
+    def get_delta_weight(self, adapter_name: str, *_: Any, **__: Any) -> Tensor:
+        """What `merge` adds to the weights, spread as they are. Every rank calls it."""
+        weights, (a, b) = self.get_param(), self._factors(adapter_name, whole)
+        left, right = (a.mT, b.mT) if self.get_base_layer().is_transposed else (b, a)
+        experts, rows, columns = (
+            slice(at, at + size) for at, size in zip(*local_region(weights), strict=True)
+        )
+        mine = (left[experts, rows] @ right[experts, :, columns]).to(weights.dtype)
+        if not isinstance(weights, DTensor):
+            return mine
+        return DTensor.from_local(mine, weights.device_mesh, weights.placements, run_check=False)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """PEFT's safe merge assigns to `.data`, which leaves a DTensor's values as they were."""
+        weights = self.get_param()
+        if safe_merge and isinstance(weights, DTensor):
+            for name in self.active_adapters if adapter_names is None else adapter_names:
+                if name in self.lora_A and name not in self.merged_adapters:
+                    finite = (weights.data + self.get_delta_weight(name)).isfinite()
+                    if not whole(finite.all()):
+                        raise ValueError(f"NaNs detected in the weights merged with {name}")
+            safe_merge = False
+        super().merge(safe_merge, adapter_names)

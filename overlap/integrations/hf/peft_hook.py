@@ -1,0 +1,43 @@
+"""Notices when PEFT wraps a converted model, whoever calls it: TRL's trainers do so themselves."""
+
+import functools
+import sys
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from overlap.integrations.hf.adapters import as_peft_stores, spread_adapters
+from overlap.integrations.hf.saving import save_pretrained
+from overlap.runtime.sharding import Sharded, expert_modules
+
+
+@functools.cache
+def watch_for_adapters() -> None:
+    """From now on, for the whole process."""
+    nn.modules.module.register_module_module_registration_hook(_on_new_child)
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name not in ("base_layer", "base_model") or child is None or "peft" not in sys.modules:
+        return
+    import peft
+
+    if isinstance(parent, peft.PeftModel) and expert_modules(child):
+        vars(parent)["save_pretrained"] = MethodType(_save_pretrained, parent)
+    elif isinstance(parent, peft.tuners.lora.ParamWrapper) and Sharded.of(child):
+        from overlap.integrations.hf.lora import take_over
+
+        take_over(parent, child)
+
+
+def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT's own would write the experts' adapters in a shape that it cannot load."""
+    if not spread_adapters(model):
+        return type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    if (state := kwargs.pop("state_dict", None)) is not None:
+        return type(model).save_pretrained(
+            model, save_directory, *args, state_dict=as_peft_stores(model, state), **kwargs
+        )
+    kwargs.pop("is_main_process", None)
+    return save_pretrained(model, save_directory, **kwargs)
