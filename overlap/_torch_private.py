@@ -1,6 +1,7 @@
 """Every private PyTorch name that overlap needs, each with the reason.
 
-Those of the pipelining package are in `_torch_pipelining`. `Router` also overrides `Module._apply`.
+Those of the pipelining package are in `_torch_pipelining`, and those of the foreach kernels in
+`_torch_foreach`. `Router` also overrides `Module._apply`.
 """
 
 import functools
@@ -17,6 +18,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.utils import _python_dispatch, _pytree, checkpoint
+
+from overlap.patching import changed
 
 #: The name of an attribute, with the objects that have it.
 Attributes = Sequence[tuple[str, Sequence[Any]]]
@@ -301,20 +304,8 @@ class Fsdp:
     def accumulating(self, reduce: bool) -> AbstractContextManager[None]:
         """For every backward but the last."""
         unreduced = [(group, "reduce_grads", False) for group in self._groups if not reduce]
-        return _changed([*((one, "is_last_backward", False) for one in self._contexts), *unreduced])
+        return changed([*((one, "is_last_backward", False) for one in self._contexts), *unreduced])
 
     def keeping_weights(self) -> AbstractContextManager[None]:
         """Stops all resharding."""
-        return _changed([(group, "reshard", lambda: None) for group in self._groups])
-
-
-@contextmanager
-def _changed(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for owner, name, value in changes:
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, getattr(owner, name))
-            else:
-                undo.callback(delattr, owner, name)
-            setattr(owner, name, value)
-        yield
+        return changed([(group, "reshard", lambda: None) for group in self._groups])

@@ -20,7 +20,8 @@ ROWS = [
     ["config_file", "_torch_pipelining"],
     ["config"],
     ["files"],
-    ["errors", "fp8", "_torch_private"],
+    ["errors", "fp8", "_torch_private", "_torch_foreach"],
+    ["patching"],
 ]
 ROW_OF = {name: number for number, row in enumerate(ROWS) for name in row}
 PACKAGE = Path(__file__).parents[1] / "overlap"

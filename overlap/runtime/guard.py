@@ -12,12 +12,14 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from overlap.errors import ConfigError
 from overlap.runtime.engine import Engine
 from overlap.runtime.sharding import Sharded, forget_quantized, name_layers
 
@@ -67,9 +69,23 @@ def has_any(module: nn.Module, parameters: set[int]) -> bool:
     return any(id(parameter) in parameters for parameter in module.parameters())
 
 
+def _refuse_bitsandbytes(optimizer: Optimizer) -> None:
+    """Its kernels raise on a DTensor, when the parameters before it have been stepped."""
+    if not any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__):
+        return
+    if any(isinstance(p, DTensor) for group in optimizer.param_groups for p in group["params"]):
+        raise ConfigError(
+            f"bitsandbytes' {type(optimizer).__name__} cannot step weights that are spread over "
+            "the ranks. Where you create the optimizer, use torchao.optim.AdamW8bit; in "
+            'TrainingArguments, optim="adamw_torch_8bit"'
+        )
+
+
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     stepped = parameter_ids(optimizer)
     for engine in list(_engines):
+        if engine.mesh is not None:
+            _refuse_bitsandbytes(optimizer)
         # With frozen experts, or the user's own, we cannot tell which gradients came through us.
         suspect = (engine.ran_backward or engine.transport.health.captured) and not engine.closed
         if suspect or any(has_any(module, stepped) for module in engine.modules):

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from overlap import experts
+from overlap._torch_foreach import split_lists_by_mesh
 from overlap._torch_private import local_region
 from overlap.errors import CheckpointError, ConfigError
 from overlap.runtime.engine import Engine
@@ -95,6 +96,7 @@ class Sharded:
         sharded.attach(module)
         if engine.group.size > 1:
             _refuse_plain_ddp()
+            split_lists_by_mesh()
         return sharded
 
     def attach(self, module: nn.Module) -> None:
