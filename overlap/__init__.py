@@ -5,6 +5,7 @@ The public API is what docs/api.md lists: these names and `overlap.errors`. The 
 
 from overlap.errors import OverlapError
 from overlap.integrations import (
+    adapt_trainer,
     clip_grad_norm_,
     dualpipev,
     forward_backward,
@@ -26,6 +27,7 @@ __all__ = [
     "MoE",
     "OverlapError",
     "Runtime",
+    "adapt_trainer",
     "clip_grad_norm_",
     "dualpipev",
     "forward_backward",

@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if not torch.cuda.is_available():
         torch.set_num_threads(1)  # its helpers would spin on the cores that the ranks need
     # With more ranks than cores, gloo's thread wakes up, displaces the thread whose lock it needs,

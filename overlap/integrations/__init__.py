@@ -7,8 +7,10 @@ from overlap.integrations.fsdp import fully_shard
 from overlap.integrations.hf import from_pretrained, parallelize, save_pretrained
 from overlap.integrations.microbatches import forward_backward
 from overlap.integrations.optim import clip_grad_norm_, param_groups
+from overlap.integrations.trainer import adapt_trainer
 
 __all__ = [
+    "adapt_trainer",
     "clip_grad_norm_",
     "dualpipev",
     "forward_backward",

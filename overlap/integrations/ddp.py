@@ -9,10 +9,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from overlap._torch_private import hide_from_ddp, listen_to_reducers, uncompiled
+from overlap._torch_private import hide_from_ddp, listen_to_reducers
 from overlap.distributed import world
 from overlap.errors import ConfigError, require_types
+from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.replicas import ExpertReplicas, broadcast
+from overlap.integrations.wrapped import unwrap as unwrap
 from overlap.integrations.zero_bubble import guard_stage
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded, expert_modules, expert_parameter_ids, name_layers
@@ -92,12 +94,6 @@ class Alone(_Wrapper):
         return nullcontext()
 
 
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP and `torch.compile`."""
-    model = uncompiled(model)
-    return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
-
-
 def _hide(model: nn.Module, experts: set[int]) -> None:
     """Keep DDP away from the parameters with these ids."""
     named = model.named_parameters(remove_duplicate=False)
@@ -107,12 +103,16 @@ def _hide(model: nn.Module, experts: set[int]) -> None:
 
 
 def check_wrappable(model: nn.Module, runtime: Runtime, wrappers: tuple[type, ...] = ()) -> None:
-    """Refuse a model that is in DDP or one of the `wrappers`, or is spread over other ranks."""
+    """Refuse a model that is in DDP or one of the `wrappers`, or is spread over other ranks.
+
+    Make the training frameworks ready for any other.
+    """
     require_types(model=(model, nn.Module), runtime=(runtime, Runtime))
     if any(isinstance(m, (DistributedDataParallel, *wrappers)) for m in model.modules()):
         raise ConfigError("the model is wrapped already: use replicate or fully_shard, once")
     if any(Sharded.on(experts).engine.mesh != runtime.mesh for experts in expert_modules(model)):
         raise ConfigError("the model's experts are spread by another runtime: pass that one")
+    adapt_frameworks()
 
 
 def refuse_adapters_on_experts(model: nn.Module) -> None:

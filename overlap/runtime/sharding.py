@@ -132,9 +132,9 @@ def _refuse_plain_ddp() -> None:
         )
         if plain and child is not None and expert_modules(child):
             raise ConfigError(
-                "plain DDP, which transformers' Trainer uses on several ranks, cannot train or "
-                "save experts that are spread over the ranks: use overlap.replicate or "
-                "overlap.fully_shard, in a loop of your own"
+                "plain DDP cannot train or save experts that are spread over the ranks. Wrap the "
+                "model with overlap.replicate or overlap.fully_shard; for transformers' Trainer, "
+                "use overlap.adapt_trainer"
             )
 
     nn.modules.module.register_module_module_registration_hook(check)

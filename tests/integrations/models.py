@@ -5,7 +5,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import overlap
-from overlap.integrations.ddp import unwrap
+from overlap.integrations.wrapped import unwrap
 
 WRAPPERS = {"ddp": overlap.replicate, "fsdp": overlap.fully_shard, "none": lambda model, _: model}
 

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import overlap
 from overlap.errors import ConfigError
-from overlap.integrations.ddp import unwrap
+from overlap.integrations.wrapped import unwrap
 from overlap.runtime.sharding import local
 from tests.integrations.models import WRAPPERS, batch, gradients, make, weights, whole
 from tests.ranks import shared_runtime

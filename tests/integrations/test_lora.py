@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import overlap
 from overlap.errors import ConfigError
-from overlap.integrations.ddp import unwrap
+from overlap.integrations.wrapped import unwrap
 from overlap.runtime.sharding import Sharded, expert_modules, local
 from tests.integrations.families import TEXT, assert_close, mine, stock
 from tests.integrations.models import WRAPPERS, gradients, weights

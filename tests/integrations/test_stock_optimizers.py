@@ -6,7 +6,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import overlap
 from overlap.errors import ConfigError
-from overlap.integrations.ddp import unwrap
+from overlap.integrations.wrapped import unwrap
 from overlap.runtime.sharding import local
 from tests.integrations.families import TEXT, assert_close, mine, stock
 from tests.integrations.models import WRAPPERS, weights

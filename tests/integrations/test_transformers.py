@@ -10,7 +10,7 @@ import transformers
 
 import overlap
 from overlap.errors import ConfigError
-from overlap.integrations.ddp import unwrap
+from overlap.integrations.wrapped import unwrap
 from overlap.runtime.sharding import Sharded, expert_modules, local
 from tests.integrations.families import FAMILIES, TEXT, assert_close, mine, stock
 from tests.integrations.models import WRAPPERS, gradients, weights

@@ -18,7 +18,7 @@ from overlap.integrations.checkpoint.optimizers import Optimizers, listed
 from overlap.integrations.checkpoint.storage import METADATA, Stored
 from overlap.integrations.checkpoint.team import Team, gathered
 from overlap.integrations.checkpoint.weights import Weights
-from overlap.integrations.ddp import unwrap
+from overlap.integrations.wrapped import unwrap
 
 
 def has_checkpoint(directory: str | os.PathLike[str]) -> bool:

@@ -20,7 +20,7 @@ from overlap.integrations.checkpoint.folder import Draft, Ticket
 from overlap.integrations.checkpoint.optimizers import Optimizers, listed
 from overlap.integrations.checkpoint.team import BackgroundSave, Team, gathered, reason
 from overlap.integrations.checkpoint.weights import Weights
-from overlap.integrations.ddp import unwrap
+from overlap.integrations.wrapped import unwrap
 
 #: A plain copy in host memory, which is whole when `async_save` returns.
 _STAGING = StagingOptions(

@@ -20,7 +20,7 @@ class Weights:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._state = model, model.state_dict()
         self._names = {f"model/{uncompiled_name(name)}": name for name in self._state}
-        tensors = (value for value in self._state.values() if isinstance(value, Tensor))
+        tensors = (*model.parameters(), *model.buffers())
         self.device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         self._elsewhere: set[str] = set()
 

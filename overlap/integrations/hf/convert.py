@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from overlap import experts
 from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError, require_types
+from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.hf.peft_hook import watch_for_adapters
 from overlap.integrations.hf.saving import save_pretrained_method
 from overlap.runtime import Runtime
@@ -27,6 +28,7 @@ from overlap.runtime.sharding import (
 )
 
 _REGISTRY_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
+_RUNTIME = "_overlap_runtime"
 
 
 def require_transformers() -> Any:
@@ -47,6 +49,17 @@ def registry_experts(model: nn.Module) -> list[Any]:
             "transformers' experts registry"
         )
     return found
+
+
+def runtime_of(model: object) -> Runtime:
+    """The one that the model was converted with."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if _RUNTIME in vars(module):
+            return vars(module)[_RUNTIME]
+    raise ConfigError(
+        f"the model must come from overlap.from_pretrained or overlap.parallelize; this "
+        f"{type(model).__name__} does not"
+    )
 
 
 def _names(module: Any) -> list[str]:
@@ -162,7 +175,9 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
         # On the instance, not in the config: models share configs, and transformers switches the
         # implementation that a config names while it generates.
         vars(module)["forward"] = MethodType(_forward, module)
+        vars(module)[_RUNTIME] = runtime
     watch_for_adapters()
+    adapt_frameworks()
     transformers = require_transformers()
     for module in model.modules():
         if runtime.ep_size > 1 and isinstance(module, transformers.GenerationMixin):

@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor
 from overlap._torch_private import local_region, replace_parameter
 from overlap.errors import ConfigError
 from overlap.experts import Adapter
-from overlap.runtime.sharding import Sharded, local, part_like, spread, whole
+from overlap.integrations.whole_state import take_own_weights
+from overlap.runtime.sharding import Sharded, local, spread, whole
 
 #: PyTorch's grouped GEMM needs rows of whole 16 bytes.
 _RANK_MULTIPLE = 8
@@ -30,17 +31,7 @@ def take_over(wrapper: Any, experts: nn.Module) -> None:
     if converted and not Sharded.of(wrapper):
         wrapper.__class__ = ParamWrapper
         Sharded.on(experts).attach(wrapper)
-        wrapper.register_load_state_dict_pre_hook(_take_own_part)
-
-
-def _take_own_part(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Of whole adapters, as PEFT loads them. One of another size is left for PyTorch to name."""
-    for name, parameter in wrapper.named_parameters():
-        given = state.get(prefix + name)
-        if name.startswith("lora_") and given is not None and not isinstance(given, DTensor):
-            fits = given.flatten(1).shape == (len(parameter), parameter.shape[1:].numel())
-            if fits:
-                state[prefix + name] = part_like(parameter, given.reshape(parameter.shape))
+        wrapper.register_load_state_dict_pre_hook(take_own_weights)
 
 
 class ParamWrapper(lora.ParamWrapper):

@@ -1,0 +1,49 @@
+"""What `replicate` and `fully_shard` return, for code that is given either."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from overlap._torch_private import uncompiled
+from overlap.runtime.sharding import Sharded, expert_modules
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP and `torch.compile`."""
+    model = uncompiled(model)
+    return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
+
+
+def is_wrapped(model: object) -> bool:
+    """Whether it is a model with experts that one of the two has wrapped."""
+    if not isinstance(model, nn.Module):
+        return False
+    outer = uncompiled(model)
+    ours = isinstance(outer, FSDPModule) or hasattr(outer, "spares_experts")
+    return ours and bool(expert_modules(outer))
+
+
+def is_spread(model: object) -> bool:
+    """Whether it is a model whose runtime has several ranks."""
+    found = expert_modules(model) if isinstance(model, nn.Module) else []
+    return any(Sharded.on(module).engine.group.size > 1 for module in found)
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2 leaves gathered copies in the modules."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+@contextmanager
+def fsdp_no_sync(model: FSDPModule) -> Iterator[None]:
+    """DDP's `no_sync`, for FSDP2."""
+    model.set_requires_gradient_sync(False)
+    try:
+        yield
+    finally:
+        model.set_requires_gradient_sync(True)
