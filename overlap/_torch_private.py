@@ -263,6 +263,15 @@ def reduce_next_backward(ddp: nn.parallel.DistributedDataParallel, loss: torch.T
     ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
 
 
+def without_buffer_broadcasts(model: nn.Module) -> AbstractContextManager[None]:
+    """Do the broadcast that DDP's next forward pass would do, and leave it out of those here."""
+    wrappers: list[Any] = [m for m in model.modules() if "modules_buffers" in vars(m)]
+    for wrapper in wrappers:
+        if wrapper.will_sync_module_buffers():
+            wrapper._sync_buffers()
+    return changed([(wrapper, "require_forward_param_sync", False) for wrapper in wrappers])
+
+
 class Fsdp:
     """FSDP2's state in a model. Its settings have setters but no getters, so cannot be restored."""
 
@@ -305,6 +314,15 @@ class Fsdp:
         """For every backward but the last."""
         unreduced = [(group, "reduce_grads", False) for group in self._groups if not reduce]
         return changed([*((one, "is_last_backward", False) for one in self._contexts), *unreduced])
+
+    def forgetting_forwards(self) -> AbstractContextManager[None]:
+        """It notes each forward pass, and a backward prefetches from what was noted before its own.
+
+        So ranks that have made different numbers of passes would gather different weights.
+        """
+        notes = [(group, "_post_forward_indices") for group in self._groups]
+        notes += {(group.comm_ctx, "post_forward_order"): None for group in self._groups}
+        return changed([(owner, name, list(getattr(owner, name))) for owner, name in notes])
 
     def keeping_weights(self) -> AbstractContextManager[None]:
         """Stops all resharding."""

@@ -134,6 +134,14 @@ class Group:
                     )
 
     @torch.inference_mode(False)
+    def greatest(self, numbers: Sequence[int], purpose: str) -> list[int]:
+        """For each of these, the greatest of any rank. It costs half as much as `gather`."""
+        self._begin(purpose)
+        result = torch.tensor(numbers, device="cpu")
+        with self.waiting(purpose):
+            self.call(dist.all_reduce, result, dist.ReduceOp.MAX)
+        return result.tolist()
+
     def require_in_step(self, action: str) -> None:
         """Fail unless every rank is about to do the same. It waits for their hosts, and no device.
 
@@ -141,12 +149,8 @@ class Group:
         """
         if self.size == 1:
             return
-        self._begin(action)
         digest = int.from_bytes(hashlib.sha256(action.encode()).digest()[:7])
-        extremes = torch.tensor([digest, -digest], device="cpu")
-        with self.waiting(action):
-            self.call(dist.all_reduce, extremes, dist.ReduceOp.MAX)
-        if extremes.tolist() != [digest, -digest]:
+        if self.greatest([digest, -digest], action) != [digest, -digest]:
             first, *others = self.gather(action, "compare reductions")
             index = next(index for index, other in enumerate(others) if other != first)
             self.health.fail(

@@ -5,6 +5,7 @@ from overlap.integrations.ddp import replicate
 from overlap.integrations.dualpipe import dualpipev
 from overlap.integrations.fsdp import fully_shard
 from overlap.integrations.hf import from_pretrained, parallelize, save_pretrained
+from overlap.integrations.joining import join
 from overlap.integrations.microbatches import forward_backward
 from overlap.integrations.optim import clip_grad_norm_, param_groups
 from overlap.integrations.trainer import adapt_trainer
@@ -17,6 +18,7 @@ __all__ = [
     "from_pretrained",
     "fully_shard",
     "has_checkpoint",
+    "join",
     "load_checkpoint",
     "parallelize",
     "param_groups",

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from overlap._torch_private import map_tensors
 from overlap.integrations.checkpoint.team import gathered
+from overlap.integrations.wrapped import reshard, unwrap
 from overlap.runtime.sharding import part_like, whole
 
 
@@ -42,6 +43,16 @@ def take_own_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: 
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if prefix + name in state:
             state[prefix + name] = own_part(state[prefix + name], parameter)
+
+
+def load_whole(model: nn.Module, state: dict[str, Any], strict: bool = True) -> Any:
+    """`load_state_dict` from whole tensors, which may have been saved with DDP's wrapper."""
+    inner = unwrap(model)
+    if not hasattr(inner, "module"):
+        state = {name.removeprefix("module."): value for name, value in state.items()}
+    reshard(inner)
+    with taking_own_parts(inner):
+        return inner.load_state_dict(state, strict)
 
 
 def _take_own_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

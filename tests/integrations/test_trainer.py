@@ -64,12 +64,16 @@ def matches_stock(settings, kind, folder, out, adapted):
 
 
 @pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
-@pytest.mark.parametrize(("ranks", "ep_size"), [(2, 2), (4, 2)])
-def test_it_gives_stock_ddps_weights_also_after_a_resume(
-    pools, device, folder, tmp_path, kind, ranks, ep_size
-):
-    settings = {"device": device, "ep_size": ep_size}
-    pools(ranks, device).run(matches_stock, settings, kind, folder, tmp_path, False)
+def test_it_gives_stock_ddps_weights_also_after_a_resume(pools, device, folder, tmp_path, kind):
+    pools(2, device).run(matches_stock, {"device": device}, kind, folder, tmp_path, False)
+
+
+@pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
+@pytest.mark.parametrize("ep_size", [2, 4])
+@pytest.mark.quick(kind="plain", ep_size=2)
+def test_so_it_does_on_four_ranks(pools, folder, tmp_path, kind, ep_size):
+    settings = {**CPU, "ep_size": ep_size}
+    pools(4, "cpu").run(matches_stock, settings, kind, folder, tmp_path, False)
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
@@ -104,7 +108,8 @@ def keeps_the_best(folder, out, wrapper, adapted):
         )
 
     reference, ours = make("stock"), make(wrapper)
-    assert_close(ours.evaluate()["eval_loss"], reference.evaluate()["eval_loss"])
+    # A stock trainer that has evaluated goes on to train without DDP.
+    assert_close(ours.evaluate()["eval_loss"], make("stock").evaluate()["eval_loss"])
     reference.train()
     ours.train()
     (losses,) = logged(ours, "eval_loss")
@@ -287,12 +292,11 @@ def refusals(folder, out):
         overlap.adapt_trainer(trainer)
     assert overlap.adapt_trainer(adapted) is adapted
 
-    trainer.save_model(out / "theirs")
-    os.makedirs(out / "theirs" / "optimizer_0", exist_ok=True)
-    trainer.state.save_to_json(out / f"state-{args.process_index}")
-    os.replace(out / f"state-{args.process_index}", out / "theirs" / "trainer_state.json")
+    trainer = make(max_steps=1, save_strategy="steps", save_steps=1, save_only_model=True)
+    trainer.train()
+    os.makedirs(out / "checkpoint-1" / "optimizer_0", exist_ok=True)
     with pytest.raises(CheckpointError, match="accelerate's FSDP"):
-        trainer.train(resume_from_checkpoint=str(out / "theirs"))
+        trainer.train(resume_from_checkpoint=True)
 
 
 def test_what_is_not_supported_is_named(pools, folder, tmp_path):

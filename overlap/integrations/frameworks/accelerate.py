@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from overlap._torch_private import uncompiled
-from overlap.errors import ConfigError
+from overlap.errors import CheckpointError, ConfigError
 from overlap.integrations.checkpoint import has_checkpoint, load_checkpoint, save_checkpoint
-from overlap.integrations.whole_state import on_rank_zero, taking_own_parts
+from overlap.integrations.whole_state import load_whole, on_rank_zero, taking_own_parts
 from overlap.integrations.wrapped import fsdp_no_sync, is_spread, is_wrapped, reshard, unwrap
 from overlap.patching import around, changed
 from overlap.runtime.sharding import Sharded, expert_modules
@@ -112,21 +112,38 @@ def save_state(stock: Method, accelerator: Any, *args: Any, **kwargs: Any) -> An
     return folder
 
 
+def _load_file(model: nn.Module, path: Path, strict: bool = True, **_: Any) -> None:
+    """In place of safetensors' `load_model`, which fails on a DTensor.
+
+    Of weights that are tied, the file has one.
+    """
+    from safetensors.torch import load_file
+
+    missing, unexpected = load_whole(model, load_file(path), strict=False)
+    named = list(unwrap(model).named_parameters(remove_duplicate=False))
+    loaded = {parameter for name, parameter in named if name not in missing}
+    tied = {name for name, parameter in named if parameter in loaded}
+    if strict and (unfit := [*sorted(set(missing) - tied), *unexpected]):
+        raise CheckpointError(f"{path} does not fit the model: only one of them has {unfit[0]}")
+
+
 def load_state(stock: Method, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """From our checkpoint if the folder has one, and else from accelerate's whole tensors."""
+    from accelerate import checkpointing
+
     if not any(expert_modules(model) for model in accelerator._models):
         return stock(accelerator, *args, **kwargs)
     models, optimizers = _prepared(accelerator)
-    left_to_accelerate = list(accelerator._optimizers)
+    left = list(accelerator._optimizers)
 
     def load(listed: list[nn.Module], folder: str) -> None:
         if has_checkpoint(Path(folder, _FOLDER)):
             load_checkpoint(Path(folder, _FOLDER), models, optimizers)
             listed.clear()
-            left_to_accelerate.clear()
+            left.clear()
 
     with (
-        changed([(accelerator, "_optimizers", left_to_accelerate)]),
+        changed([(accelerator, "_optimizers", left), (checkpointing, "load_model", _load_file)]),
         accelerator.register_load_state_pre_hook(load),
         taking_own_parts(*models, *optimizers),
     ):

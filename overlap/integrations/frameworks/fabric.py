@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from overlap.errors import CheckpointError, ConfigError
 from overlap.integrations.checkpoint import load_checkpoint, save_checkpoint
-from overlap.integrations.whole_state import on_rank_zero, taking_own_parts
+from overlap.integrations.whole_state import load_whole, on_rank_zero, taking_own_parts
 from overlap.integrations.wrapped import fsdp_no_sync, is_spread, is_wrapped, reshard, unwrap
-from overlap.patching import around
+from overlap.patching import around, changed
 from overlap.runtime.sharding import Sharded, expert_modules
 
 #: What `fabric.save` writes in its folder: our checkpoint, and a file of Fabric's with the rest.
@@ -92,15 +92,21 @@ def _save(
     stock(strategy, Path(path, _REST), rest, storage_options)
 
 
+def _load_module(module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+    load_whole(module, state_dict, strict)
+
+
 def _load(
     stock: Method, strategy: Any, path: Any, state: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if not Path(path, _FOLDER).is_dir():
         objects = list(state.values()) if isinstance(state, dict) else [state]
-        ours = [unwrap(o) for o in objects if isinstance(o, nn.Module) and expert_modules(o)]
-        for model in ours:
-            reshard(model)
-        with taking_own_parts(*ours, *(o for o in objects if ours and isinstance(o, Optimizer))):
+        if not any(is_spread(one) or is_wrapped(one) for one in objects):
+            return stock(strategy, path, state, *args, **kwargs)
+        with (
+            changed([(strategy, "load_module_state_dict", _load_module)]),
+            taking_own_parts(*(one for one in objects if isinstance(one, Optimizer))),
+        ):
             return stock(strategy, path, state, *args, **kwargs)
     if not isinstance(state, dict) or not any(isinstance(v, nn.Module) for v in state.values()):
         raise CheckpointError(

@@ -18,11 +18,13 @@ from overlap.errors import ConfigError, require_types
 from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.hf.peft_hook import watch_for_adapters
 from overlap.integrations.hf.saving import save_pretrained_method
+from overlap.integrations.joining import joined
 from overlap.runtime import Runtime
 from overlap.runtime.run import run_experts
 from overlap.runtime.sharding import (
     Sharded,
     count_experts,
+    expert_modules,
     local,
     shard,
 )
@@ -105,7 +107,12 @@ def _forward(
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """A rank whose sequences have ended must go on serving its experts to the others."""
-    return type(model).generate(model, *args, **{"synced_gpus": True, **kwargs})
+    runtime = runtime_of(model)
+    if runtime.engine in joined:
+        kwargs["synced_gpus"] = False
+    elif runtime.ep_size > 1:
+        kwargs.setdefault("synced_gpus", True)
+    return type(model).generate(model, *args, **kwargs)
 
 
 @torch.no_grad()
@@ -180,7 +187,8 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
     adapt_frameworks()
     transformers = require_transformers()
     for module in model.modules():
-        if runtime.ep_size > 1 and isinstance(module, transformers.GenerationMixin):
+        generates = isinstance(module, transformers.GenerationMixin) and expert_modules(module)
+        if generates and runtime.world_size > 1:
             vars(module)["generate"] = MethodType(_generate, module)
         if isinstance(module, transformers.PreTrainedModel):
             vars(module)["_init_weights"] = MethodType(_init_weights, module)
