@@ -1,0 +1,42 @@
+"""Supervised fine-tuning with TRL. It takes the options of `trl sft`, also from a YAML file.
+
+    torchrun --nproc-per-node gpu launch/sft.py --output_dir OUT \\
+        --model_name_or_path ibm-granite/granite-3.1-1b-a400m-instruct --dataset_name DATA \\
+        --dtype bfloat16 --gradient_accumulation_steps 4 --use_peft \\
+        --lora_target_modules all-linear --lora_target_parameters gate_up_proj down_proj
+
+DATA is a dataset's name, or a folder with train.jsonl. Add --fsdp to shard the dense layers too,
+and --use_cpu on CPUs. Stock transformers opens OUT.
+"""
+
+import trl
+from datasets import load_dataset
+
+import overlap
+
+
+def main(data: trl.ScriptArguments, args: trl.SFTConfig, source: trl.ModelConfig) -> None:
+    runtime = overlap.Runtime(device=args.device.type)
+    model = overlap.from_pretrained(
+        source.model_name_or_path,
+        runtime,
+        revision=source.model_revision,
+        dtype=source.dtype,
+        attn_implementation=source.attn_implementation,
+        quantization_config=trl.get_quantization_config(source),
+    )
+    splits = load_dataset(data.dataset_name, data.dataset_config, streaming=data.dataset_streaming)
+    trainer = overlap.adapt_trainer(trl.SFTTrainer)(
+        model=model,
+        args=args,
+        train_dataset=splits[data.dataset_train_split],
+        eval_dataset=splits[data.dataset_test_split] if args.eval_strategy != "no" else None,
+        peft_config=trl.get_peft_config(source),
+    )
+    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    trainer.save_model()
+
+
+if __name__ == "__main__":
+    parser = trl.TrlParser((trl.ScriptArguments, trl.SFTConfig, trl.ModelConfig))
+    main(*parser.parse_args_and_config())
