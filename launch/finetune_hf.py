@@ -35,7 +35,7 @@ def main(args: argparse.Namespace, runtime: overlap.Runtime) -> None:
 
     model = overlap.from_pretrained(args.model, runtime, dtype=torch.float32).train()
     model = overlap.replicate(model, runtime)
-    optimizer = torch.optim.AdamW(overlap.param_groups(model), lr=args.lr)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     random = torch.Generator().manual_seed(runtime.rank)
 
     def loss_fn(text: torch.Tensor) -> torch.Tensor:

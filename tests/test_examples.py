@@ -1,17 +1,23 @@
 """The docs' Python runs as it is written. What a fragment leaves to its reader is supplied here."""
 
+import os
 import re
 from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
+import peft
 import pytest
 import torch
+import transformers
 
 import overlap
 from tests.integrations import test_dualpipe
 from tests.integrations.families import TEXT, assert_close, mine, stock
-from tests.integrations.models import gradients
+from tests.integrations.models import gradients, weights
+from tests.integrations.test_frameworks import new_accelerator
 from tests.integrations.test_transformers import GRANITE
+from tests.integrations.trainers import rows, save_model
 from tests.ranks import shared_runtime
 
 ROOT = Path(__file__).parents[1]
@@ -56,11 +62,62 @@ def convert_and_pair(folder, code):
     return grads, names["step"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
-def test_three_lines_then_pairs_then_a_checkpoint(pools, tmp_path, page):
-    code = examples(page)[0]
-    if page == "README.md":
-        code = "\n".join(re.findall(r"^\+(.*)", examples(page, "diff")[0], re.M))
+def diff(number, side):
+    """One of the README's, as it is after the change ("+") or before it ("-")."""
+    return "\n".join(re.findall(rf"^[ {side}](.*)", examples("README.md", "diff")[number], re.M))
+
+
+def own_loop(folder):
+    # On a GPU these are the defaults, and a mix of tensors and DTensors is hardest on them.
+    with mock.patch("torch.optim.adam._default_to_fused_or_foreach", return_value=(False, True)):
+        text = mine(TEXT, shared_runtime(device=DEVICE))
+        names = run(diff(1, "+"), name=folder, batch={"input_ids": text, "labels": text})
+    with names["runtime"]:
+        return weights(names["model"])
+
+
+def test_the_readmes_own_loop(pools, tmp_path):
+    stock("qwen3_moe").save_pretrained(tmp_path)
+    stock_names = {
+        "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
+        "DistributedDataParallel": lambda model: model,
+    }
+    batch = {"input_ids": TEXT, "labels": TEXT}
+    want = weights(run(diff(1, "-"), name=tmp_path, batch=batch, **stock_names)["model"])
+    for got in pools(2, DEVICE).run(own_loop, tmp_path):
+        torch.testing.assert_close(got, want, rtol=0, atol=2e-4)  # a fifth of the step
+
+
+def with_trainers(folder):
+    import trl
+
+    os.environ["OMP_NUM_THREADS"] = "1"
+    options = {"use_cpu": DEVICE == "cpu", "bf16": False, "max_steps": 2, "disable_tqdm": True}
+    options |= {"learning_rate": 0.01, "adam_epsilon": 1e-3}
+    names = {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "name": folder}
+    names |= {"SFTTrainer": trl.SFTTrainer, "Trainer": transformers.Trainer}
+    names |= {"LoraConfig": peft.LoraConfig, "get_peft_model": peft.get_peft_model}
+    names |= {"dataset": rows("plain"), "args": trl.SFTConfig(folder / "out", **options)}
+    before, after = (weights(run(diff(0, side), **names)["model"]) for side in "-+")
+    assert_close(after, before)
+
+    names |= {"runtime": shared_runtime(device=DEVICE), "accelerator": new_accelerator(DEVICE)}
+    trainer, lora, accelerated, joined = examples("docs/finetuning.md")
+    rank, device = names["runtime"].rank, names["runtime"].device
+    names = run(
+        "\n".join([lora, joined, accelerated]), prompts=TEXT[:rank, None].to(device), **names
+    )
+    assert len(names["answers"]) == rank
+    run(trainer, **names | {"args": transformers.TrainingArguments(folder / "out", **options)})
+    assert (folder / "out" / "config.json").is_file()
+
+
+def test_the_readmes_trainer_and_the_fine_tuning_page(pools, tmp_path):
+    pools(2, DEVICE).run(with_trainers, save_model(tmp_path))
+
+
+def test_three_lines_then_pairs_then_a_checkpoint(pools, tmp_path):
+    code = examples("docs/models.md")[0]
     reference = stock("granitemoe")
     reference.save_pretrained(tmp_path / GRANITE)
     reference(TEXT, labels=TEXT).loss.backward()
