@@ -1,6 +1,6 @@
 """What checksums add to a save and a load, and how long a background save holds training up.
 
-python launch/bench_checkpoints.py FOLDER [--gigabytes 1] [--rounds 9]
+python launch/bench_checkpoints.py FOLDER [--gigabytes 1] [--rounds 25]
 
 It also runs under torchrun. The saves go to a temporary folder inside FOLDER.
 """
@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
     layers = max(1, round(args.gigabytes * 1e9 / LAYER_BYTES))
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -111,7 +111,11 @@ def main() -> None:
         print(f"{name:36} {median[name]:.2f} s ({min(times):.2f} - {max(times):.2f})")
     for clock in ("", "CPU time: "):
         for name in (clock + "save", clock + "load from disk", clock + "load from cache"):
-            print(f"{name}: checksums add {median[name] / median[name + ' unchecked'] - 1:+.0%}")
+            # A disk's speed drifts by more than is measured here, so compare within each round.
+            pairs = zip(seconds[name], seconds[name + " unchecked"], strict=True)
+            added = [checked / unchecked - 1 for checked, unchecked in pairs]
+            low, middle, high = statistics.quantiles(2 * added, method="inclusive")
+            print(f"{name}: checksums add {middle:+.0%} (quartiles {low:+.0%} and {high:+.0%})")
     print(f"a background save holds up for {median['background'] / median['save']:.2f} of a save")
 
 
