@@ -90,3 +90,9 @@ def test_fine_tuning_saves_what_transformers_opens(pools, device, tmp_path):
 def test_the_checkpoint_benchmark_runs_and_leaves_nothing(tmp_path):
     output = script("bench_checkpoints.py", tmp_path, "--gigabytes=0.1", "--rounds=1")
     assert output.count("checksums add") == 6 and not os.listdir(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_trainer_benchmark_runs(pools):
+    (printed,) = pools(1, "cpu").run(script, "bench_trainer.py", "--small", "--steps=1")
+    assert re.search(r"Trainer / loop: \d.*LoRA / full: \d", printed, re.S)

@@ -78,6 +78,10 @@ class Weights(NamedTuple):
         pairs = (self.lora[:2], self.lora[2:])
         return [Adapter(*pair) if pair and pair[0] is not None else None for pair in pairs]
 
+    def lora_ranks(self) -> tuple[int, ...]:
+        """Those of the two `adapters`, with 0 for none. Empty without LoRA."""
+        return tuple([0 if a is None else a.shape[1] for a in self.lora[::2]])
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
         """The same experts with each tensor changed."""
         gate_up, down, first, second, gate, quantized, lora = self
@@ -104,6 +108,8 @@ class Shape(NamedTuple):
     receives: bool
     #: About how many rows a chunk has. It only sizes grids.
     rows: int
+    #: See `Weights.lora_ranks`.
+    lora_ranks: tuple[int, ...] = ()
 
 
 class Split(NamedTuple):
@@ -142,7 +148,9 @@ class Batch(NamedTuple):
 def own_rows_only(weights: Weights, tokens: int, top_k: int) -> tuple[Shape, Batch]:
     """A call of one chunk in which no row has come from another rank."""
     (count, hidden, width), dtype = weights.down.shape, weights.down.dtype
-    shape = Shape(dtype, count, hidden, width, top_k, 0, 1, 1, False, bucket(tokens))
+    shape = Shape(
+        dtype, count, hidden, width, top_k, 0, 1, 1, False, bucket(tokens), weights.lora_ranks()
+    )
     picks = max(1, tokens * top_k)
     return shape, Batch(tokens, [0, tokens], None, 0, picks, picks)
 

@@ -8,6 +8,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+#: The TMA and PyTorch's grouped GEMM need rows of whole 16 bytes.
+RANK_MULTIPLE = 8
+
 
 class Products(Protocol):
     """Over picks that are sorted by expert."""
@@ -20,7 +23,10 @@ class Products(Protocol):
 
 
 class Adapter(NamedTuple):
-    """The projection's matrices [E, out, in] act as if `b @ a` were added to them."""
+    """The projection's matrices [E, out, in] act as if `b @ a` were added to them.
+
+    Both are contiguous, and r is a multiple of `RANK_MULTIPLE`.
+    """
 
     a: Tensor  # [E, r, in]
     b: Tensor  # [E, out, r], times LoRA's scaling

@@ -29,6 +29,19 @@ class Path:
         return f"{self.name} ({self.reason})"
 
 
+#: By whether there are adapters, and the tile's width.
+_FUSED: dict[tuple[bool, int], tuple[str, type[Forward], type[Backward]]] = {
+    (False, 256): ("fused kernels", hopper.HopperForward, hopper.HopperBackward),
+    (False, 128): ("fused kernels, narrow tiles", hopper.NarrowForward, hopper.NarrowBackward),
+    (True, 256): ("fused kernels with LoRA", hopper.LoraForward, hopper.LoraBackward),
+    (True, 128): (
+        "fused kernels with LoRA, narrow tiles",
+        hopper.NarrowLoraForward,
+        hopper.NarrowLoraBackward,
+    ),
+}
+
+
 def _obstacle(weights: Weights, kernels: str) -> str | None:
     experts, hidden, intermediate = weights.down.shape
     device, dtype = weights.down.device, weights.down.dtype
@@ -45,8 +58,6 @@ def _obstacle(weights: Weights, kernels: str) -> str | None:
         return "the fused kernels take no transposed weights"
     if weights.gate_up_bias is not None or weights.down_bias is not None:
         return "the fused kernels take no biases"
-    if weights.lora:
-        return "the fused kernels take no LoRA adapters"
     if hidden % 8 or intermediate % 8:
         return f"the fused kernels take sizes in multiples of 8, not {hidden} x {intermediate}"
     if experts > hopper.MAX_LOCAL_EXPERTS:
@@ -62,6 +73,8 @@ def choose(
     obstacle = _obstacle(weights, kernels)
     if obstacle is None and top_k > hopper.MAX_TOP_K:
         obstacle = f"the fused kernels take top-{hopper.MAX_TOP_K} at most, not top-{top_k}"
+    if obstacle is None and fp8 and weights.lora:
+        obstacle = "the FP8 kernels take no LoRA adapters"
     if obstacle is None and fp8 and (hidden % TILE or intermediate % TILE):
         obstacle = f"the FP8 kernels take multiples of {TILE}, not {hidden} x {intermediate}"
     if fp8 and obstacle is None:
@@ -74,10 +87,6 @@ def choose(
             reference_fp8.quantize_weights,
         )
         return Path("torch", f"FP8's rounding without its speed: {obstacle}", *references)
-    if obstacle is None and tile == 128:
-        return Path(
-            "hopper", "fused kernels, narrow tiles", hopper.NarrowForward, hopper.NarrowBackward
-        )
     if obstacle is None:
-        return Path("hopper", "fused kernels", hopper.HopperForward, hopper.HopperBackward)
+        return Path("hopper", *_FUSED[bool(weights.lora), tile])
     return Path("torch", obstacle, reference.TorchForward, reference.TorchBackward)

@@ -28,6 +28,7 @@ class LayerSpec:
     path: experts.Path
     #: How many `Weights.tensors` the routed experts have.
     tensors: int
+    lora_ranks: tuple[int, ...]
     #: None if there is no shared expert.
     shared_path: experts.Path | None
     codec: Codec
@@ -43,8 +44,8 @@ class LayerSpec:
 
 def _traits(weights: experts.Weights) -> tuple[object, ...]:
     """All that `experts.choose` looks at. A model's own activation would keep the model alive."""
-    gate_up, down, first_bias, down_bias, gate, _, lora = weights
-    layout = (down.shape, gate_up.is_contiguous(), down.is_contiguous(), len(lora))
+    gate_up, down, first_bias, down_bias, gate, _, _ = weights
+    layout = (down.shape, gate_up.is_contiguous(), down.is_contiguous(), weights.lora_ranks())
     return *layout, first_bias is None, down_bias is None, isinstance(gate, experts.Gated) and gate
 
 
@@ -86,6 +87,7 @@ def _make(
         costs.Layer(hidden, width, top_k, count, engine.transport.ranks, out, back, fp8),
         path,
         len(weights.tensors()),
+        weights.lora_ranks(),
         shared and experts.choose(shared, 1, config.kernels, tile=config.gemm_tile),
         codec,
         codec.conversion(dtype, hidden),

@@ -31,6 +31,15 @@ BULK = [a2a.copy_source(True, 16), a2a.dispatch_source(True, 16, 8)]
 HALVES = (torch.bfloat16, torch.float16)
 GEMMS = [experts.gemm_source(product, dtype) for product in experts.PRODUCTS for dtype in HALVES]
 GEMMS += [experts.gemm_source(product, torch.bfloat16, 128) for product in experts.PRODUCTS[:6]]
+GEMMS += [
+    experts.gemm_source(product, torch.bfloat16, 128) for product in experts.SHRINKING_PRODUCTS
+]
+GEMMS += [
+    experts.gemm_source(product, torch.bfloat16, 256, True) for product in experts.PRODUCTS[:4]
+]
+GEMMS += [
+    experts.gemm_source(product, torch.float16, 128, True) for product in experts.PRODUCTS[:6]
+]
 QUANTIZERS = [
     *(quantizers.picks_source(job, dtype) for job in quantizers.JOBS for dtype in HALVES),
     *map(quantizers.weights_source, ELEMENTS),

@@ -14,7 +14,7 @@ from overlap.experts.hopper import passes_fp8, quantizers
 from overlap.experts.hopper.kernels import Sorted, in_order
 from overlap.experts.hopper.quantizers import Fp8Weights, Operand
 from tests.cases import Case, matches
-from tests.experts.test_hopper import NAMES, Problem
+from tests.experts.problems import NAMES, Problem
 from tests.test_fp8 import awkward_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]

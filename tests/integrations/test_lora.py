@@ -11,9 +11,10 @@ import overlap
 from overlap.errors import ConfigError
 from overlap.integrations.wrapped import unwrap
 from overlap.runtime.sharding import Sharded, expert_modules, local
+from tests.experts.emulator import emulated_kernels
 from tests.integrations.families import TEXT, assert_close, mine, stock
 from tests.integrations.models import WRAPPERS, gradients, weights
-from tests.ranks import shared_runtime
+from tests.ranks import new_runtime, shared_runtime
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TARGETS = {
@@ -194,6 +195,22 @@ def in_bf16(settings, wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_adapters_in_fp32_train_on_weights_in_bf16(pools, device, wrapper):
     pools(2, device).run(in_bf16, {"device": device}, wrapper)
+
+
+@pytest.mark.parametrize("targets", ["both", "second"])
+def test_the_fused_passes_give_the_pytorch_paths_gradients(targets):
+    def grads(runtime, path):
+        model = adapted("qwen3_moe", targets, runtime, torch.bfloat16)
+        experts = expert_modules(model)[0]
+        x = torch.randn(40, 32, generator=torch.manual_seed(0)).bfloat16().requires_grad_()
+        experts(x, *x.detach()[:, :8].softmax(1).topk(2)[::-1]).square().sum().backward()
+        assert Sharded.on(experts).path.name == path
+        return [x.grad, *gradients(model).values()]
+
+    with emulated_kernels(), new_runtime(device="cpu") as runtime:
+        fused = grads(runtime, "hopper")
+    for got, want in zip(fused, grads(shared_runtime(device="cpu"), "torch"), strict=True):
+        assert (got - want).norm() < 0.03 * want.norm()
 
 
 def resumed(folder, wrapper, first):

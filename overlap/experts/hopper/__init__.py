@@ -8,6 +8,12 @@ from overlap.experts.hopper.passes import (
     NarrowForward,
 )
 from overlap.experts.hopper.passes_fp8 import Fp8Backward, Fp8Forward
+from overlap.experts.hopper.passes_lora import (
+    LoraBackward,
+    LoraForward,
+    NarrowLoraBackward,
+    NarrowLoraForward,
+)
 from overlap.experts.hopper.quantizers import quantize_weights
 
 __all__ = [
@@ -17,7 +23,11 @@ __all__ = [
     "Fp8Forward",
     "HopperBackward",
     "HopperForward",
+    "LoraBackward",
+    "LoraForward",
     "NarrowBackward",
     "NarrowForward",
+    "NarrowLoraBackward",
+    "NarrowLoraForward",
     "quantize_weights",
 ]

@@ -11,6 +11,8 @@ from overlap.cuda import ELEMENTS, EncodedMap, Plan, Source, Stream, fields_of, 
 from overlap.experts.base import Batch, Shape
 
 PRODUCTS = ("Up", "Down", "GateGrad", "InputGrad", "DownGrad", "UpGrad", "Fp8Rows", "Fp8Picks")
+#: Only adapters need these, in narrow tiles.
+SHRINKING_PRODUCTS = ("Shrink", "ShrinkGrad")
 #: The sort keeps counts for each warp and expert in shared memory.
 MAX_LOCAL_EXPERTS = 2048
 #: The sum gives each of a row's picks a lane.
@@ -72,6 +74,15 @@ class _GemmArgs(ctypes.Structure):
     )
 
 
+class _LoraGemmArgs(ctypes.Structure):
+    _fields_ = (
+        *_GemmArgs._fields_,
+        *fields_of(EncodedMap, "shrunk factor"),
+        ("rank", c_int),
+        ("lora_padding", c_int * 15),
+    )
+
+
 SORT = Source("experts/hopper/sort.cu", "sort", _SortArgs)
 
 
@@ -83,10 +94,11 @@ def sum_source(dtype: torch.dtype) -> Source:
 
 
 @functools.cache
-def gemm_source(product: str, dtype: torch.dtype, tile: int = 256) -> Source:
+def gemm_source(product: str, dtype: torch.dtype, tile: int = 256, lora: bool = False) -> Source:
     """The variant of `gemm.cu`."""
     defines = (("PRODUCT", product), ("ELEMENT", ELEMENTS[dtype]), ("TILE_N", tile))
-    return Source("experts/hopper/gemm.cu", "gemm", _GemmArgs, defines)
+    arguments = _LoraGemmArgs if lora else _GemmArgs
+    return Source("experts/hopper/gemm.cu", "gemm", arguments, (*defines, ("LORA", int(lora))))
 
 
 class Sorted(NamedTuple):
@@ -171,7 +183,7 @@ def gathering(rows: Any, batch: Any, picks: Any, row_bytes: int) -> dict[str, An
 
 
 def in_order(rows: Any, row_bytes: int) -> dict[str, Any]:
-    """Those of an FP8 product whose A has a row for each pick."""
+    """Those of a product, in FP8 or with `lora`, whose A has a row for each pick."""
     return {"own": rows, "tokens": _ALL_ROWS, "row_bytes": row_bytes}
 
 
@@ -183,11 +195,12 @@ def gemm(
     picks: Any,
     chunk: int | None,
     tile: int = 256,
+    lora: bool = False,
     **fields: Any,
 ) -> None:
     """Add one of the `PRODUCTS`, over a chunk or over all. `fields` are those of its `Args`."""
     plan.launch(
-        gemm_source(product, shape.dtype, tile), stream,
+        gemm_source(product, shape.dtype, tile, lora), stream,
         blocks=stream.sms // 2 * 2, threads=_GEMM_THREADS, shared_bytes=GEMM_SHARED_BYTES,
         experts=shape.experts, chunks=shape.chunks if chunk is None else 1,
         offsets=offsets_of(picks, shape, chunk or 0), weight_of=picks.weight_of,

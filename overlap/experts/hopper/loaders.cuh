@@ -27,12 +27,13 @@ DEVICE Corner b_corner(const Args& args, const Tile& tile, const PickCursor& pic
 }
 
 // Run by one thread. The box lands in both blocks if they share B, and each sends half of them.
-DEVICE void load_b(const Args& args, const Tile& tile, Corner corner, int box, u32 b, u32 loaded) {
+DEVICE void load_b(const TensorMap& map, const Tile& tile, Corner corner, int box, u32 b,
+                   u32 loaded) {
   const auto [x, y, z] = corner;
   if (!tile.shares_b) {
-    tma_load(b + box * kBoxBytes, args.b, x, y, z, loaded);
+    tma_load(b + box * kBoxBytes, map, x, y, z, loaded);
   } else if (box / (kBoxesOfB / 2) == cluster_rank()) {
-    tma_load_both(b + box * kBoxBytes, args.b, x, y, z, loaded);
+    tma_load_both(b + box * kBoxBytes, map, x, y, z, loaded);
   }
 }
 
@@ -56,7 +57,7 @@ DEVICE void load_stage(const Args& args, const Tile& tile, const PickCursor& pic
   mbarrier_arrive_expect(loaded, kStageBytes + (kFp8 ? kScaleBytes : 0));
 #pragma unroll
   for (int box = 0; box < kBoxesOfB; ++box) {
-    load_b(args, tile, b_corner(args, tile, picks, step, box), box, shared.b(stage), loaded);
+    load_b(args.b, tile, b_corner(args, tile, picks, step, box), box, shared.b(stage), loaded);
   }
 #pragma unroll
   for (int box = 0; box < 2; ++box) {
@@ -66,6 +67,37 @@ DEVICE void load_stage(const Args& args, const Tile& tile, const PickCursor& pic
   }
   if constexpr (kFp8) load_slot_scales(args, tile, picks.slot(args), shared.scales(stage), loaded);
 }
+
+#if LORA
+// Run by one thread: box `box` of the factor and, for the first two, of the shrunk operand.
+DEVICE void load_lora_box(const Args& args, const Tile& tile, const PickCursor& picks, int step,
+                          int box, Shared shared, int stage) {
+  const u32 loaded = shared.stage_loaded(stage);
+  load_b(args.factor, tile, b_corner(args, tile, picks, step, box), box, shared.b(stage), loaded);
+  if (box >= 2) return;
+  const int row = tile.first_pick + tile.m + box * kBox;
+  tma_load(shared.a(stage) + box * kBoxBytes, args.shrunk, step * kBox, row, 0, loaded);
+}
+
+// Step `step` of an adapter's. Nothing is gathered, but the barrier gets its usual arrivals.
+DEVICE void load_lora_stage(const Args& args, const Tile& tile, const PickCursor& picks, int step,
+                            int warp, Shared shared, int stage) {
+  const u32 loaded = shared.stage_loaded(stage);
+  if constexpr (kGathers) {
+    cp_async_arrive(loaded);
+    if (warp < kBoxesOfB && elect_one()) {
+      mbarrier_arrive_expect(loaded, (warp < 2 ? 2 : 1) * kBoxBytes);
+      load_lora_box(args, tile, picks, step, warp, shared, stage);
+    }
+  } else if (elect_one()) {
+    mbarrier_arrive_expect(loaded, kStageBytes);
+#pragma unroll
+    for (int box = 0; box < kBoxesOfB; ++box) {
+      load_lora_box(args, tile, picks, step, box, shared, stage);
+    }
+  }
+}
+#endif
 
 DEVICE const char* gathered_row(const Args& args, u32 row) {
   const bool own = row < args.tokens;
@@ -162,6 +194,10 @@ class Gatherer<true> {
  private:
   DEVICE void look_up(const Args& args, int first, int left) {
     const int line = first_line_ / 16 * 16 + lane_index() % 16;
+    if (LORA && args.row_of == nullptr) {
+      next_row_ = line < left ? first + line : -1;
+      return;
+    }
     if (line + 2 * kBox < left) prefetch_l1(args.row_of + first + line + 2 * kBox);
     next_row_ = line < left ? args.row_of[first + line] : -1;
   }
@@ -198,6 +234,13 @@ DEVICE void load(const Args& args, Shared shared, const Status& status, int warp
       if constexpr (kOverPicks) picks.advance();
       if constexpr (kGathers) gatherer.prepare(args, picks);
       mbarrier_wait_acquire_cta(shared.stage_used(ring.stage), ring.parity ^ 1, status);
+#if LORA
+      if (const int late = step - (tile.steps - lora_steps(args)); !kOverPicks && late >= 0) {
+        load_lora_stage(args, tile, picks, late, warp, shared, ring.stage);
+        __syncwarp();
+        continue;
+      }
+#endif
       if constexpr (kGathers) {
         const u32 loaded = shared.stage_loaded(ring.stage);
         gatherer.copy(args, tile, step, shared, ring.stage);
@@ -205,7 +248,7 @@ DEVICE void load(const Args& args, Shared shared, const Status& status, int warp
         if (warp < kBoxesOfB && elect_one()) {
           const Corner corner = b_corner(args, tile, picks, step, warp);
           mbarrier_arrive_expect(loaded, kBoxBytes);
-          load_b(args, tile, corner, warp, shared.b(ring.stage), loaded);
+          load_b(args.b, tile, corner, warp, shared.b(ring.stage), loaded);
         }
       } else if (elect_one()) {
         load_stage(args, tile, picks, step, shared, ring.stage);

@@ -45,7 +45,18 @@ def find_kept(this: Backward) -> tuple[int, Sorted]:
     return preactivation, Sorted(*picks)
 
 
-class HopperForward(Forward):
+class _Extensible:
+    """Where `passes_lora` joins in."""
+
+    @classmethod
+    def _before(
+        cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, product: str
+    ) -> dict[str, Any]:
+        """Add what has to run just before a chunk's product, and give more of its fields."""
+        return {}
+
+
+class HopperForward(_Extensible, Forward):
     """Keeps the pre-activation [P, 2I] and the sort, and nothing else."""
 
     wants_counts = False
@@ -82,23 +93,27 @@ class HopperForward(Forward):
             _weights(shape, this.weights),
         )
         product = partial(gemm, plan, stream, shape, picks=this.sorted, chunk=chunk, tile=cls.tile)
+        before = partial(cls._before, plan, stream, shape, this, chunk)
         product(
             "Up", **gathering(this.x, this.batch, this.sorted, 2 * hidden), b=gate_up,
-            n=width, k=hidden, out=this.preactivation, activation=this.activation,
+            n=width, k=hidden, out=this.preactivation, activation=this.activation, **before("Up"),
         )  # fmt: skip
         product(
             "Down", a=matrices(this.activation, 1, this.batch.picks, 2 * width), b=down,
-            n=hidden, k=width, out=this.results, out_of_chunk=True,
+            n=hidden, k=width, out=this.results, out_of_chunk=True, **before("Down"),
         )  # fmt: skip
 
 
-class HopperBackward(Backward):
+class HopperBackward(_Extensible, Backward):
     """Holds the gate's gradient and the activation of every chunk until the weight gradients."""
 
     tile = 256
 
+    def _needs_activation(self) -> bool:
+        return self.grad_down is not None
+
     def allocate(self) -> None:
-        shape, batch, for_down = self.shape, self.batch, self.grad_down is not None
+        shape, batch, for_down = self.shape, self.batch, self._needs_activation()
         self.preactivation, self.sorted = find_kept(self)
         row_bytes, rows = 2 * shape.intermediate, BOX + batch.picks  # see `windows`
         scratch = workspace.layout(
@@ -120,15 +135,16 @@ class HopperBackward(Backward):
             _weights(shape, this.weights),
         )
         product = partial(gemm, plan, stream, shape, picks=this.sorted, chunk=chunk, tile=cls.tile)
+        before = partial(cls._before, plan, stream, shape, this, chunk)
         gate_grad = plus(this.gate_grad, BOX * 4 * width)
         product(
             "GateGrad", **gathering(this.grad, this.batch, this.sorted, 2 * hidden), b=down,
             n=width, k=hidden, preactivation=this.preactivation, out=gate_grad, dots=this.dots,
-            activation=this.activation,
+            activation=this.activation, **before("GateGrad"),
         )  # fmt: skip
         product(
             "InputGrad", a=matrices(gate_grad, 1, this.batch.picks, 4 * width), b=gate_up,
-            n=hidden, k=2 * width, out=this.results, out_of_chunk=True,
+            n=hidden, k=2 * width, out=this.results, out_of_chunk=True, **before("InputGrad"),
         )  # fmt: skip
         sum_gradients(plan, stream, shape, this, chunk)
 

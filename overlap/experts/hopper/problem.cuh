@@ -10,6 +10,13 @@
 //
 // UpGrad is computed transposed, so that the gathered operand is always the narrow one.
 //
+// With LORA the first four go on to sum over an adapter's rank r, with a shrunk A [picks, r] and
+// one of the adapter's factors as B. The last two, which then give the factors' gradients, can
+// take an A that has a row for each pick. Two more products make a shrunk A from gathered rows:
+//
+//   Shrink        [picks, r]       x, gathered          a [E, r, H]       H
+//   ShrinkGrad    [picks, r]       grad, gathered       b [E, H, r]       H
+//
 // In FP8 the first four are one kernel, Fp8Rows, whose A is packed rows, and the last two another,
 // Fp8Picks, whose operands lie in slots. Both have the plain epilogue.
 #pragma once
@@ -17,7 +24,18 @@
 #include "cuda/ptx_hopper.cuh"
 #include "experts/hopper/slots.cuh"
 
-enum class Product { Up, Down, GateGrad, InputGrad, DownGrad, UpGrad, Fp8Rows, Fp8Picks };
+enum class Product {
+  Up,
+  Down,
+  GateGrad,
+  InputGrad,
+  DownGrad,
+  UpGrad,
+  Shrink,
+  ShrinkGrad,
+  Fp8Rows,
+  Fp8Picks
+};
 
 constexpr Product kProduct = Product::PRODUCT;
 constexpr bool kFp8 = kProduct == Product::Fp8Rows || kProduct == Product::Fp8Picks;
@@ -27,7 +45,8 @@ constexpr bool kGathers =
     kProduct != Product::Down && kProduct != Product::InputGrad && kProduct != Product::Fp8Picks;
 // Whether an operand's rows in memory run along the summed dimension.
 constexpr bool kAAlongK = !kOverPicks || kFp8;
-constexpr bool kBAlongK = kProduct == Product::Up || kProduct == Product::Down || kFp8;
+constexpr bool kBAlongK =
+    kProduct == Product::Up || kProduct == Product::Down || kProduct == Product::Shrink || kFp8;
 
 // Operands are loaded in boxes of 64 lines. A line is 128 bytes, whose 16-byte units are swizzled
 // by the line's number. A stage is two boxes of A and two or four of B. To the TMA, two FP8 values
@@ -48,7 +67,7 @@ struct Args {
   TensorMap a, b;
   const char *own, *received;  // the rows that A is gathered from, as in chunk.cuh
   const char *a_scales, *b_scales;
-  const int* row_of;  // for Fp8Rows, null if `own` has a row for each pick
+  const int* row_of;  // for Fp8Rows and with LORA, null if `own` has a row for each pick
   const float* weight_of;
   const int* offsets;  // [chunks, experts + 1]
   u32* next_work;      // zero between kernels
@@ -63,7 +82,20 @@ struct Args {
   u32 tokens;        // the rows of `own`
   int out_of_chunk;  // whether `out` begins at the chunk's first pick
   int padding[15];
+#if LORA
+  TensorMap shrunk, factor;
+  int rank, lora_padding[15];
+#endif
 };
+
+// How many of a tile's steps, at its end, are an adapter's.
+DEVICE int lora_steps(const Args& args) {
+#if LORA
+  return kOverPicks ? 0 : ceil_div(args.rank, kStep);
+#else
+  return 0;
+#endif
+}
 
 struct alignas(16) Tile {
   int expert;

@@ -26,7 +26,7 @@ struct Tiling {
     } else {
       const int origin = args.out_of_chunk ? args.offsets[0] : 0;
       first_row = first_pick - origin, rows = end_pick - first_pick, first_pick = origin;
-      steps = ceil_div(args.k, kStep);
+      steps = ceil_div(args.k, kStep) + lora_steps(args);
     }
   }
 

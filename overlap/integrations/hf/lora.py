@@ -17,12 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from overlap._torch_private import local_region, replace_parameter
 from overlap.errors import ConfigError
-from overlap.experts import Adapter
+from overlap.experts.lora import RANK_MULTIPLE, Adapter
 from overlap.integrations.whole_state import take_own_weights
 from overlap.runtime.sharding import Sharded, local, spread, whole
-
-#: PyTorch's grouped GEMM needs rows of whole 16 bytes.
-_RANK_MULTIPLE = 8
 
 
 def take_over(wrapper: Any, experts: nn.Module) -> None:
@@ -72,9 +69,11 @@ class ParamWrapper(lora.ParamWrapper):
         if self.disable_adapters or self.merged or not names:
             return None
         a, b = zip(*map(self._factors, names), strict=True)
-        padding = -sum(self.r[name] for name in names) % _RANK_MULTIPLE
+        padding = -sum(self.r[name] for name in names) % RANK_MULTIPLE
         both = torch.cat(a, 1), torch.cat(b, 2)
-        return Adapter(F.pad(both[0], (0, 0, 0, padding)), F.pad(both[1], (0, padding)))
+        if padding:
+            both = F.pad(both[0], (0, 0, 0, padding)), F.pad(both[1], (0, padding))
+        return Adapter(*(factor.contiguous() for factor in both))
 
     @torch.compiler.disable
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,0 +1,195 @@
+"""The fused passes with LoRA adapters. Shapes are as in `base`, and r is an adapter's rank.
+
+A small product first shrinks each pick to r numbers. The main product then sums over those as
+well, in one more step of each tile, so no matrix of the weights' size is ever made:
+
+    product     its shrunk operand [P, r]        times
+    Up          x @ a.T, kept for backward       b.T
+    Down        activation @ a.T, kept too       b.T
+    GateGrad    grad @ b                         a
+    InputGrad   gate gradient @ b                a
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from overlap.cuda import Plan, Stream, plus
+from overlap.experts.base import Batch, Shape
+from overlap.experts.hopper import workspace
+from overlap.experts.hopper.kernels import gathering, gemm, in_order
+from overlap.experts.hopper.passes import HopperBackward, HopperForward
+from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
+
+_NARROW_TILE = 128
+
+
+class _Factors(NamedTuple):
+    """The adapters of `gate_up` and of `down`, or their gradients."""
+
+    first_a: Tensor | None
+    first_b: Tensor | None
+    second_a: Tensor | None
+    second_b: Tensor | None
+
+
+class _Shrunk(NamedTuple):
+    """The address of a [P, r] for each adapter, with the spare rows that `windows` needs."""
+
+    first: int
+    second: int
+
+
+def _shrunk_layout(shape: Shape, batch: Batch) -> Sequence[int]:
+    return workspace.layout(*(2 * rank * (BOX + batch.picks) for rank in shape.lora_ranks))
+
+
+def _rows(padded: Any, rank: int) -> Any:
+    return plus(padded, BOX * 2 * rank)
+
+
+def _a(shape: Shape, tensor: Any, rank: int, inputs: int) -> Any:
+    return matrices(tensor, shape.experts, rank, 2 * inputs)
+
+
+def _b(shape: Shape, tensor: Any, rank: int, outputs: int) -> Any:
+    return matrices(tensor, shape.experts, outputs, 2 * rank)
+
+
+def _last_steps(this: Any, padded: Any, rank: int, factor: Any) -> dict[str, Any]:
+    """The fields that make a product add a shrunk operand times a factor."""
+    shrunk = matrices(_rows(padded, rank), 1, this.batch.picks, 2 * rank)
+    return {"lora": True, "shrunk": shrunk, "factor": factor, "rank": rank}
+
+
+class LoraForward(HopperForward):
+    """Also keeps both shrunk operands."""
+
+    def allocate(self) -> None:
+        super().allocate()
+        layout = _shrunk_layout(self.shape, self.batch)
+        kept, addresses = workspace.allocate(self.weights.down, layout)
+        self.saved, self.shrunk = (*self.saved, kept), _Shrunk(*addresses)
+        self.factors = _Factors(*self.weights.lora)
+
+    @classmethod
+    def _before(
+        cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, product: str
+    ) -> dict[str, Any]:
+        hidden, width, factors = shape.hidden, shape.intermediate, this.factors
+        shrink = partial(
+            gemm, plan, stream, shape, picks=this.sorted, chunk=chunk, tile=_NARROW_TILE
+        )
+        first, second = shape.lora_ranks
+        if product == "Up" and first:
+            shrink(
+                "Shrink", **gathering(this.x, this.batch, this.sorted, 2 * hidden),
+                b=_a(shape, factors.first_a, first, hidden), n=first, k=hidden,
+                out=_rows(this.shrunk.first, first),
+            )  # fmt: skip
+            factor = _b(shape, factors.first_b, first, 2 * width)
+            return _last_steps(this, this.shrunk.first, first, factor)
+        if product == "Down" and second:
+            shrink(
+                "Down", a=matrices(this.activation, 1, this.batch.picks, 2 * width),
+                b=_a(shape, factors.second_a, second, width), n=second, k=width,
+                out=_rows(this.shrunk.second, second),
+            )  # fmt: skip
+            factor = _b(shape, factors.second_b, second, hidden)
+            return _last_steps(this, this.shrunk.second, second, factor)
+        return {}
+
+
+class LoraBackward(HopperBackward):
+    """Holds the shrunk operands' gradients of every chunk until the weight gradients."""
+
+    def _needs_activation(self) -> bool:
+        return super()._needs_activation() or _Factors(*self.grads[4:]).second_a is not None
+
+    def allocate(self) -> None:
+        super().allocate()
+        layout = _shrunk_layout(self.shape, self.batch)
+        self.shrunk = _Shrunk(*workspace.addresses(self.saved[1], layout))
+        self._shrunk_scratch, addresses = workspace.allocate(self.weights.down, layout)
+        self.shrunk_grad = _Shrunk(*addresses)
+        self.factors, self.factor_grads = _Factors(*self.weights.lora), _Factors(*self.grads[4:])
+
+    @classmethod
+    def _before(
+        cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, product: str
+    ) -> dict[str, Any]:
+        hidden, width, factors = shape.hidden, shape.intermediate, this.factors
+        shrink = partial(
+            gemm, plan, stream, shape, picks=this.sorted, chunk=chunk, tile=_NARROW_TILE
+        )
+        first, second = shape.lora_ranks
+        if product == "GateGrad" and second:
+            shrink(
+                "ShrinkGrad", **gathering(this.grad, this.batch, this.sorted, 2 * hidden),
+                b=_b(shape, factors.second_b, second, hidden), n=second, k=hidden,
+                out=_rows(this.shrunk_grad.second, second),
+            )  # fmt: skip
+            factor = _a(shape, factors.second_a, second, width)
+            return _last_steps(this, this.shrunk_grad.second, second, factor)
+        if product == "InputGrad" and first:
+            gate_grad = _rows(this.gate_grad, 2 * width)
+            shrink(
+                "InputGrad", a=matrices(gate_grad, 1, this.batch.picks, 4 * width),
+                b=_b(shape, factors.first_b, first, 2 * width), n=first, k=2 * width,
+                out=_rows(this.shrunk_grad.first, first),
+            )  # fmt: skip
+            factor = _a(shape, factors.first_a, first, hidden)
+            return _last_steps(this, this.shrunk_grad.first, first, factor)
+        return {}
+
+    @classmethod
+    def lower_weight_grads(
+        cls,
+        plan: Plan,
+        stream: Stream,
+        shape: Shape,
+        this: Any,
+        wanted: Sequence[bool],
+        scale: float,
+    ) -> None:
+        super().lower_weight_grads(plan, stream, shape, this, wanted, scale)
+        hidden, width, (first, second) = shape.hidden, shape.intermediate, shape.lora_ranks
+        x, grad = (
+            gathering(rows, this.batch, this.sorted, 2 * hidden) for rows in (this.x, this.grad)
+        )
+        gate_grad = in_order(_rows(this.gate_grad, 2 * width), 4 * width)
+        # UpGrad's output is [E, r, m], like an `a`, and DownGrad's [E, m, r], like a `b`.
+        products = (
+            ("UpGrad", x, hidden, this.shrunk_grad.first, first),
+            ("DownGrad", gate_grad, 2 * width, this.shrunk.first, first),
+            (
+                "UpGrad",
+                in_order(this.activation, 2 * width),
+                width,
+                this.shrunk_grad.second,
+                second,
+            ),
+            ("DownGrad", grad, hidden, this.shrunk.second, second),
+        )
+        for name, want, job in zip(_Factors._fields, wanted[4:], products, strict=True):
+            product, wide, m, shrunk, rank = job
+            if want:
+                gemm(
+                    plan, stream, shape, product, this.sorted, None, _NARROW_TILE, lora=True,
+                    **wide, b=windows(shrunk, this.batch.picks, 2 * rank), m=m, n=rank,
+                    out=getattr(this.factor_grads, name), scale=scale,
+                )  # fmt: skip
+
+
+class NarrowLoraForward(LoraForward):
+    """As `NarrowForward`."""
+
+    tile = 128
+
+
+class NarrowLoraBackward(LoraBackward):
+    """As `NarrowBackward`."""
+
+    tile = 128

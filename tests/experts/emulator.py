@@ -1,0 +1,166 @@
+"""Plain PyTorch that does what `sort`, `gemm` and `sum_picks` are told, on host memory.
+
+It reads the launches' own arguments, so it checks the passes' addresses, sizes and order without a
+GPU. It says nothing about the kernels themselves.
+"""
+
+import ctypes
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from overlap.cuda import arguments
+from tests.driver_stub import Driver, stubbed_driver
+
+HALF = torch.bfloat16
+
+
+def memory(address, *shape, dtype=HALF):
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if not size:
+        return torch.empty(shape, dtype=dtype)
+    assert address, "a kernel was given a null pointer"
+    return torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=dtype).view(shape)
+
+
+def words(address, *shape):
+    return memory(address, *shape, dtype=torch.int32)
+
+
+def floats(address, *shape):
+    return memory(address, *shape, dtype=torch.float32)
+
+
+def encode(numbers):
+    assert numbers[0] % 16 == numbers[4] % 16 == numbers[5] % 16 == 0, "the TMA refuses it"
+    return bytes((ctypes.c_uint64 * 16)(*numbers))
+
+
+def mapped(field):
+    """What a tensor map describes, as [z, y, x]."""
+    address, x, y, z, row, matrix = (ctypes.c_uint64 * 16).from_buffer_copy(field)[:6]
+    flat = memory(address, ((z - 1) * matrix + (y - 1) * row) // 2 + x)
+    return flat.as_strided((z, y, x), (matrix // 2, row // 2, 1))
+
+
+def row_at(own, received, tokens, row, width, dtype=HALF):
+    start, index = (own, row) if row < tokens else (received, row - tokens)
+    return memory(start + index * width * dtype.itemsize, width, dtype=dtype)
+
+
+def rows_of(chunk):
+    ends = [words(at, 1).item() if at else 0 for at in (chunk.first_received, chunk.end_received)]
+    received = (chunk.tokens + row for row in range(*ends))
+    return [*range(chunk.first_token, chunk.end_token), *received]
+
+
+def sort(args, _):
+    if not args.placing:
+        return
+    tokens, top_k, found = args.chunk.tokens, args.top_k, []
+    for row in rows_of(args.chunk):
+        kind, first = (torch.int64, args.first_expert) if row < tokens else (torch.int32, 0)
+        ids = row_at(args.own_ids, args.received_ids, tokens, row, top_k, kind) - first
+        words(args.place_of + 4 * row * top_k, top_k).fill_(-1)
+        found += [(e, row, at) for at, e in enumerate(ids.tolist()) if 0 <= e < args.experts]
+    offsets = words(args.offsets, args.number + 1, args.experts + 1)
+    start = int(offsets[-2, -1]) if args.number else 0
+    offsets[-1] = torch.tensor(
+        [start + sum(f[0] < e for f in found) for e in range(args.experts + 1)]
+    )
+    for place, (_, row, at) in enumerate(sorted(found, key=lambda pick: pick[0])):
+        words(args.place_of + 4 * row * top_k, top_k)[at] = place
+        words(args.row_of, args.picks)[start + place] = row
+        weights = row_at(*args.weights, tokens, row, top_k, torch.float32)
+        floats(args.weight_of, args.picks)[start + place] = weights[at]
+
+
+def gathered(args, picks, width, may_be_in_order):
+    assert args.row_bytes == 2 * width and (args.row_of or may_be_in_order)
+    rows = [words(args.row_of + 4 * pick, 1).item() if args.row_of else pick for pick in picks]
+    found = [row_at(args.own, args.received, args.tokens, row, width) for row in rows]
+    return torch.stack(found).float() if found else torch.zeros(0, width)
+
+
+def over_picks(args, product, lora, offsets):
+    for expert in range(args.experts):
+        picks = [pick for chunk in offsets for pick in range(*chunk[expert : expert + 2])]
+        windows = mapped(args.b)  # the last row of window p + 1 is pick p
+        total = gathered(args, picks, args.m, lora).T @ windows[1:, -1][picks].float()
+        total = total.T if product == "UpGrad" else total
+        memory(args.out, args.experts, *total.shape)[expert] = total * args.scale
+
+
+def gemm(args, defines):
+    product, lora, n = defines["PRODUCT"], defines["LORA"], args.n
+    offsets = words(args.offsets, args.chunks, args.experts + 1).tolist()
+    if product in ("UpGrad", "DownGrad"):
+        return over_picks(args, product, lora, offsets)
+
+    def times(rows, field, expert):
+        matrix = mapped(field)[expert].float()
+        return rows.float() @ (matrix.T if product in ("Up", "Down", "Shrink") else matrix)
+
+    for expert in range(args.experts):
+        first, end = offsets[0][expert : expert + 2]
+        if product in ("Down", "InputGrad"):
+            rows = mapped(args.a)[0, first:end]
+        else:
+            rows = gathered(args, range(first, end), args.k, False)
+        assert rows.shape[1] == args.k
+        total = times(rows, args.b, expert)
+        if lora:
+            assert mapped(args.shrunk).shape[2] == args.rank
+            total += times(mapped(args.shrunk)[0, first:end], args.factor, expert)
+        total, weight = total.to(HALF).float(), floats(args.weight_of, end)[first:, None]
+        assert total.shape[1] == (2 * n if product == "Up" else n)
+        if product == "Up":
+            memory(args.activation, end, n)[first:] = F.silu(total[:, :n]) * total[:, n:] * weight
+        if product == "GateGrad":
+            before = memory(args.preactivation, end, 2 * n)[first:].float().requires_grad_()
+            with torch.enable_grad():
+                plain = F.silu(before[:, :n]) * before[:, n:]
+            dots = floats(args.dots, end, -(-n // 128))[first:].zero_()
+            dots[:, 0] = (total * plain.detach()).sum(1)
+            if args.activation:
+                memory(args.activation, end, n)[first:] = plain.detach() * weight
+            (total,) = torch.autograd.grad(plain, before, total * weight)
+        origin = offsets[0][0] if args.out_of_chunk else 0
+        memory(args.out, end - origin, total.shape[1])[first - origin :] = total
+    return None
+
+
+def sum_picks(args, _):
+    tokens, top_k, width = args.chunk.tokens, args.top_k, args.row_bytes // 2
+    for row in rows_of(args.chunk):
+        total, dots = torch.zeros(width), torch.zeros(top_k)
+        for at, place in enumerate(words(args.place_of + 4 * row * top_k, top_k).tolist()):
+            if place >= 0:
+                total += memory(args.results, place + 1, width)[place]
+                pick = words(args.first_pick, 1).item() + place
+                dots[at] = floats(args.dots, pick + 1, args.parts)[pick].sum() if args.dots else 0
+        row_at(*args.out, tokens, row, width).copy_(total)
+        if args.dots:
+            row_at(*args.grad_weights, tokens, row, top_k, torch.float32).copy_(dots)
+
+
+@contextmanager
+def emulated_kernels():
+    """Plans that are made in this context, on the CPU and in bf16, compute."""
+    take_note = Driver.cuLaunchKernel
+
+    def launch(driver, function, *grid_and_more):
+        source, pointers = driver._sources[function.value], grid_and_more[-2]
+        if source.entry == "count":  # on a single rank it only checks the ids
+            return take_note(driver, function, *grid_and_more)
+        kernel = {"sort": sort, "gemm": gemm, "sum_picks": sum_picks}[source.entry]
+        return kernel(source.arguments.from_address(pointers[0]), dict(source.defines))
+
+    with (
+        stubbed_driver(),
+        mock.patch.object(Driver, "cuLaunchKernel", launch),
+        mock.patch.object(arguments, "_encoded", encode),
+    ):
+        yield
