@@ -69,6 +69,13 @@ def _cast_tokens(dtype: torch.dtype, _: nn.Module, arguments: tuple[Any, ...]) -
     return (*(x.to(dtype) for x in arguments[:1]), *arguments[1:])
 
 
+def _refuse_copy(_: object) -> None:
+    raise ConfigError(
+        "a model under FSDP2 cannot be copied. Make the copy, or the AveragedModel, before the "
+        "line with overlap.fully_shard, and then shard the copy too"
+    )
+
+
 def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.Module:
     """Apply FSDP2 to `model`, in place: to its experts, to each block, and to the rest.
 
@@ -112,4 +119,5 @@ def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.M
     for module in _units(model):
         if not isinstance(module, fsdp.FSDPModule):
             fsdp.fully_shard(module, mesh=everyone, **fsdp_options)
+    vars(model)["__deepcopy__"] = _refuse_copy
     return guard_stage(model, runtime)

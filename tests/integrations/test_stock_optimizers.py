@@ -79,12 +79,19 @@ def test_an_overflow_in_one_ranks_experts_makes_all_skip_the_step(
     pools(ranks, device).run(scaled_steps, {"device": device, "ep_size": ep_size}, wrapper)
 
 
-def averaged(settings):
+def averaged(settings, wrapper):
+    runtime = shared_runtime(**settings)
     for options in ({}, {"multi_avg_fn": get_ema_multi_avg_fn(0.5)}):
         results = []
-        for model, text in pair(settings, "ddp"):
+        for model, text in pair(settings, "none"):
+            average = AveragedModel(model, **options)
+            if text is not TEXT:
+                model = WRAPPERS[wrapper](model, runtime)
+            if text is not TEXT and wrapper == "fsdp":
+                overlap.fully_shard(average.module, runtime)
+                with pytest.raises(ConfigError, match="before the line"):
+                    AveragedModel(model)
             optimizer = OPTIMIZERS["sgd"](model.parameters())
-            average = AveragedModel(unwrap(model), **options)
             for _ in range(3):
                 model(text, labels=text).loss.backward()
                 optimizer.step()
@@ -94,8 +101,9 @@ def averaged(settings):
         assert_close(results[1], results[0])
 
 
-def test_an_averaged_model(pools, device):
-    pools(2, device).run(averaged, {"device": device})
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_an_averaged_model(pools, device, wrapper):
+    pools(2, device).run(averaged, {"device": device}, wrapper)
 
 
 def eight_bits(settings, wrapper, folder):
