@@ -1,97 +1,224 @@
-"""Reading a transformers model, each rank its own part."""
+"""Reading a transformers model, each rank its own part.
 
+transformers loads the model from deferred tensors, so it names, converts and checks the weights
+without reading one. The model is then spread over the ranks, and each reads what it holds.
+"""
+
+import copy
 import os
 import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy
 
-from overlap.errors import ConfigError, require_types
-from overlap.integrations.hf.convert import convert, registry_experts, require_transformers
+from overlap.distributed.rendezvous import environment
+from overlap.errors import CheckpointError, ConfigError, InputError, require_types
+from overlap.integrations import fsdp
+from overlap.integrations.checkpoint.team import reason
+from overlap.integrations.hf import block_scales, boxes
+from overlap.integrations.hf.convert import convert, require_transformers
+from overlap.integrations.hf.deferred import Deferred
+from overlap.integrations.hf.transformers_private import mark_loaded, with_steps
+from overlap.integrations.hf.weight_files import open_weights
 from overlap.runtime import Runtime
+from overlap.runtime.sharding import local
 
-_WITH_REPORT = {"output_loading_info": True}
-#: In the errors that transformers raises for a weight of the wrong shape.
-_MISFITS = ("ignore_mismatched_sizes", "automatic conversion")
+_REFUSED = ("device_map", "quantization_config", "tp_plan", "distributed_config")
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+#: Where accelerate has set this, transformers gives zeros to all ranks but a node's first.
+_EVERY_RANK_LOADS = {"FSDP_CPU_RAM_EFFICIENT_LOADING": "False"}
 
 
 def from_pretrained(
     name: str | os.PathLike[str],
     runtime: Runtime,
     *,
+    model_class: type | None = None,
+    fully_shard: bool | Mapping[str, Any] = False,
     expert_dtype: str | torch.dtype = "bf16",
     **options: Any,
 ) -> Any:
-    """Load a transformers MoE model, with each rank reading only its own experts.
+    """Load a transformers MoE model, with each rank reading only its own part.
 
-    `expert_dtype` is as for `MoE`. Other keywords go to transformers' `from_pretrained`, and the
-    result is as there: the model, or with `output_loading_info=True` the model and the report.
+    FP8 weights with block scales are dequantised. `model_class` is a model's class or an auto
+    class; by default the files name it. With `fully_shard`, which is True or the keywords of
+    `overlap.fully_shard`, the model is sharded before it is read. `expert_dtype` is as for `MoE`.
+
+    Other keywords go to transformers' `from_pretrained`, and the result is as there: the model,
+    or with `output_loading_info=True` the model and the report.
     """
     require_types(runtime=(runtime, Runtime))
-    for refused in ("device_map", "quantization_config", "tp_plan", "distributed_config"):
+    for refused in _REFUSED:
         if options.get(refused) is not None:
             raise ConfigError(f"{refused} is not supported: the runtime places the weights")
+    if not isinstance(fully_shard, bool | Mapping):
+        raise InputError(f"fully_shard must be a bool or a dict of keywords, not {fully_shard!r}")
+    sharding = fully_shard if isinstance(fully_shard, Mapping) else {} if fully_shard else None
+    loader = _Loader(name, runtime, expert_dtype, sharding)
+    try:
+        loaded = loader.load(model_class, options)
+    except Exception as error:  # whatever it is, the other ranks are waiting
+        loader.agree(error)
+        raise
+    loader.agree()
+    return loaded
+
+
+def _choose_class(name: object, wanted: Any, source: Any, hub: dict[str, Any]) -> Any:
     transformers = require_transformers()
-    hub = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
-    config = options.get("config") or transformers.AutoConfig.from_pretrained(
-        name, **{key: options[key] for key in hub if key in options}
-    )
-    if getattr(config, "quantization_config", None) is not None:
-        raise ConfigError(f"{name} has quantised weights, which are not supported")
+    if isinstance(wanted, type) and issubclass(wanted, transformers.PreTrainedModel):
+        return wanted
+    if wanted is not None and not (isinstance(wanted, type) and hasattr(wanted, "from_config")):
+        raise InputError(
+            "model_class must be a class of transformers, such as "
+            f"AutoModelForSequenceClassification, not {wanted!r}"
+        )
+    config = source
+    if not isinstance(config, transformers.PreTrainedConfig):
+        config = transformers.AutoConfig.from_pretrained(source, **hub)
+    if wanted is not None:
+        try:
+            with torch.device("meta"):  # the only public way to ask an auto class
+                return type(wanted.from_config(copy.deepcopy(config)))
+        except ValueError as error:
+            raise ConfigError(f"{wanted.__name__} cannot build {name}: {reason(error)}") from None
     kind = getattr(transformers, (config.architectures or [""])[0] or "?", None)
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
-        raise ConfigError(f"transformers has no class for {name}: load it, then call parallelize")
-
-    wants_report, options = options.get("output_loading_info"), options | _WITH_REPORT
-    loaded = None
-    # With that option, experts that cannot be read in parts would be drawn anew, in silence.
-    if runtime.ep_size > 1 and not options.get("ignore_mismatched_sizes"):
-        loaded = _read_own_experts(kind, name, runtime, expert_dtype, options)
-    if loaded is None:
-        loaded = kind.from_pretrained(name, **options)
-        convert(loaded[0], runtime, expert_dtype)
-    loaded[0].to(runtime.device)
-    return loaded if wants_report else loaded[0]
+        raise ConfigError(f"transformers has no class for {name}: pass model_class")
+    return kind
 
 
-def _read_own_experts(
-    kind: Any,
-    name: str | os.PathLike[str],
-    runtime: Runtime,
-    expert_dtype: str | torch.dtype,
-    options: dict[str, Any],
-) -> tuple[nn.Module, Any] | None:
-    """The model and its report; or None on every rank, with a warning, if that fails on one.
+@dataclass
+class _Loader:
+    """One call of `from_pretrained`. It has the `LoadingSteps`."""
 
-    transformers builds a model on the meta device, and then reads only the local part of each
-    parameter that is a DTensor. So the model is converted as soon as it is built.
-    """
+    name: str | os.PathLike[str]
+    runtime: Runtime
+    expert_dtype: str | torch.dtype
+    #: The keywords of `fully_shard`, if the model is to be sharded.
+    sharding: Mapping[str, Any] | None
+    block_size: block_scales.BlockSize | None = None
+    unread: dict[str, Deferred] = field(default_factory=dict)
+    complete: bool = False
+    failed: bool = False
 
-    def build(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        model.__class__ = kind
-        kind.__init__(model, *args, **kwargs)
-        with torch.device("cpu"):
-            convert(model, runtime, expert_dtype)
+    def load(self, model_class: type | None, options: dict[str, Any]) -> Any:
+        """What `from_pretrained` returns."""
+        config_class = require_transformers().PreTrainedConfig
+        hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+        source = options.get("config") or self.name
+        kind = _choose_class(self.name, model_class, source, hub)
+        if isinstance(source, config_class):
+            settings = source.to_dict()
+            options = options | {"config": copy.deepcopy(source)}
+            self.configure(options["config"])
+        else:
+            settings = config_class.get_config_dict(source, **hub)[0]
+        self.block_size = block_scales.block_size(settings, self.name)
 
-    converting: Any = type(
-        kind.__name__, (kind,), {"__module__": kind.__module__, "__init__": build}
-    )
-    try:
-        loaded = converting.from_pretrained(name, **options)
-        weights = [p for module in registry_experts(loaded[0]) for p in module.parameters()]
-        in_parts = all(isinstance(weight, DTensor) for weight in weights)
-    except RuntimeError as error:
-        if not any(sign in str(error) for sign in _MISFITS):
-            raise
-        in_parts = False
-    # Files that lack one expert give some ranks the wrong ones, and only the last rank too few.
-    if all(runtime.engine.stage.gather(in_parts, "load its experts")):
+        with environment(_EVERY_RANK_LOADS):
+            loaded = with_steps(kind, self).from_pretrained(self.name, **options)
+        model = loaded[0] if options.get("output_loading_info") else loaded
+        if not self.complete:
+            self._spread_whole(model)
+        if self.sharding is None:
+            model.to(self.runtime.device)
+        elif hasattr(model, "peft_config"):
+            raise ConfigError(
+                f"{self.name} has adapters, which transformers adds after the weights are read: "
+                "leave out fully_shard, and call overlap.fully_shard on the result"
+            )
         return loaded
-    warnings.warn(
-        f"transformers cannot read {kind.__name__}'s experts in parts, so each rank reads all",
-        stacklevel=3,
-    )
-    return None
+
+    def agree(self, error: Exception | None = None) -> None:
+        """Meet the other ranks, and raise if one of them has failed. A failure is told once."""
+        if self.failed:
+            return
+        stage = self.runtime.engine.stage
+        reasons = stage.gather(error and reason(error), "load the model")
+        self.failed = any(reasons)
+        for rank, theirs in zip(stage.members, reasons, strict=True):
+            if theirs and error is None:
+                raise CheckpointError(f"cannot load {self.name}: on rank {rank}, {theirs}")
+
+    def configure(self, config: Any) -> None:
+        """The model that we make is not quantised, and must not say so when it is saved."""
+        vars(config).pop("quantization_config", None)
+        for key in config.sub_configs:
+            if (inner := getattr(config, key, None)) is not None:
+                self.configure(inner)
+
+    def open(
+        self, state: dict[str, Tensor] | None, paths: list[str], weights_only: bool
+    ) -> dict[str, Deferred]:
+        """The weights, deferred."""
+        stored = {name: Deferred.viewing(tensor) for name, tensor in (state or {}).items()}
+        for path in paths if state is None else ():
+            stored |= open_weights(path, weights_only)
+        return block_scales.dequantised(stored, self.block_size)
+
+    def assigned(self, model: Any) -> None:
+        """Take the deferred tensors out of the model, and spread its experts."""
+        state = model.state_dict(keep_vars=True)
+        found = {name: value for name, value in state.items() if isinstance(value, Deferred)}
+        # Where the files have both of two tied weights, transformers compares their values.
+        pairs = model.all_tied_weights_keys.items()
+        compared = {name for pair in pairs if found.keys() >= set(pair) for name in pair}
+        for name, value in found.items():
+            plain = torch.empty(value.shape, dtype=value.dtype, device="meta")
+            if not isinstance(value, nn.Parameter):
+                plain = value.compute()
+            elif name in compared:
+                plain = nn.Parameter(value.compute(), value.requires_grad)
+            else:
+                plain, self.unread[name] = nn.Parameter(plain, value.requires_grad), value
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, plain)
+        self.agree()
+        convert(model, self.runtime, self.expert_dtype)
+        for name in found:
+            mark_loaded(model.get_parameter_or_buffer(name))
+
+    def finished(self, model: nn.Module) -> None:
+        """Shard the model if that was asked for, and read this rank's parts."""
+        device = self.runtime.device
+        if self.sharding is not None:
+            self.agree()
+            fsdp.fully_shard(model, self.runtime, **self.sharding)
+            if isinstance(self.sharding.get("offload_policy"), CPUOffloadPolicy):
+                device = torch.device("cpu")
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        read = {
+            id(parameters[name]): self._read(source, parameters[name], device)
+            for name, source in self.unread.items()
+        }
+        state = {name: read[id(p)] for name, p in parameters.items() if id(p) in read}
+        model.load_state_dict(state, strict=False, assign=True)
+        self.complete = True
+
+    @torch.no_grad()
+    def _read(self, source: Deferred, empty: Tensor, device: torch.device) -> nn.Parameter:
+        box = boxes.held(empty)
+        if empty.shape != source.shape:  # a mirror has a plain tensor of its own experts
+            box = boxes.shifted(box, 0, self.runtime.ep_rank * len(empty))
+        tensor = torch.empty_like(empty, device=device)
+        source.fill_in(local(tensor), box)
+        parameter = nn.Parameter(tensor, empty.requires_grad)
+        mark_loaded(parameter)
+        return parameter
+
+    def _spread_whole(self, model: nn.Module) -> None:
+        """For a model that transformers has read without taking our steps."""
+        problem = f"this release of transformers does not let us read {self.name} in parts"
+        if self.block_size:
+            raise CheckpointError(f"{problem}, so its weights cannot be dequantised")
+        warnings.warn(f"{problem}, so each rank reads all", stacklevel=4)
+        self.agree()
+        convert(model, self.runtime, self.expert_dtype)
+        if self.sharding is not None:
+            fsdp.fully_shard(model, self.runtime, **self.sharding)
