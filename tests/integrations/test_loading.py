@@ -1,73 +1,199 @@
-"""What `from_pretrained` reads, and what it makes of files that lack experts."""
+"""What `from_pretrained` reads, and what it makes of files that are damaged or lack weights."""
 
-from collections import Counter
+import io
+import os
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 import transformers
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.distributed.fsdp import FSDPModule
 
 import overlap
-from overlap.errors import ConfigError
-from tests.integrations.families import stock
-from tests.integrations.models import weights
+from overlap.errors import CheckpointError, ConfigError, InputError
+from overlap.integrations.hf import boxes, weight_files
+from tests.integrations.families import TEXT, assert_close, mine, stock
+from tests.integrations.models import gradients, weights
 from tests.ranks import shared_runtime
 
-
-class Counted:
-    """A safetensors file, or a tensor in one, that counts the numbers read from it."""
-
-    def __init__(self, inner, counts, key=None):
-        self.inner, self.counts, self.key = inner, counts, key
-
-    def __getattr__(self, name):
-        return getattr(self.inner, name)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        pass
-
-    def get_slice(self, key):
-        return Counted(self.inner.get_slice(key), self.counts, key)
-
-    def get_tensor(self, key):
-        return self.get_slice(key)[...]
-
-    def __getitem__(self, index):
-        self.counts[self.key] += (part := self.inner[index]).numel()
-        return part
+EXACTLY = {"rtol": 0, "atol": 0}
 
 
-def of_experts(sizes):
-    return sum(size for key, size in sizes.items() if "expert" in key or "put_linear" in key)
+@contextmanager
+def counting_reads():
+    """Gives a list with the bytes of each read of weights. Blocks are small, so they are many."""
+    sizes = []
+
+    class Counted(io.FileIO):
+        def readinto(self, buffer):
+            sizes.append(super().readinto(buffer))
+            return sizes[-1]
+
+    with (
+        mock.patch.object(weight_files, "open", Counted, create=True),
+        mock.patch.object(boxes, "BLOCK_NUMBERS", 300),
+    ):
+        yield sizes
 
 
-def numbers_read(folder):
-    counts = Counter()
+def stored_bytes(folder):
+    """Those of the experts, and of the rest."""
+    sizes = {k: t.nbytes for f in folder.glob("*.safetensors") for k, t in load_file(f).items()}
+    experts = sum(size for key, size in sizes.items() if ".experts." in key or "put_linear" in key)
+    return experts, sum(sizes.values()) - experts
 
-    def counted(*args, **kwargs):
-        return Counted(safe_open(*args, **kwargs), counts)
 
-    with mock.patch("transformers.modeling_utils.safe_open", counted):
-        model = overlap.from_pretrained(folder, shared_runtime(device="cpu"))
-    return of_experts(counts), weights(model)
+def load(folder, settings=(), **options):
+    with counting_reads() as sizes:
+        runtime = shared_runtime(device="cpu", **dict(settings))
+        model = overlap.from_pretrained(folder, runtime, **options)
+    return sizes, weights(model)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss"])
 def test_each_rank_reads_only_its_own_experts(pools, tmp_path, family):
+    (reference := stock(family)).save_pretrained(tmp_path, max_shard_size="50KB")
+    experts, rest = stored_bytes(tmp_path)
+    for sizes, loaded in pools(2, "cpu").run(load, tmp_path):
+        assert sum(sizes) == experts / 2 + rest and experts > rest
+        assert max(sizes) <= 300 * 4
+        torch.testing.assert_close(loaded, weights(reference), **EXACTLY)
+
+
+def test_a_mirror_reads_one_ranks_experts(tmp_path):
+    (reference := stock("qwen3_moe")).save_pretrained(tmp_path)
+    converted = overlap.parallelize(reference, shared_runtime(device="cpu", mirror=4))
+    (sizes, loaded), (experts, rest) = load(tmp_path, {"mirror": 4}), stored_bytes(tmp_path)
+    assert sum(sizes) == experts / 4 + rest
+    torch.testing.assert_close(loaded, weights(converted), **EXACTLY)
+
+
+def load_sharded(folder, device, ep_size):
+    runtime = shared_runtime(device=device, ep_size=ep_size)
+    # As accelerate sets them for FSDP. transformers then leaves most ranks without weights.
+    variables = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    with counting_reads() as sizes, mock.patch.dict(os.environ, variables):
+        model = overlap.from_pretrained(folder, runtime, fully_shard=True)
+    assert isinstance(model, FSDPModule) and isinstance(model.model.layers[1], FSDPModule)
+    loaded = weights(model)
+    model(mine(TEXT, runtime), labels=mine(TEXT, runtime)).loss.backward()
+    return sum(sizes), loaded, gradients(model)
+
+
+@pytest.mark.parametrize(("family", "ep_size"), [("granitemoe", 2), ("gpt_oss", 4), ("olmoe", 1)])
+def test_under_fully_shard_each_rank_reads_its_share(pools, device, tmp_path, family, ep_size):
     (reference := stock(family)).save_pretrained(tmp_path)
-    stored = {key: t.numel() for key, t in load_file(tmp_path / "model.safetensors").items()}
-    for count, loaded in pools(2, "cpu").run(numbers_read, tmp_path):
-        assert count == of_experts(stored) / 2 > 0
-        torch.testing.assert_close(loaded, weights(reference), rtol=0, atol=0)
+    reference(TEXT, labels=TEXT).loss.backward()
+    results = pools(4, device).run(load_sharded, tmp_path, device, ep_size)
+    total = sum(stored_bytes(tmp_path))
+    assert sum(count for count, _, _ in results) == total
+    for count, loaded, grads in results:
+        assert count == pytest.approx(total / 4, rel=0.001)  # gpt-oss has two sinks for four ranks
+        torch.testing.assert_close(loaded, weights(reference), **EXACTLY)
+        assert_close(grads, gradients(reference))
 
 
-def ignores_dtensors(folder):
-    """As a release of transformers would that no longer reads parameters in parts."""
+def test_experts_that_are_sharded_across_their_rows(pools, tmp_path):
+    """One expert on each rank cannot be divided among its replicas in the first dimension."""
+    config = stock("qwen3_moe").config
+    config.num_experts = 2
+    (reference := transformers.Qwen3MoeForCausalLM(config)).save_pretrained(tmp_path)
+    for sizes, loaded in pools(4, "cpu").run(load, tmp_path, {"ep_size": 2}, fully_shard=True):
+        assert sum(sizes) == pytest.approx(sum(stored_bytes(tmp_path)) / 4, rel=0.01)
+        torch.testing.assert_close(loaded, weights(reference), **EXACTLY)
+
+
+def test_keywords_reach_fully_shard(tmp_path):
+    stock("olmoe").save_pretrained(tmp_path)
+    sharding = {"mp_policy": torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16)}
+    model = overlap.from_pretrained(tmp_path, shared_runtime(device="cpu"), fully_shard=sharding)
+    assert (model.dtype, model(TEXT).logits.dtype) == (torch.float32, torch.bfloat16)
+
+
+def rewards(folder, **options):
+    runtime = shared_runtime(device="cpu")
+    torch.manual_seed(5)
+    model = overlap.from_pretrained(folder, runtime, num_labels=1, **options)
+    assert isinstance(model, transformers.Qwen3MoeForSequenceClassification)
+    return model(mine(TEXT, runtime)).logits.detach()
+
+
+def test_a_language_model_becomes_a_reward_model(pools, tmp_path):
+    stock("qwen3_moe").save_pretrained(tmp_path)
+    auto = transformers.AutoModelForSequenceClassification
+    torch.manual_seed(5)
+    expected = auto.from_pretrained(tmp_path, num_labels=1)(TEXT).logits
+    for options in (
+        {"model_class": auto},
+        {"model_class": transformers.Qwen3MoeForSequenceClassification, "fully_shard": True},
+    ):
+        assert_close(torch.cat(pools(2, "cpu").run(rewards, tmp_path, **options)), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"model_class": "AutoModel"}, InputError, "model_class must be a class"),
+        ({"model_class": torch.nn.Linear}, InputError, "model_class must be a class"),
+        ({"model_class": transformers.AutoModelForCTC}, ConfigError, "ForCTC cannot build"),
+        ({"fully_shard": "yes"}, InputError, "fully_shard must be"),
+    ],
+)
+def test_bad_keywords_are_named(tmp_path, options, error, words):
+    stock("olmoe").config.save_pretrained(tmp_path)
+    with pytest.raises(error, match=words):
+        load(tmp_path, **options)
+
+
+def test_a_pickle_and_a_state_dict_load_too(tmp_path):
+    (reference := stock("olmoe")).config.save_pretrained(tmp_path)
+    torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
+    given = {"config": reference.config, "state_dict": reference.state_dict()}
+    for _, loaded in (load(tmp_path), load(None, **given)):
+        torch.testing.assert_close(loaded, weights(reference), **EXACTLY)
+
+
+@pytest.mark.parametrize("difference", [0, 1])
+def test_both_of_two_tied_weights_in_the_files(tmp_path, difference):
+    (reference := stock("granitemoe")).save_pretrained(tmp_path)
+    head = reference.lm_head.weight.detach() + difference
+    rewrite(tmp_path, lambda stored: stored | {"lm_head.weight": head})
+    model = overlap.from_pretrained(tmp_path, shared_runtime(device="cpu"))
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (difference == 0)
+    expected = weights(reference) | {"lm_head.weight": head}
+    torch.testing.assert_close(weights(model), expected, **EXACTLY)
+
+
+def rank_1_is_cut_short(whole, cut):
+    runtime = shared_runtime(device="cpu")
+    with pytest.raises(CheckpointError) as caught:
+        load(cut if runtime.rank else whole)
+    return str(caught.value), load(whole)[1]
+
+
+def test_a_damaged_file_on_one_rank_is_an_error_on_all(pools, tmp_path):
+    for name in ("whole", "cut"):
+        (reference := stock("olmoe")).save_pretrained(tmp_path / name)
+    os.truncate(tmp_path / "cut/model.safetensors", 50_000)
+    results = pools(2, "cpu").run(rank_1_is_cut_short, tmp_path / "whole", tmp_path / "cut")
+    assert "on rank 1" in results[0][0]
+    for message, loaded_afterwards in results:
+        assert "cut/model.safetensors is damaged" in message
+        torch.testing.assert_close(loaded_afterwards, weights(reference), **EXACTLY)
+
+
+def test_a_file_that_changes_during_the_load_is_an_error(tmp_path):
+    stock("olmoe").save_pretrained(tmp_path)
+    opened = weight_files.open_weights(str(tmp_path / "model.safetensors"), True)
+    os.truncate(tmp_path / "model.safetensors", 5_000)
+    with pytest.raises(CheckpointError, match="changed while it was being read"):
+        opened["model.norm.weight"].compute()
+
+
+def ignores_our_steps(folder):
+    """As a release of transformers would that has renamed its methods."""
     runtime, load = shared_runtime(device="cpu"), transformers.PreTrainedModel.from_pretrained
 
     def whole(kind, *args, **kwargs):
@@ -82,21 +208,26 @@ def ignores_dtensors(folder):
 
 def test_reading_everything_gets_a_warning(pools, tmp_path):
     (reference := stock("qwen3_moe")).save_pretrained(tmp_path)
-    for loaded in pools(2, "cpu").run(ignores_dtensors, tmp_path):
-        torch.testing.assert_close(loaded, weights(reference), rtol=0, atol=0)
+    for loaded in pools(2, "cpu").run(ignores_our_steps, tmp_path):
+        torch.testing.assert_close(loaded, weights(reference), **EXACTLY)
+
+
+def rewrite(folder, change):
+    path = folder / "model.safetensors"
+    save_file(
+        change({key: t.clone() for key, t in load_file(path).items()}), path, {"format": "pt"}
+    )
 
 
 def save_without(folder, part):
     stock("qwen3_moe").save_pretrained(folder)
-    path = folder / "model.safetensors"
-    kept = {key: t.clone() for key, t in load_file(path).items() if part not in key}
-    save_file(kept, path, {"format": "pt"})
+    rewrite(folder, lambda stored: {key: t for key, t in stored.items() if part not in key})
 
 
-def load_with_report(folder):
+def load_with_report(folder, **options):
     runtime = shared_runtime(device="cpu")
     torch.manual_seed(5)
-    model, report = overlap.from_pretrained(folder, runtime, output_loading_info=True)
+    model, report = overlap.from_pretrained(folder, runtime, output_loading_info=True, **options)
     return weights(model), report
 
 
@@ -107,15 +238,16 @@ def test_absent_experts_are_drawn_as_transformers_draws_them(pools, tmp_path):
     reference, expected = kind.from_pretrained(tmp_path, output_loading_info=True)
     for loaded, report in [
         *pools(2, "cpu").run(load_with_report, tmp_path),
+        *pools(2, "cpu").run(load_with_report, tmp_path, fully_shard=True),
         load_with_report(tmp_path),
     ]:
         assert len(loaded["model.layers.1.mlp.experts.down_proj"].unique(dim=0)) == 8
-        torch.testing.assert_close(loaded, weights(reference), rtol=0, atol=0)
+        torch.testing.assert_close(loaded, weights(reference), **EXACTLY)
         assert report == expected and len(report["missing_keys"]) == 2
 
 
 def all_refuse(folder):
-    with pytest.warns(UserWarning, match="reads all"), pytest.raises(RuntimeError, match="report"):
+    with pytest.raises(RuntimeError, match="report"):
         overlap.from_pretrained(folder, shared_runtime(device="cpu"))
 
 

@@ -81,6 +81,8 @@ class Deferred(Tensor):
         def on_meta(tensor: Tensor) -> Tensor:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
+        if name == "__getitem__" and args[1] is Ellipsis:
+            return args[0]
         if name in ("to", "cpu"):  # a part goes to its device when it is computed
             given = (*args[1:], kwargs.get("dtype"))
             dtypes = (getattr(value, "dtype", value) for value in given)

@@ -1,8 +1,8 @@
 """Files of weights, read and written a block at a time.
 
-The safetensors library writes only tensors that are all in memory, and reads a part only by
-mapping the file, whose pages then count as the process's memory. The format is the length of a
-JSON header, that header, and the tensors' bytes in row-major order.
+The safetensors library writes only tensors that are all in memory. For a part of a tensor it reads
+all of it, or maps the file, whose pages then count as the process's memory. The format is the
+length of a JSON header, that header, and the tensors' bytes in row-major order.
 """
 
 import json
@@ -117,7 +117,7 @@ def write_weights(
 ) -> None:
     """Write a safetensors file, as that library's `save_file` does."""
     # Wide numbers go first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0]))
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, tensor in ordered:
