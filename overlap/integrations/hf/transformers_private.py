@@ -1,10 +1,12 @@
 """The private names of transformers that loading and saving need, each with its reason."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
+
+from overlap.patching import changed
 
 
 class LoadingSteps(Protocol):
@@ -64,16 +66,11 @@ def mark_loaded(tensor: Tensor) -> None:
     vars(tensor)["_is_hf_initialized"] = True
 
 
-@contextmanager
-def writing_with(writer: Callable[..., None]) -> Iterator[None]:
+def writing_with(writer: Callable[..., None]) -> AbstractContextManager[None]:
     """Have `save_pretrained` write each file with `writer`, in place of safetensors' `save_file`.
 
     All else stays transformers' own: the weights' names, the shards, their index and the upload.
     """
     from transformers import modeling_utils
 
-    original, modeling_utils.safe_save_file = modeling_utils.safe_save_file, writer
-    try:
-        yield
-    finally:
-        modeling_utils.safe_save_file = original
+    return changed([(modeling_utils, "safe_save_file", writer)])
