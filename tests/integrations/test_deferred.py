@@ -14,7 +14,8 @@ OPERATIONS = {
     "as transformers reads": lambda t: t[...].to(device="cpu", dtype=torch.float64),
     "cat": lambda t: torch.cat([t, t.chunk(2, dim=1)[1]], dim=-2),
     "stack": lambda t: torch.stack(t.unbind(1)[::-1], dim=-1),
-    "split": lambda t: torch.chunk(t, 2)[1].squeeze().contiguous(),
+    "split": lambda t: torch.split(t, [1, 3], dim=2)[1],
+    "one of a stack": lambda t: torch.chunk(t, 2)[1].squeeze().contiguous(),
     "uneven chunks": lambda t: t.chunk(2, -2)[1].clone().detach(),
     "transpose": lambda t: torch.transpose(t, dim0=0, dim1=-1),
 }

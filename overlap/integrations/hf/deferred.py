@@ -165,7 +165,7 @@ def _stack(results: list[Tensor], tensors: Sequence[Tensor], dim: int = 0) -> li
     return [_joined([_with_axis(_fill_of(t), dim) for t in tensors], [1] * len(tensors), dim)]
 
 
-def _chunk(results: list[Tensor], tensor: Deferred, chunks: int, dim: int = 0) -> list[Fill]:
+def _chunk(results: list[Tensor], tensor: Deferred, chunks: object, dim: int = 0) -> list[Fill]:
     def starting(start: int) -> Fill:
         return lambda out, box: tensor.fill_in(out, shifted(box, dim % tensor.dim(), start))
 
@@ -203,6 +203,7 @@ _RULES: dict[str, Callable[..., list[Fill]]] = {
     "clone": _unchanged,
     "contiguous": _unchanged,
     "detach": _unchanged,
+    "split": _chunk,
     "squeeze": _squeeze,
     "stack": _stack,
     "transpose": _transpose,
