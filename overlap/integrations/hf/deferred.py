@@ -117,7 +117,7 @@ def _from_whole(func: Any, args: Any, kwargs: Any, index: int) -> Fill:
         if out.shape != result.shape:
             warnings.warn(
                 f"transformers converts a weight with {func.__name__}, which cannot be done in "
-                "parts, so a rank holds all of that weight for a moment",
+                f"parts, so a rank holds all {list(result.shape)} of it for a moment",
                 stacklevel=1,
             )
         out.copy_(result[within(box, whole(result.shape))])

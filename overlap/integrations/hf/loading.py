@@ -128,11 +128,6 @@ class _Loader:
             self._spread_whole(model)
         if self.sharding is None:
             model.to(self.runtime.device)
-        elif hasattr(model, "peft_config"):
-            raise ConfigError(
-                f"{self.name} has adapters, which transformers adds after the weights are read: "
-                "leave out fully_shard, and call overlap.fully_shard on the result"
-            )
         return loaded
 
     def agree(self, error: Exception | None = None) -> None:
