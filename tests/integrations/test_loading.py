@@ -5,6 +5,7 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -110,6 +111,19 @@ def test_keywords_reach_fully_shard(tmp_path):
     sharding = {"mp_policy": torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16)}
     model = overlap.from_pretrained(tmp_path, shared_runtime(device="cpu"), fully_shard=sharding)
     assert (model.dtype, model(TEXT).logits.dtype) == (torch.float32, torch.bfloat16)
+
+
+def adapt_too_late(folder):
+    model = overlap.from_pretrained(folder, shared_runtime(device="cpu"), fully_shard=True)
+    with pytest.raises(ConfigError, match="add the adapters, and then"):
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    return [name for name, p in model.named_parameters() if p.requires_grad]
+
+
+def test_adapters_after_sharding_are_refused_and_the_model_is_kept(pools, tmp_path):
+    (reference := stock("olmoe")).save_pretrained(tmp_path)
+    for trained in pools(2, "cpu").run(adapt_too_late, tmp_path):
+        assert trained == list(dict(reference.named_parameters()))
 
 
 def rewards(folder, **options):

@@ -6,7 +6,10 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.distributed import get_world_size
+from torch.distributed.fsdp import FSDPModule
 
+from overlap.errors import ConfigError
 from overlap.integrations.hf.adapters import as_peft_stores, spread_adapters
 from overlap.integrations.hf.saving import save_pretrained
 from overlap.runtime.sharding import Sharded, expert_modules
@@ -19,10 +22,20 @@ def watch_for_adapters() -> None:
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name not in ("base_layer", "base_model") or child is None or "peft" not in sys.modules:
+    if (
+        name not in ("base_layer", "base_model", "model")
+        or child is None
+        or "peft" not in sys.modules
+    ):
         return
     import peft
 
+    adapts = isinstance(parent, peft.PeftModel | peft.tuners.tuners_utils.BaseTuner)
+    if adapts and isinstance(child, FSDPModule) and expert_modules(child) and get_world_size() > 1:
+        raise ConfigError(
+            "FSDP2 would not average the gradients of adapters that come after it: load the model "
+            "without fully_shard, add the adapters, and then call overlap.fully_shard"
+        )
     if isinstance(parent, peft.PeftModel) and expert_modules(child):
         vars(parent)["save_pretrained"] = MethodType(_save_pretrained, parent)
     elif isinstance(parent, peft.tuners.lora.ParamWrapper) and Sharded.of(child):
