@@ -18,6 +18,7 @@ from overlap.integrations.checkpoint.team import Team, reason
 from overlap.integrations.hf.boxes import Box, common, held, shape_of, volume, within
 from overlap.integrations.hf.deferred import Deferred
 from overlap.integrations.hf.weight_files import as_bytes
+from overlap.runtime.sharding import local
 
 #: A weight's name, a box of it, and the ranks that hold its parts.
 _Request = tuple[str, Box, list[int]]
@@ -65,7 +66,7 @@ def _broadcast(team: Team, request: _Request | None) -> _Request | None:
 
 def _own_part(tensor: DTensor, box: Box) -> Tensor:
     mine = held(tensor)
-    return tensor.detach().to_local()[within(common(box, mine), mine)].cpu().contiguous()
+    return local(tensor.detach())[within(common(box, mine), mine)].cpu().contiguous()
 
 
 def _serve(team: Team, spread: Mapping[str, DTensor]) -> None:
@@ -93,7 +94,7 @@ def _fetch(team: Team, name: str, tensor: DTensor, holders: dict[Box, int], box:
         if rank
     }
     _broadcast(team, (name, box, list(received)))
-    failures = []
+    failures: list[str] = []
     for rank, buffer in received.items():  # from all of them, so that none is left sending
         failure = [None]
         dist.recv_object_list(failure, src=rank, group=team.group)
