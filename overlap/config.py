@@ -105,6 +105,20 @@ class Section(BaseModel):
             raise _explain(cls, error.errors()[0]) from None
 
 
+#: The keys of `runtime:` that change how a step runs, but neither its work nor its link.
+KNOBS = (
+    "comm_sms",
+    "partition",
+    "schedule",
+    "chunks",
+    "bytes_in_flight",
+    "confine_dense",
+    "gemm_tile",
+)
+#: Those that a live runtime can change. The others would need new groups, buffers or weights.
+CHANGEABLE = (*KNOBS, "link_gb_s", "dispatch_dtype", "capacity_factor", "expert_grads")
+
+
 class RuntimeConfig(Section):
     """The `runtime:` section, and the keywords of `Runtime`."""
 
@@ -158,6 +172,15 @@ class RuntimeConfig(Section):
     def keywords(self, **changes: Any) -> dict[str, Any]:
         """For a `Runtime` with these settings, but for the changes."""
         return self.model_dump() | changes
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A live runtime's settings after the changes. Refuses a key that is not `CHANGEABLE`."""
+        new = self.parse(self.keywords(**changes))
+        for key in changes:
+            if key not in CHANGEABLE and getattr(new, key) != getattr(self, key):
+                problem = f"cannot change in a live runtime, where it is {getattr(self, key)}"
+                raise SettingError((key,), f"{problem}. These can: {', '.join(CHANGEABLE)}")
+        return new
 
     def packs_rows(self, fp8_experts: bool) -> bool:
         """Whether a dispatch to such experts is in FP8."""

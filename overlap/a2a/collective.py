@@ -32,9 +32,11 @@ from overlap.a2a.network import Network
 from overlap.a2a.ops import NO_HANDSHAKE, Handshake, Ops, Transfer
 from overlap.a2a.rows import Buffers, Format, Rows
 from overlap.a2a.transport import Hop, Lowering
+from overlap.config import RuntimeConfig
 from overlap.cuda import FRAME, Cache, Plan, Stream, bucket
 from overlap.distributed import Group
 from overlap.errors import ExchangeError
+from overlap.sm_partition import Lanes, nccl_blocks
 
 
 @dataclass(slots=True)
@@ -89,7 +91,10 @@ class CollectiveTransport(Hop):
         relays: bool = False,
     ) -> None:
         super().__init__(ops, device, group.health, group.members, group.rank, counters)
-        self.network, self._relays = Network(group, device, sms), relays
+        self._group, self._relays = group, relays
+        #: By NCCL's number of blocks, which is fixed when a communicator is made. There are six.
+        self._networks: dict[int, Network] = {}
+        self.network = self._network_for(sms)
         self.to_self = relays
         self._progress = torch.zeros((2, 4), dtype=torch.int32, device=device)
         self._planning = Handshake(progress=self._progress[0])
@@ -97,6 +102,15 @@ class CollectiveTransport(Hop):
         self._guard = Handshake(failed=self.health.flag, progress=self._progress[1], ranks=1)
         self._waited_microseconds = 0
         self._plans = Cache[Plan]()
+
+    def _network_for(self, sms: int) -> Network:
+        blocks = nccl_blocks(sms) if sms else 0
+        if blocks not in self._networks:
+            self._networks[blocks] = Network(self._group, self.device, sms)
+        return self._networks[blocks]
+
+    def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
+        self.network = self._network_for((lanes.between_nodes if self._relays else lanes.comm).sms)
 
     def _run(self, frame: Any, lower: Callable[..., Plan], *arguments: Any) -> None:
         """Replay what `lower` makes of the `arguments`. The chunks fix the length of `bounds`."""
@@ -325,7 +339,8 @@ class CollectiveTransport(Hop):
         self.network.look()
 
     def close(self) -> None:
-        self.network.close()
+        for network in self._networks.values():
+            network.close()
 
 
 class _Lowering(Lowering):

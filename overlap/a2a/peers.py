@@ -19,6 +19,9 @@ class Peers:
         #: What this rank's transfers to the others, and from them, are slowed by.
         self.outward = self.inward = UNSLOWED
 
+    def slow_to(self, gb_s: float | None) -> None:
+        """Set the link's rate. Real ranks have the link that they have."""
+
     def each(self, shared: list[T]) -> list[T]:
         """From what each process has shared, what each rank has."""
         return shared
@@ -43,6 +46,10 @@ class Mirror(Peers):
         super().__init__(group)
         self.members = list(range(ranks))
         self.outward, self.inward = Throttle(link_gb_s, device), Throttle(link_gb_s, device)
+
+    def slow_to(self, gb_s: float | None) -> None:
+        self.outward.set_rate(gb_s)
+        self.inward.set_rate(gb_s)
 
     def each(self, shared: list[T]) -> list[T]:
         return shared * len(self.members)

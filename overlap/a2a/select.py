@@ -74,12 +74,12 @@ class Connector:
     #: Gets what has to be closed.
     cleanup: ExitStack
 
-    def open(self, lanes: Lanes) -> Transport:
+    def open(self, lanes: Lanes, counters: Counters | None = None) -> Transport:
         """The transport that the config asks for, within this rank's expert group."""
         config, topology, me = self.config, self.topology, self.everyone.rank
         _let_nccl_share_gpus(topology, me)
         ops, group = _ops(config.kernels, self.device), self._group(topology.expert_groups)
-        counters = Counters(config.mirror or self.everyone.size, topology.elsewhere(me))
+        counters = counters or Counters(config.mirror or self.everyone.size, topology.elsewhere(me))
         transport: Transport
         if (config.mirror or group.size) == 1:
             transport = LocalTransport(ops, self.device, group, counters)
@@ -124,17 +124,13 @@ class Connector:
 
     def _two_hops(self, group: Group, ops: Ops, counters: Counters, lanes: Lanes) -> Transport:
         topology = self.topology
-        if self.config.capacity_factor and self.everyone.rank == 0:
-            warnings.warn(
-                "capacity_factor has no effect on two hops: NCCL needs the counts on the host",
-                stacklevel=2,
-            )
         rail, node = self._group(topology.rails), self._group(topology.nodes)
         inner = self._inside(node, topology.nodes, ops, counters, lanes.comm.sms)
         outer = self._collective(rail, ops, counters, lanes.between_nodes.sms, relays=True)
         mates = {rank: team for team in topology.nodes for rank in team}
         order = [rank for relay in rail.members for rank in mates[relay]]
         transport = TwoHops(group, outer, inner, order)
+        transport.configure(self.config, lanes)
         library = "NCCL" if self.device.type == "cuda" else "gloo"
         transport.reason = (
             f"{library} between {rail.size} nodes; {inner.name} among the {node.size} ranks of "

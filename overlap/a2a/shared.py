@@ -39,7 +39,7 @@ from overlap.a2a.rows import Buffers, Format, Rows
 from overlap.a2a.signals import CHANNELS, LEVEL, STAMP, Signal, Signals
 from overlap.a2a.transport import Hop
 from overlap.a2a.watchdog import Watchdog
-from overlap.config import MAX_CHUNKS, MAX_EXPERTS
+from overlap.config import MAX_CHUNKS, MAX_EXPERTS, RuntimeConfig
 from overlap.cuda import FRAME, Cache, Event, Plan, Stream, capturing, driver
 from overlap.errors import DeviceError
 from overlap.sm_partition import Lanes
@@ -73,9 +73,7 @@ class SharedTransport(Hop):
         group = peers.group
         super().__init__(ops, device, group.health, peers.members, group.rank, counters)
         self.peers = peers
-        usual = self.usual_bytes_in_flight
-        self.writes_in_flight = usual if bytes_in_flight is None else bytes_in_flight
-        self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
+        self._pace(bytes_in_flight)
         self.buffers = BufferSet(peers, device, self._share)
         self._plans = Cache[Plan]()
         self._counted = [Event(device) for _ in range(CHANNELS)]
@@ -108,6 +106,15 @@ class SharedTransport(Hop):
         except BaseException:
             self.close()
             raise
+
+    def _pace(self, bytes_in_flight: int | None) -> None:
+        usual = self.usual_bytes_in_flight
+        self.writes_in_flight = usual if bytes_in_flight is None else bytes_in_flight
+        self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
+
+    def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
+        self._pace(config.bytes_in_flight)
+        self.peers.slow_to(config.link_gb_s)
 
     @abstractmethod
     def _share(self, size: int) -> SharedMemory:

@@ -28,14 +28,19 @@ class Throttle:
     """For one stream at a time. With no rate it adds nothing to a plan."""
 
     def __init__(self, gb_s: float | None, device: torch.device) -> None:
-        self._gb_s, self._started = gb_s, 0.0
-        self._on_device = None
-        if gb_s and device.type == "cuda":
-            self._on_device = torch.empty(1, dtype=torch.int64, device=device)
+        self._device, self._started = device, 0.0
+        self._on_device: Tensor | None = None
+        self.set_rate(gb_s)
+
+    def set_rate(self, gb_s: float | None) -> None:
+        """For the plans that are lowered from now on. Earlier ones keep theirs."""
+        self._gb_s = gb_s
+        if gb_s and self._device.type == "cuda" and self._on_device is None:
+            self._on_device = torch.empty(1, dtype=torch.int64, device=self._device)
 
     def start(self, plan: Plan, stream: Stream) -> None:
         """A transfer is added next, after its waits."""
-        if self._on_device is not None:
+        if self._gb_s and self._on_device is not None:
             self._launch(plan, stream, nanoseconds=-1)
         elif self._gb_s:
             plan.call(stream, lambda: setattr(self, "_started", time.monotonic()))
@@ -48,7 +53,7 @@ class Throttle:
             span = None if starts is None else plus(starts, 4 * piece)
             self._launch(plan, stream, starts=span, rows=1, nanoseconds=row_bytes / self._gb_s)
         elif self._gb_s:
-            plan.call(stream, self._sleep, row_bytes, starts, piece)
+            plan.call(stream, self._sleep, row_bytes / self._gb_s, starts, piece)
 
     @contextmanager
     def carrying(
@@ -62,10 +67,9 @@ class Throttle:
     def _launch(self, plan: Plan, stream: Stream, **fields: Any) -> None:
         plan.launch(THROTTLE, stream, blocks=1, threads=1, started=self._on_device, **fields)
 
-    def _sleep(self, row_bytes: int, starts: Tensor | None, piece: int) -> None:
-        assert self._gb_s is not None
+    def _sleep(self, nanoseconds: float, starts: Tensor | None, piece: int) -> None:
         rows = 1 if starts is None else int(starts[piece + 1] - starts[piece])
-        time.sleep(max(0, self._started + rows * row_bytes / self._gb_s / 1e9 - time.monotonic()))
+        time.sleep(max(0, self._started + rows * nanoseconds / 1e9 - time.monotonic()))
 
 
 UNSLOWED = Throttle(None, torch.device("cpu"))

@@ -17,6 +17,7 @@ from overlap.a2a.handle import Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header
 from overlap.a2a.ops import Ops
 from overlap.a2a.rows import Format, Rows
+from overlap.config import RuntimeConfig
 from overlap.cuda import Plan, Stream, bucket, capturing
 from overlap.distributed import Health
 from overlap.sm_partition import Lanes
@@ -78,6 +79,9 @@ class Transport(ABC):
         self.last_rank = rank
         #: Why this transport was chosen.
         self.reason = ""
+
+    def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:  # noqa: B027
+        """Take over new settings, on all ranks together. The lanes are idle."""
 
     @abstractmethod
     def begin(self, request: Request) -> Handle:

@@ -10,6 +10,7 @@ A relay also delivers rows to itself, or it would have to keep all that it has p
 backward pass. Only over `host` does it read them in place, since they would cross PCIe twice.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,7 @@ from overlap.a2a.handle import Exchange, Handle, Request
 from overlap.a2a.header import Header
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.transport import Hop, Lowering, Transport
+from overlap.config import RuntimeConfig
 from overlap.cuda import Plan, Stream
 from overlap.distributed import Group
 from overlap.sm_partition import Lanes
@@ -79,6 +81,15 @@ class TwoHops(Transport):
         if order != group.members:  # as when a launcher deals ranks to the nodes in turn
             places = [order.index(rank) for rank in group.members]
             self._places = torch.tensor(places, device=self.device)
+
+    def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
+        if config.capacity_factor and self.health.rank == 0:
+            warnings.warn(
+                "capacity_factor has no effect on two hops: NCCL needs the counts on the host",
+                stacklevel=2,
+            )
+        self.inner.configure(config, lanes)
+        self.outer.configure(config, lanes)
 
     def _node_by_node(self, ids: Tensor, experts: int) -> Tensor:
         if self._places is None:

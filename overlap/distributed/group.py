@@ -169,6 +169,18 @@ class Group:
                 raise DeviceError(f"rank {rank} could not {purpose}: {message}") from failure
         return result
 
+    def together(self, action: Callable[[], T], purpose: str) -> T:
+        """Run `action` on every rank. If one gets an error of ours or a file's, all raise that."""
+        try:
+            result = action()
+        except (OverlapError, OSError) as error:
+            self.gather(error, purpose)
+            raise
+        others: list[Exception | None] = self.gather(None, purpose)
+        if first := next(filter(None, others), None):
+            raise first
+        return result
+
     def close(self) -> None:
         """Free the group. Involves no other rank."""
         destroy(self.gloo)

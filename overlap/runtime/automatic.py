@@ -41,8 +41,15 @@ class Automatic:
         self.most_chunks = (self._chunks or costs.CHUNKS[-1]) if overlaps else 1
         #: NCCL's share is fixed when it starts.
         self._budget_open = config.comm_sms == "auto" and transport.name in ("peer", "host")
+        self._budget: int | None = None
         #: What the last call got, or would have if it had not run alone.
         self.overlapped_chunks = 1
+
+    def divide(self) -> None:
+        """Give the partition the budget, if a call has settled one."""
+        if self._budget is not None:
+            with driver.context(self._partition.lanes.compute.device):
+                self._partition.divide(self._budget)
 
     def choose(self, layer: costs.Layer | None, tokens: int) -> Choice:
         """For the `tokens` of the rank that has most. A layer's first call settles the budget."""
@@ -51,8 +58,8 @@ class Automatic:
         partition, link, chunks = self._partition, self._link, self._chunks
         if self._budget_open:
             self._budget_open = False
-            with driver.context(partition.lanes.compute.device):
-                partition.divide(costs.best_budget(layer, link, tokens, chunks, partition.sms // 4))
+            self._budget = costs.best_budget(layer, link, tokens, chunks, partition.sms // 4)
+            self.divide()
         sms = partition.asked_sms or usual_sms(partition.sms)
         self.overlapped_chunks = chunks or costs.best_chunks(layer, link, tokens, sms)
         may_run_alone = not chunks and self._config.comm_sms == "auto"

@@ -11,12 +11,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from overlap.a2a import Rows, Transport
 from overlap.config import MAX_EXPERTS, RuntimeConfig
-from overlap.cuda import Cache, Stream, aligned, capturing, raise_if_stalled
+from overlap.cuda import Cache, Stream, aligned, capturing, driver, raise_if_stalled
 from overlap.distributed import Group, Topology
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
 from overlap.runtime.automatic import Automatic
 from overlap.schedulers import Interleaver, Program
 from overlap.sm_partition import Lanes, Partition
+
+#: For how many sets of settings the launch plans are kept. A search goes back and forth among some.
+_SETTINGS_KEPT = 8
 
 
 class Engine:
@@ -33,30 +36,54 @@ class Engine:
         topology: Topology,
         mesh: DeviceMesh | None,
     ) -> None:
-        #: All ranks; those that hold the same layers as this one; and where they all are.
-        self.group, self.stage, self.topology = group, stage, topology
-        self.config, self.device, self.mesh = config, device, mesh
-        self.device_type = device.type
+        self.device, self.device_type, self.mesh = device, device.type, mesh
+        self.partition, self.topology = partition, topology
         peers = transport.health.peers
         self.ep_rank, self.ep_size = peers.index(group.rank), len(peers)
-        self.partition, self.transport = partition, transport
         self.closed, self._process = False, os.getpid()
         #: The ranks that hold the other layers of the model, if there are any.
         self.pipeline: DeviceMesh | None = None
         #: The modules whose gradients depend on our exchanges.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        #: Whether a backward exchange has begun since the last check that passed.
-        self.ran_backward = False
-        self._layers = self._calls = 0
-        self.overlaps = transport.ranks > 1 and config.schedule != "serial"
-        #: Whether micro-batches may be paired, and the turns that they then take.
-        self.pairs = self.overlaps and config.schedule == "paired"
+        self._layers = 0
+        #: The turns that paired micro-batches take.
         self.interleaver = Interleaver()
-        self.automatic = Automatic(config, transport, partition, self.overlaps)
         #: Both lanes on the caller's stream.
         self.inline = Lanes.inline(device)
-        #: Each kind of layer's `LayerSpec`, and the passes that have been lowered.
-        self.specs, self.programs = Cache[Any](), Cache[Program]()
+        self.attach(transport, group, stage)
+        self._adopt(config)
+
+    def attach(self, transport: Transport, group: Group, stage: Group) -> None:
+        """Start afresh on these connections. The settings must be adopted next."""
+        #: `group` is all ranks, and `stage` those that hold the same layers as this one.
+        self.transport, self.group, self.stage = transport, group, stage
+        #: Whether a backward exchange has begun since the last check that passed.
+        self.ran_backward = False
+        self._calls = 0
+        self._by_settings = Cache[tuple[Automatic, Cache[Any], Cache[Program]]](_SETTINGS_KEPT)
+
+    def _adopt(self, config: RuntimeConfig) -> None:
+        self.config = config
+        self.overlaps = self.transport.ranks > 1 and config.schedule != "serial"
+        #: Whether micro-batches may be paired.
+        self.pairs = self.overlaps and config.schedule == "paired"
+        #: What `auto` has chosen, each kind of layer's `LayerSpec`, and the lowered passes.
+        self.automatic, self.specs, self.programs = self._by_settings.get(
+            config,
+            lambda: (
+                Automatic(config, self.transport, self.partition, self.overlaps),
+                Cache[Any](),
+                Cache[Program](),
+            ),
+        )
+
+    def configure(self, config: RuntimeConfig) -> None:
+        """Run later passes with settings on which all ranks have agreed. The lanes are idle."""
+        with driver.context(self.device):
+            self.partition.configure(config.partition, config.comm_sms)
+            self.transport.configure(config, self.partition.lanes)
+        self._adopt(config)
+        self.automatic.divide()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy of a model runs on the same runtime."""

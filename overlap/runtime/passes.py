@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from overlap import schedulers
-from overlap.a2a import Exchange, Format, Handle, Header, Kind, Request, Rows
+from overlap.a2a import Exchange, Format, Handle, Header, Kind, Request, Rows, Transport
 from overlap.cuda import FRAME, Plan, Stream, capturing
 from overlap.errors import InputError
 from overlap.runtime.engine import Engine
@@ -23,6 +23,8 @@ class Call:
     alone: bool
     #: That of its first pass, which has begun with the counting.
     channel: int
+    #: The one that the handle belongs to.
+    transport: Transport
 
     @classmethod
     def begin(
@@ -73,9 +75,8 @@ class Call:
         handle = transport.begin(request)
         interleaver.give_way()
         transport.agree(handle, request)
-        return cls(
-            engine, handle, automatic.choose(sizes, handle.most_tokens).alone, request.channel
-        )
+        alone = automatic.choose(sizes, handle.most_tokens).alone
+        return cls(engine, handle, alone, request.channel, transport)
 
     def lanes(self) -> Lanes:
         """Streams cost the host time, so a pass that runs alone gets them only if it needs them."""
@@ -105,6 +106,11 @@ class Pass:
         """Queue a pass that sends the `tokens`, and brings rows of the format `back` home."""
         engine, handle = call.engine, call.handle
         transport, interleaver = engine.transport, engine.interleaver
+        if call.transport is not transport:
+            raise InputError(
+                "this call's rows are gone, since tune or sweep has reconnected the runtime after "
+                "a failure. Run its forward pass again"
+            )
         header, channel = handle.header, call.channel
         if kind is not Kind.PLAN:
             row = back if tokens is None else Format.of(tokens, header.top_k)

@@ -3,23 +3,22 @@
 import atexit
 import os
 import weakref
-from contextlib import ExitStack
 from typing import Any, NoReturn, Self
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from overlap import config_file
-from overlap.a2a import Connector, slowest, why_one_hop
+from overlap.a2a import Transport, slowest
 from overlap.config import RuntimeConfig
-from overlap.cuda import driver
-from overlap.distributed import Group, Health, Seat, Topology, rendezvous, world
-from overlap.errors import ConfigError
+from overlap.cuda import capturing, driver
+from overlap.distributed import rendezvous, world
+from overlap.errors import InputError, OverlapError
 from overlap.runtime import exchange, guard, own_experts, sharding
+from overlap.runtime.connection import Connection
 from overlap.runtime.engine import Engine
 from overlap.runtime.exchange import Dispatched
-from overlap.sm_partition import Partition
+from overlap.schedulers import Interleaver
 
 
 class Runtime:
@@ -35,70 +34,47 @@ class Runtime:
             See docs/configuration.md.
 
     Attributes:
-        config: The settings, with their defaults.
         device: Where this rank's layers and inputs live.
         rank, world_size: Of the real ranks. A mirrored rank is 0 of 1.
         ep_rank, ep_size: The same, among the ranks that share one copy of the experts.
         pp_rank, pp_size: The same, along a pipeline.
         mesh: The ranks, on the axes `dp` and `ep`, after `pp` in a pipeline; None for a single one.
         partition: The SMs that were asked for and granted.
-        transport: Its `name`, and the `reason` why it was chosen.
         counters: This rank's `bytes_sent` and `bytes_received` by link, and `seconds_waited`.
         engine: Internal, like any other member that docs/api.md does not list.
     """
 
     def __init__(self, *, mesh: DeviceMesh | None = None, **settings: Any) -> None:
-        self.config = config = RuntimeConfig.parse(settings)
+        config = RuntimeConfig.parse(settings)
         self.device = device = world.choose_device(config.device)
         if device.type == "cuda" and config.kernels != "torch":
             driver.check_extra()
         world.join(device, config.timeout)
-        with driver.context(device), ExitStack() as cleanup:
-            self.engine = self._connect(mesh, cleanup)
-            cleanup.callback(self.transport.health.close)  # early, so that nobody waits for us
-            cleanup.callback(self.partition.synchronize)
-            cleanup.callback(self.engine.interleaver.close)
-            if self.mesh is not None and self.pp_size > 1:
-                self.engine.pipeline = self.mesh["pp"]
-                world.stage_mesh(device, self.mesh)  # now, while all ranks are at the same place
-            self._close = weakref.finalize(
-                self.engine, _close, cleanup.pop_all(), device, os.getpid()
-            )
+        self._connection = found = Connection(config, device, mesh)
+        self.mesh, self.partition = found.mesh, found.partition
+        self.rank, self.world_size = found.everyone.rank, found.everyone.size
+        self.pp_rank, self.pp_size = found.pp_rank, found.pp_size
+        self.counters = found.transport.counters
+        self.engine = engine = Engine(
+            config, device, found.partition, found.transport,
+            found.everyone, found.stage, found.topology, found.mesh,
+        )  # fmt: skip
+        self.ep_rank, self.ep_size = engine.ep_rank, engine.ep_size
+        self._close = weakref.finalize(engine, _close, found, engine.interleaver, os.getpid())
         atexit.register(self._close)  # to run before the process group is destroyed
-        guard.watch(self.engine)
+        if self.mesh is not None and self.pp_size > 1:
+            engine.pipeline = self.mesh["pp"]
+        guard.watch(engine)
 
-    def _connect(self, mesh: DeviceMesh | None, cleanup: ExitStack) -> Engine:
-        config, device = self.config, self.device
-        health = Health(device, config.timeout)
-        cleanup.callback(health.close)
-        health.listen(lambda _: rendezvous.end_job_at_exit(1))
-        everyone = Group(health)
-        cleanup.callback(everyone.close)
-        self.rank, self.world_size = everyone.rank, everyone.size
-        everyone.require_same({**config.model_dump(), "device": device.type})
-        if config.mirror and everyone.size > 1:
-            raise ConfigError(f"a mirror is one process, but this job has {everyone.size}")
+    @property
+    def config(self) -> RuntimeConfig:
+        """The settings as they are now, with their defaults."""
+        return self.engine.config
 
-        self.mesh = world.expert_mesh(device, config.ep_size, config.pp_size, mesh)
-        teams = [[0]] if self.mesh is None else world.expert_groups(self.mesh)
-        seats = everyone.gather(Seat.here(device), "say where it runs")
-        topology = Topology.of(seats, teams, config.ranks_per_node)
-        health.peers = peers = next(team for team in teams if self.rank in team)
-        health.elsewhere = topology.elsewhere(self.rank)
-        self.ep_rank, self.ep_size = peers.index(self.rank), len(peers)
-        stages = [[0]] if self.mesh is None else world.stages(self.mesh)
-        stage = everyone if len(stages) == 1 else Group(health, stages)
-        cleanup.callback(stage.close)
-        self.pp_rank, self.pp_size = stages.index(stage.members), len(stages)
-
-        two_hops = why_one_hop(config, topology, device) is None
-        self.partition = Partition(device, config.partition, config.comm_sms, two_hops=two_hops)
-        connector = Connector(config, topology, everyone, device, cleanup)
-        self.transport = connector.open(self.partition.lanes)
-        self.counters = self.transport.counters
-        return Engine(
-            config, device, self.partition, self.transport, everyone, stage, topology, self.mesh
-        )
+    @property
+    def transport(self) -> Transport:
+        """Its `name`, and the `reason` why it was chosen."""
+        return self.engine.transport
 
     @property
     def replicas(self) -> DeviceMesh | None:
@@ -112,6 +88,32 @@ class Runtime:
     def from_yaml(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
         """Make a runtime from a file's `runtime:` section. Keywords take precedence."""
         return cls(**config_file.load(path).runtime.keywords(**settings))
+
+    def configure(self, **settings: Any) -> None:
+        """Change some settings between steps. Every rank calls it, with the same ones.
+
+        It waits for the GPU. These can change: `comm_sms`, `partition`, `schedule`, `chunks`,
+        `bytes_in_flight`, `confine_dense`, `gemm_tile`, `link_gb_s`, `dispatch_dtype`,
+        `capacity_factor` and `expert_grads`. After a `ConfigError`, which all ranks raise, nothing
+        has changed. A CUDA graph keeps the settings that it was captured with.
+        """
+        engine = self.engine
+        if engine.closed:
+            raise OverlapError("this runtime is closed")
+        if engine.interleaver.in_pair or capturing(self.device):
+            raise InputError("configure must be called between steps, and outside a CUDA graph")
+        engine.check()
+
+        def prepare() -> RuntimeConfig:
+            config = engine.config.changed(settings)
+            with driver.context(self.device):
+                self.partition.prepare(config.partition, config.comm_sms)
+            return config
+
+        config = engine.group.together(prepare, "change its settings")
+        engine.group.require_same(config.model_dump())
+        with engine.running():  # if a new communicator fails, so does the runtime
+            engine.configure(config)
 
     def dispatch(
         self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, num_experts: int
@@ -190,7 +192,26 @@ class Runtime:
         )
 
 
-def _close(cleanup: ExitStack, device: torch.device, process: int) -> None:
+def reconnect(runtime: Runtime) -> None:
+    """Give a failed runtime new groups and buffers. All ranks call it, and its layers work again.
+
+    A graph that was captured before must not be replayed.
+    """
+    engine, connection = runtime.engine, runtime._connection
+    engine.interleaver.close()
+    try:
+        connection.reopen()
+        engine.attach(connection.transport, connection.everyone, connection.stage)
+        engine.configure(engine.config)
+    except BaseException:
+        runtime.close()
+        raise
+    rendezvous.end_job_at_exit(0)  # every rank has got over it
+
+
+def _close(connection: Connection, interleaver: Interleaver, process: int) -> None:
     if os.getpid() == process:  # a forked worker has the objects, but not what they stand for
-        with driver.context(device):
-            cleanup.close()
+        try:
+            interleaver.close()
+        finally:
+            connection.close()

@@ -41,6 +41,8 @@ class Interleaver:
         #: Whether there is another side to give way to.
         self.paired = False
         self._pair: _Pair | None = None
+        #: How often `run` has been called.
+        self.pairs_run = 0
         #: It stays from pair to pair, because cuDNN keeps its plans for each thread.
         self._helper: threading.Thread | None = None
 
@@ -57,6 +59,11 @@ class Interleaver:
         if (pair := self._pair) is not None and pair.resumed != self._turn:
             pair.resumed = self._turn
             pair.swap()
+
+    @property
+    def in_pair(self) -> bool:
+        """Whether this is inside `run`, even if one side has ended."""
+        return self._pair is not None
 
     @property
     def side(self) -> int:
@@ -83,6 +90,7 @@ class Interleaver:
         hears of it at once, the other side goes on alone, and the earliest error is raised here.
         """
         pair = _Pair(first, swap, failed)
+        self.pairs_run += 1
         try:
             if self._helper is None or not self._helper.is_alive():
                 self._helper = threading.Thread(target=self._serve, name="overlap-backward")

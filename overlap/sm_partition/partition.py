@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -63,9 +63,15 @@ def usable_mode(mode: str, device: torch.device) -> str:
     warnings.warn(
         f"green contexts are not available: {obstacle}. Using partition: cap, which limits the "
         "lanes' grids but does not keep their SMs apart. Update the driver, or set partition: cap",
-        stacklevel=5,
+        stacklevel=6,
     )
     return "cap"
+
+
+class _Division(NamedTuple):
+    lanes: Lanes
+    dense: Stream
+    visited: dict[Lane, torch.Tensor]
 
 
 class Partition:
@@ -83,15 +89,16 @@ class Partition:
         *,
         two_hops: bool = False,
     ) -> None:
-        self.mode = usable_mode(mode, device)
         self._device, self.sms = device, driver.sm_count(device)
-        self._automatic, self._queues = comm_sms == "auto", 3 if two_hops else 2
+        self._queues = 3 if two_hops else 2
+        #: By mode and granted SMs. Launch plans and graphs refer to them, so they are all kept.
+        self._divisions: dict[tuple[str, int], _Division] = {}
         self._visited: dict[Lane, torch.Tensor] = {}
         #: Both lanes on all SMs, for schedules that run one thing at a time.
         self.lanes = self.whole = Lanes.inline(device)
         #: One more stream on the compute SMs, for layers that are not ours.
         self.dense = self.lanes.compute
-        self.divide(usual_sms(self.sms) if comm_sms == "auto" else comm_sms)
+        self.configure(mode, comm_sms)
         if device.type != "cuda":
             return
         self.whole = Lanes.of(*_plain_streams(device, self.sms, self.sms, self._queues)[1:])
@@ -102,30 +109,50 @@ class Partition:
                 stacklevel=3,
             )
 
+    def _first_budget(self, comm_sms: int | Literal["auto"]) -> int:
+        return usual_sms(self.sms) if comm_sms == "auto" else comm_sms
+
+    def prepare(self, mode: str, comm_sms: int | Literal["auto"]) -> None:
+        """Raise if `configure` would. The lanes stay as they are."""
+        if self._device.type == "cuda":
+            self._division(usable_mode(mode, self._device), self._first_budget(comm_sms))
+
+    def configure(self, mode: str, comm_sms: int | Literal["auto"]) -> None:
+        """Take over these settings. The caller's stream has waited for any earlier lanes."""
+        self.mode, self._automatic = usable_mode(mode, self._device), comm_sms == "auto"
+        self.divide(self._first_budget(comm_sms))
+
     def divide(self, comm_sms: int) -> None:
-        """Make the lanes for a budget. The caller's stream has waited for any earlier ones."""
-        device, total, count = self._device, self.sms, self._queues
+        """The same for the budget alone."""
+        if self._device.type == "cuda":
+            self.lanes, self.dense, self._visited = self._division(self.mode, comm_sms)
         self.asked_sms = comm_sms
-        if device.type != "cuda":
-            return
-        if self.mode == "off":
-            streams = _plain_streams(device, total, total, count)
-        elif self.mode == "cap":
-            granted = granted_sms(comm_sms, total)
-            streams = _plain_streams(device, granted, total - granted, count)
+
+    def _division(self, mode: str, comm_sms: int) -> _Division:
+        key = (mode, self.sms if mode == "off" else granted_sms(comm_sms, self.sms))
+        if key not in self._divisions:
+            self._divisions[key] = self._new_division(*key)
+        return self._divisions[key]
+
+    def _new_division(self, mode: str, granted: int) -> _Division:
+        device, total, count = self._device, self.sms, self._queues
+        if mode == "off":
+            dense, *streams = _plain_streams(device, total, total, count)
+        elif self._queues > 2 and granted < LEAST_SMS_FOR_TWO_HOPS:
+            raise ConfigError(f"comm_sms must be at least {LEAST_SMS_FOR_TWO_HOPS} for two hops")
+        elif mode == "cap":
+            dense, *streams = _plain_streams(device, granted, total - granted, count)
         else:
-            streams = _green_streams(device, granted_sms(comm_sms, total), count)
-        self.dense, *streams = streams
-        self._visited = {
+            dense, *streams = _green_streams(device, granted, count)
+        visited = {
             lane: torch.zeros(_MOST_SM_IDS, dtype=torch.uint8, device=device) for lane in Lane
         }
         lanes = (Lane.COMPUTE, *[Lane.COMM] * count)
-        self.lanes = Lanes.of(
-            *(
-                replace(stream, visited=self._visited[lane])
-                for stream, lane in zip(streams, lanes, strict=True)
-            )
+        watched = (
+            replace(stream, visited=visited[lane])
+            for stream, lane in zip(streams, lanes, strict=True)
         )
+        return _Division(Lanes.of(*watched), dense, visited)
 
     @property
     def comm_sms(self) -> int:
@@ -138,7 +165,7 @@ class Partition:
         return self.lanes.compute.sms
 
     def sms_used(self) -> dict[str, set[int]]:
-        """For `comm` and `compute`, the `%smid` of every SM that our kernels have run on."""
+        """For `comm` and `compute`, the `%smid` of every SM that these lanes have run on."""
         self.synchronize()
         return {
             lane.value: set(visited.nonzero().flatten().tolist())
