@@ -9,6 +9,8 @@ from overlap.runtime import Runtime
 from overlap.schedulers import Span, recording
 
 TRACE_FILE = "trace.json"
+#: How often `of` runs the step.
+STEPS = 2
 
 
 def of(step: Callable[[], object], runtime: Runtime) -> list[Span]:
@@ -21,7 +23,14 @@ def of(step: Callable[[], object], runtime: Runtime) -> list[Span]:
     return trace.spans()
 
 
-def write(path: Path, timelines: Mapping[str, Sequence[Span]]) -> None:
+def _event(span: Span) -> dict[str, object]:
+    times = {"ts": span.start * 1e3, "dur": (span.end - span.start) * 1e3}
+    facts = {"layer": span.layer, "host_wait_ms": round(span.host_wait, 3) or None}
+    known = {name: value for name, value in facts.items() if value is not None}
+    return {"ph": "X", "name": span.name, **times, "args": known}
+
+
+def write(path: Path, timelines: Mapping[str, Sequence[Span]], summary: str = "") -> None:
     """In Chrome's trace format: each timeline is a process, and each track a thread."""
     events: list[dict[str, object]] = []
     for process, (title, spans) in enumerate(timelines.items(), 1):
@@ -29,9 +38,6 @@ def write(path: Path, timelines: Mapping[str, Sequence[Span]]) -> None:
         for thread, track in enumerate(sorted({span.track for span in spans}), 100 * process):
             place = {"pid": process, "tid": thread}
             events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": track}})
-            events += [
-                {"ph": "X", "name": name, **place, "ts": start * 1e3, "dur": (end - start) * 1e3}
-                for on, name, start, end in spans
-                if on == track
-            ]
-    replace_file(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+            events += [_event(span) | place for span in spans if span.track == track]
+    notes = {"otherData": {"summary": summary}} if summary else {}
+    replace_file(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms", **notes}))

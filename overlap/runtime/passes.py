@@ -9,7 +9,7 @@ from overlap.a2a import Exchange, Format, Handle, Header, Kind, Request, Rows, T
 from overlap.cuda import FRAME, Plan, Stream, capturing
 from overlap.errors import InputError
 from overlap.runtime.engine import Engine
-from overlap.schedulers import Phase, Program, Step, costs
+from overlap.schedulers import Phase, Program, Routed, Step, costs
 from overlap.sm_partition import Lanes
 
 
@@ -71,7 +71,8 @@ class Call:
             few_picks,
         )
         if schedulers.tracing.current is not None:
-            schedulers.tracing.current.enter_layer()
+            assert tokens.ids is not None
+            schedulers.tracing.current.begin_call(Routed(engine, layer, tokens.ids, experts))
         handle = transport.begin(request)
         interleaver.give_way()
         transport.agree(handle, request)
@@ -124,7 +125,8 @@ class Pass:
 
         how = (backward, interleaver.paired, call.alone, exchange.last.handle.sized)
         key = (type(self), self.key, transport.key(exchange), lanes, how)
-        engine.programs.get(key, self._lower, engine, *how).run(self, self._allocate, interleaver)
+        program = engine.programs.get(key, self._lower, engine, *how)
+        program.run(self, self._allocate, interleaver, header.layer)
         transport.finish(exchange)
 
     def _allocate(self, send_again: Callable[[], None]) -> None:
@@ -149,15 +151,18 @@ class Pass:
             Phase.COMBINE: moving.combine,
         }
 
-        def lower(plan: Plan, step: Step) -> None:
+        def lower(plan: Plan, step: Step) -> int:
+            waiting, first = 0, len(plan.entries)
             if step.chunk is None:
                 self.lower_whole(plan, stream, FRAME, step.phase)
             elif step.phase is Phase.EXPERTS:
                 moving.acquire(plan, step.chunk)
+                waiting = len(plan.entries) - first
                 self.lower_chunk(plan, stream, FRAME, step.chunk)
                 moving.publish(plan, step.chunk)
             else:
                 on_the_link[step.phase](plan, step.chunk)
+            return waiting
 
         return Program(schedule, exchange.lanes, lower, reads_counts=not sized, backward=backward)
 

@@ -16,6 +16,8 @@ from overlap.schedulers.interleaver import Interleaver
 from overlap.schedulers.schedule import Phase, Schedule, Step
 from overlap.sm_partition import Lanes
 
+Lower = Callable[[Plan, Step], int | None]
+
 
 @dataclass
 class _Segment:
@@ -38,6 +40,9 @@ def _distinct(streams: Iterable[Stream]) -> list[Stream]:
 class Program:
     """One pass's schedule as launch plans. `lower(plan, step)` adds a step's own work.
 
+    If that begins by waiting for other ranks, `lower` returns how many entries the waiting takes.
+    A trace leaves them out of the step's span.
+
     A new plan starts where the turn passes to another micro-batch, and at the `ALLOCATE` step if
     the pass `reads_counts`. In each, the lanes start after all that the caller's stream has queued,
     and that stream continues after the last one ends, even on an error. So tensors that are
@@ -51,7 +56,7 @@ class Program:
         self,
         schedule: Schedule,
         lanes: Lanes,
-        lower: Callable[[Plan, Step], None],
+        lower: Lower,
         *,
         reads_counts: bool = False,
         backward: bool = False,
@@ -75,13 +80,11 @@ class Program:
                     ends[position] = after
         self._join(paired=schedule[-1].turn > 0)
 
-    def _add(
-        self, step: Step, lower: Callable[[Plan, Step], None], after: list[tuple[Stream, Event]]
-    ) -> list[Stream]:
+    def _add(self, step: Step, lower: Lower, after: list[tuple[Stream, Event]]) -> list[Stream]:
         """Only the streams that a step turns out to use wait for anything. Returns those."""
         segment = self._segments[-1]
         plan, first = segment.plan, len(segment.plan.entries)
-        lower(plan, step)
+        waiting = lower(plan, step) or 0
         work = plan.entries[first:]
         del plan.entries[first:]
         used = _distinct(stream for stream, _ in work)
@@ -92,9 +95,8 @@ class Program:
                 if other.queue is not stream.queue:
                     plan.wait(stream, event)
         if work:
-            segment.steps.append(
-                (step, slice(len(plan.entries), len(plan.entries) + len(work)), used)
-            )
+            start = len(plan.entries)
+            segment.steps.append((step, slice(start + waiting, start + len(work)), used))
         plan.entries += work
         return queues
 
@@ -116,7 +118,11 @@ class Program:
             plan.wait(self._caller, event)
 
     def run(
-        self, frame: Any, allocate: Callable[[Callable[[], None]], None], interleaver: Interleaver
+        self,
+        frame: Any,
+        allocate: Callable[[Callable[[], None]], None],
+        interleaver: Interleaver,
+        layer: int = -1,
     ) -> None:
         """Queue the pass. `allocate` gets a function that queues the steps before it once more."""
         trace, last = tracing.current, self._segments[0]
@@ -127,9 +133,11 @@ class Program:
                     interleaver.give_way()
                 if trace is not None:
                     trace.enter_layer()
+                    trace.paired |= segment.gives_way
                 if segment.allocates:
                     allocate(partial(last.plan.run, frame))
-                segment.plan.run(frame, partial(self._observe, segment) if observed else None)
+                queue = partial(self._observe, segment, layer) if observed else None
+                segment.plan.run(frame, queue)
                 last = segment
         except BaseException:
             self._lanes.join_caller()
@@ -137,13 +145,15 @@ class Program:
         if trace is not None:
             trace.leave_layer()
 
-    def _observe(self, segment: _Segment, calls: list[Call]) -> None:
+    def _observe(self, segment: _Segment, layer: int, calls: list[Call]) -> None:
         """Name each step for `torch.profiler`, and through it NVTX, and time it for a trace."""
         done, trace = 0, tracing.current
         for step, entries, streams in segment.steps:
             make_calls(calls[done : entries.start])
             name, done = step.name(self._backward), entries.stop
-            timed = trace.step(name, step.lane, streams, self._lanes) if trace else nullcontext()
+            timed = (
+                trace.step(name, layer, step.lane, streams, self._lanes) if trace else nullcontext()
+            )
             with torch.profiler.record_function(f"overlap: {name}"), timed:
                 make_calls(calls[entries])
         make_calls(calls[done:])

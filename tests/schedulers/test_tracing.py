@@ -29,6 +29,6 @@ def test_every_dense_layer_lies_in_a_span(schedule, transport, reentrant):
         overlap.forward_backward(model, lambda x: model(x).sum(), batches(runtime, (9, 4, 7, 5)))
 
     spans = [span for span in trace.spans() if span.track == OTHER]
-    covers = [sum(s.start <= at - trace._origin <= s.end for s in spans) for at in moments]
+    covers = [sum(s.start <= at - trace._origin.queued <= s.end for s in spans) for at in moments]
     passes = 2 if reentrant is None else 3
     assert covers == [1] * (4 * 3 * passes)

@@ -94,7 +94,7 @@ def lanes(spans: Sequence[Span]) -> str:
     tracks = sorted({span.track for span in spans}, reverse=True)
     figure = Figure(figsize=(10, 1.2 + 0.45 * len(tracks)), layout="constrained")
     axes, seen = figure.subplots(), {}
-    for track, name, start, end in spans:
+    for track, name, start, end, *_ in spans:
         phase = next(phase for phase in _COLOURS if phase in name)
         seen[phase] = Patch(color=_COLOURS[phase], label=phase)
         axes.broken_barh(
