@@ -9,16 +9,15 @@ are timed again, in turn with what `tune` and `auto` have chosen.
 import argparse
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 
 from overlap import config_file
+from overlap.cli import job
 from overlap.cli.sweep import sweep
 from overlap.cli.tune import tune
-from overlap.config import BenchConfig, Config
-from overlap.experiments.bench.timing import interleave
+from overlap.config import KNOBS, Config, RuntimeConfig
+from overlap.experiments.bench.table import Timing
 from overlap.experiments.sweep import recommendation
-from overlap.experiments.sweep.harness import KNOBS, Harness
 from overlap.experiments.sweep.results import Log
 from overlap.schedulers.costs import BUDGETS
 
@@ -29,9 +28,15 @@ FINALISTS, FINAL_SECONDS = 4, 1.2
 SMALL_CALLS = (16, 128, 1024, 4096)
 
 
-def single_steps(config: Config, rounds: int) -> BenchConfig:
-    """The shorter the turns, the more alike the host's speed and the GPU's clock are for all."""
-    return config.updated({"bench.rounds": max(3, rounds), "bench.seconds": 0}).bench
+def in_turn(config: Config, rivals: dict[str, RuntimeConfig], rounds: int) -> dict[str, Timing]:
+    """And serial. In turns of one step, the host's speed and the GPU's clock are alike for all."""
+    single_steps = config.updated({"bench.seconds": 0})
+    with job.experiment("compare", config, None) as running, running.open(single_steps) as harness:
+        rivals = rivals | {"serial": harness.serial(config.runtime)}
+        for settings in rivals.values():
+            harness.check(settings)
+        steps = {name: (settings, harness.subject.step) for name, settings in rivals.items()}
+        return harness.time(steps, max(3, rounds))
 
 
 def seconds_of(command: Callable[..., None], config: Config, folder: Path) -> float:
@@ -47,14 +52,8 @@ def final(auto: Config, folder: Path) -> None:
     best = sorted(points, key=lambda point: point.step.median)[:FINALISTS]
     finalists = {recommendation.label(point.sweep): Config.parse(point.config) for point in best}
     configs = {**finalists, "tune": config_file.load(folder / "tune/tuned.yaml"), "auto": auto}
-    with Harness(auto) as harness, ExitStack() as stack:
-        steps = {
-            name: stack.enter_context(harness.running(one))[1] for name, one in configs.items()
-        }
-        rounds = round(FINAL_SECONDS * 1e3 / best[0].step.median)
-        times = interleave(
-            steps | {"serial": harness.serial()}, single_steps(auto, rounds), harness.base
-        )
+    rounds = round(FINAL_SECONDS * 1e3 / best[0].step.median)
+    times = in_turn(auto, {name: one.runtime for name, one in configs.items()}, rounds)
     fastest = min(times[name].median for name in finalists)
     for name, ms in times.items():
         spread = f"{ms.usual_low:.2f} - {ms.usual_high:.2f}"
@@ -65,9 +64,7 @@ def final(auto: Config, folder: Path) -> None:
 def small_call(auto: Config, tokens: int) -> None:
     """Such a step's time is the host's, and varies so much that it takes many rounds."""
     config = auto.updated({"bench.tokens": tokens})
-    with Harness(config) as harness, harness.running(config) as (runtime, step):
-        rounds = single_steps(config, 121 if tokens <= 1024 else 41)
-        times = interleave({"auto": step, "serial": harness.serial()}, rounds, runtime)
+    times = in_turn(config, {"auto": config.runtime}, 121 if tokens <= 1024 else 41)
     ours, theirs = times["auto"].median, times["serial"].median
     print(f"{tokens} tokens: auto {ours:.2f} ms, serial {theirs:.2f}, {ours / theirs - 1:+.1%}")
 

@@ -24,6 +24,10 @@ MAX_CHUNKS = 64
 MAX_EXPERTS = 4096
 MAX_RANKS = 1024
 
+#: Presets for a link, in GB/s each way for one GPU. None is measured here. DeepSeek-V3's report
+#: gives those of the H800 and of the network; the others are four fifths of the nominal rate.
+LINKS = {"pcie4": 25.0, "pcie5": 50.0, "400g": 50.0, "h800_nvlink": 160.0, "h100_nvlink": 360.0}
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SPELLINGS = {
     "bfloat16": "bf16",
@@ -80,12 +84,25 @@ def _auto_or(kind: Any, name: str = "integer") -> PlainValidator:
     return PlainValidator(validate)
 
 
+def _rate(value: Any) -> Any:
+    """A preset's name stands for its rate."""
+    if not isinstance(value, str):
+        return value
+    name = re.sub(r"[\s-]+", "_", value.strip().lower())
+    try:
+        return LINKS[name] if name in LINKS else float(value)
+    except ValueError:
+        names = ", ".join(LINKS)
+        raise ValueError(f"must be a number of GB/s or one of {names}") from None
+
+
 def _several(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 Word = BeforeValidator(_word)
 Whole = Annotated[int, BeforeValidator(_whole)]
+Rate = Annotated[float, BeforeValidator(_rate)]
 Count = Annotated[Whole, Field(ge=1)]
 #: `bf16` stands for the tokens' own dtype, whichever that is.
 Precision = Annotated[Literal["bf16", "fp8"], Word]
@@ -137,7 +154,7 @@ class RuntimeConfig(Section):
     pp_size: Count | None = None
     ranks_per_node: Count | None = None
     mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
-    link_gb_s: Annotated[float, Field(ge=1e-3)] | None = None
+    link_gb_s: Annotated[Rate, Field(ge=1e-3)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
     gemm_tile: Annotated[Literal[128, 256], BeforeValidator(_integer)] = 256
     expert_grads: Annotated[Literal["mean", "sum"], Word] = "mean"
@@ -227,6 +244,10 @@ class ExpertsConfig(Section):
 class ModelConfig(ExpertsConfig):
     """The `model:` section: the MoE layer, and the transformer that `overlap train` puts it in."""
 
+    #: A hub name or a folder. That model then takes the place of ours, with its own sizes.
+    transformers: Annotated[str, Field(min_length=1)] | None = None
+    #: For such a model; by default its own.
+    vocab_size: Count | None = None
     hidden_size: Count = 128
     intermediate_size: Count = 128
     num_experts: Annotated[Count, Field(le=MAX_EXPERTS)] = 8
@@ -240,6 +261,8 @@ class ModelConfig(ExpertsConfig):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.vocab_size and not self.transformers:
+            raise _Conflict("vocab_size", "is for model.transformers; our own model reads bytes")
         if self.top_k > self.num_experts:
             raise _Conflict("top_k", f"must be at most num_experts, {self.num_experts}")
         if self.heads and self.hidden_size % self.heads:
@@ -318,8 +341,8 @@ class TuneConfig(Section):
     seconds: Annotated[float, Field(gt=0)] = 120.0
 
 
-#: GB/s each way, inside a node and between nodes, as DeepSeek-V3's report gives them.
-_PRESETS = {"h800": (160.0, 50.0)}
+#: GB/s each way, inside a node and between nodes.
+_PRESETS = {gpu: (LINKS[f"{gpu}_nvlink"], LINKS["400g"]) for gpu in ("h800", "h100")}
 
 
 class ClusterConfig(Section):
@@ -327,9 +350,9 @@ class ClusterConfig(Section):
 
     nodes: Annotated[Count, Field(le=MAX_RANKS)] | None = None
     gpus_per_node: Annotated[Count, Field(le=MAX_RANKS)] = 8
-    preset: Annotated[Literal["h800"], Word] = "h800"
-    node_gb_s: Annotated[float, Field(gt=0)] | None = None
-    network_gb_s: Annotated[float, Field(gt=0)] | None = None
+    preset: Annotated[Literal["h800", "h100"], Word] = "h800"
+    node_gb_s: Annotated[Rate, Field(gt=0)] | None = None
+    network_gb_s: Annotated[Rate, Field(gt=0)] | None = None
 
     @property
     def node_rate(self) -> float:

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -184,14 +184,21 @@ def _argument(key: str, text: str) -> Any:
     return None if text.lower() in _NOTHING else text
 
 
-def load(path: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:
-    """Read a config. Raises a `ConfigError` of one line that says where the fault is."""
+def load(
+    path: str | os.PathLike[str] | None = None,
+    overrides: Sequence[str] = (),
+    base: Mapping[str, Any] | None = None,
+) -> Config:
+    """Read a config. Raises a `ConfigError` of one line that says where the fault is.
+
+    The sections of `base` take the place of the file's.
+    """
     reader = _Reader(str(path))
     values = None if path is None else reader.read(_decode(Path(path)))
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path}:1: expected sections such as model: and runtime:")
     values = {name: {} if section is None else section for name, section in (values or {}).items()}
-    origins = reader.origins
+    values, origins = values | dict(base or {}), reader.origins
 
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -240,6 +247,7 @@ def sweep_points(config: Config) -> Iterator[tuple[dict[str, Any], Config]]:
             raise SettingError(("sweep", ".".join(error.path)), error.problem) from None
 
 
-def dump(config: Config) -> str:
-    """YAML that loads as the same config."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+def dump(config: Config, only: Sequence[str] | None = None) -> str:
+    """YAML that loads as the same config, or has `only` some of its sections."""
+    values = config.model_dump(mode="json", include=None if only is None else set(only))
+    return yaml.safe_dump(values, sort_keys=False)

@@ -12,7 +12,7 @@ from overlap import config_file
 from overlap.cli import job
 from overlap.errors import ConfigError
 from overlap.experiments import bench as benchmarks
-from overlap.experiments import timeline
+from overlap.experiments import folder, named_model, timeline
 from overlap.experiments.bench.setting import of as setting_of
 from overlap.files import replace_file
 from overlap.schedulers import Span
@@ -58,14 +58,14 @@ def bench(
         with job.running(settings.updated({"runtime.expert_grads": "sum"})) as runtime:
             console.quiet = runtime.rank > 0
             if runtime.rank == 0:
-                path = path or job.prepare(job.folder_for("bench", out), config, "bench.json")
+                path = path or folder.prepare(folder.named("bench", out), config, "bench.json")
             setting = setting_of(runtime)
             console.rule(" ".join(f"{key}={value}" for key, value in point.items()))
             console.print(f"{setting['card']}; {runtime}")
             if link := setting.get("mirrored_link"):
                 console.print(f"Mirrored link: {link}. One hop, and no imbalance between ranks.")
             points.append({"sweep": settings.values_of(point), **setting, "tables": []})
-            for table in benchmarks.run(settings, runtime):
+            for table in benchmarks.run(named_model.sized(settings), runtime):
                 _show(console, table)
                 points[-1]["tables"].append(asdict(table))
                 del points[-1]["tables"][-1]["timeline"]

@@ -1,21 +1,24 @@
-"""What the commands that run a job share: their arguments, their ranks and their folder."""
+"""What the commands that run a job share: their arguments and their ranks."""
 
 import os
-import re
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import torch
 import typer
 
-from overlap import config_file, files
+from overlap import config_file
 from overlap.config import Config
 from overlap.distributed import launcher, rendezvous
 from overlap.errors import ConfigError
+from overlap.experiments import folder, named_model
+from overlap.experiments.sweep.live import CONNECTIONS
+from overlap.experiments.sweep.runner import Job
+from overlap.experiments.sweep.subjects import open_harness
 from overlap.runtime import Runtime
 
 DEFAULTS = Path(__file__).parent / "defaults"
@@ -28,6 +31,14 @@ _ALSO_MEASURED = (
     "train.microbatches",
     "train.seed",
     "train.seq_len",
+)
+#: A named model has its own sizes and its own router.
+_NOT_FOR_NAMED_MODELS = (
+    *named_model.SIZES,
+    *named_model.UNUSED,
+    "bench.routing",
+    "bench.routing_layer",
+    "bench.skew",
 )
 
 Arguments = Annotated[
@@ -66,7 +77,14 @@ def read_config(arguments: list[str] | None, default: str) -> Config:
     """The config that the command line describes."""
     overrides = list(arguments or [])
     path = overrides.pop(0) if names_file(arguments) else DEFAULTS / default
-    return config_file.load(path, overrides)
+    config = config_file.load(path, overrides)
+    named_model.check(config)
+    return config
+
+
+def sets(arguments: list[str] | None, key: str) -> bool:
+    """Whether the command line gives this key a value."""
+    return any(argument.partition("=")[0].strip() == key for argument in arguments or ())
 
 
 def count_ranks(nproc: str | None, config: Config) -> int:
@@ -87,6 +105,7 @@ def count_ranks(nproc: str | None, config: Config) -> int:
 
 def check_division(config: Config, ranks: int) -> None:
     """Refuse now what each of the ranks would refuse later."""
+    config = named_model.sized(config)
     config.router.check_groups(config.model.num_experts, config.model.top_k)
     ranks = config.runtime.ep_size or max(1, ranks // (config.runtime.pp_size or 1))
     if config.model.num_experts % ranks:
@@ -101,14 +120,18 @@ def run_ranks(
 ) -> NoReturn:
     """Start the same command on each rank, and end as they do."""
     if out:
-        with writing(out):  # one line here, and not one from each rank
+        with folder.writing(out):  # one line here, and not one from each rank
             out.mkdir(parents=True, exist_ok=True)
     options = [*(["--out", str(out)] if out else []), *["--trace"] * trace]
     program = [sys.executable, "-u", "-m", "overlap", command, *(arguments or []), *options]
     sys.exit(launcher.run(program, ranks))
 
 
-def _is_unmeasured(key: str) -> bool:
+def _is_unmeasured(key: str, config: Config) -> bool:
+    if config.model.transformers and key in _NOT_FOR_NAMED_MODELS:
+        return True
+    if config.model.transformers and key == "train.wrapper":
+        return False
     if key.startswith(("model.", "runtime.", "bench.")):
         return key == "model.shared_experts"
     return key not in _ALSO_MEASURED
@@ -123,12 +146,16 @@ def begin_experiment(
 ) -> Config:
     """The config of `bench`, `sweep` or `tune`, in each of the job's ranks."""
     on_cpu = not torch.cuda.is_available() or "runtime.device=cpu" in (arguments or [])
-    config = read_config(arguments, "bench_cpu.yaml" if on_cpu else "bench_gpu.yaml")
-    if command != "tune" and (idle := [key for key in config.sweep if _is_unmeasured(key)]):
+    subject = "model" if sets(arguments, "model.transformers") else "bench"
+    config = read_config(arguments, f"{subject}_{'cpu' if on_cpu else 'gpu'}.yaml")
+    if config.model.transformers and (own := {"blocks", "transformers"} & {*config.bench.tables}):
+        raise ConfigError(f"bench.tables: {min(own)} builds its own model; use step")
+    if command != "tune" and (idle := [key for key in config.sweep if _is_unmeasured(key, config)]):
         raise ConfigError(f"sweep.{idle[0]}: changes no measurement, so it cannot be swept")
     real = config.updated({"runtime.mirror": None, "runtime.link_gb_s": None})
     if max(count_ranks(nproc, real), rendezvous.size()) > 1 and not names_file(arguments):
-        config = config.updated({"runtime.mirror": None})
+        asked = config.runtime.transport if sets(arguments, "runtime.transport") else "auto"
+        config = config.updated({"runtime.mirror": None, "runtime.transport": asked})
     if (ranks := count_ranks(nproc, config)) > 1:
         check_division(config, ranks)
         run_ranks(command, ranks, arguments, out, trace)
@@ -137,20 +164,15 @@ def begin_experiment(
 
 def make_room_for_streams() -> None:
     """Each budget has streams of its own, and two lanes in one hardware queue would take turns."""
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-
-
-def folder_for(command: str, out: Path | None) -> Path:
-    """Where the results go. A job that torchrun may restart has to find its folder again."""
-    job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and job != "none"
-    name = re.sub(r"[^\w.-]", "_", job) if restarts else time.strftime("%Y%m%d-%H%M%S")
-    return out or Path("runs") / f"{command}-{name}"
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(CONNECTIONS))
 
 
 def _require_same(config: Config, runtime: Runtime) -> None:
     # A file may have another name on each node.
-    values = config.updated({"train.text": None}).model_dump(mode="json")
+    values = config.updated({"train.text": None, "model.transformers": None}).model_dump(
+        mode="json"
+    )
+    values["model"]["transformers"] = named_model.fingerprint(config.model)
     runtime.engine.group.require_same(
         {f"{part}.{key}": value for part in values for key, value in values[part].items()}
     )
@@ -166,59 +188,11 @@ def running(config: Config) -> Iterator[Runtime]:
 
 
 @contextmanager
-def coordinating(config: Config) -> Iterator[Runtime]:
-    """A runtime that only keeps the ranks in touch, while others come, fail and go."""
+def experiment(command: str, config: Config, out: Path | None) -> Iterator[Job]:
+    """Its own runtime only keeps the ranks in touch, while the subjects' come, fail and go."""
     device, timeout = config.runtime.device, 2 * config.runtime.timeout
     with Runtime(device=device, timeout=timeout, partition="off", ep_size=1) as runtime:
         _require_same(config, runtime)
-        yield runtime
-
-
-def prepare(
-    folder: Path, config: Config, results: str, *, resume: bool = False, extend: bool = False
-) -> Path:
-    """Make the folder and write the config. Returns the path for `results`.
-
-    The files of an earlier run there are kept, under numbered names, unless this one may `resume`
-    it and has the same config. If this run will `extend` the results, they also stay in place.
-    """
-    path, settings = folder / results, folder / "config.yaml"
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        if resume and _holds(settings, config):
-            return path
-        number = 1
-        while _numbered(path, number).exists() or _numbered(settings, number).exists():
-            number += 1
-        # Whatever needs room on the disk comes before the first rename.
-        with files.drafted(settings, config_file.dump(config)):
-            if path.exists() and extend:
-                files.replace_file(_numbered(path, number), path.read_bytes())
-            elif path.exists():
-                path.rename(_numbered(path, number))
-            if settings.exists():
-                settings.rename(_numbered(settings, number))
-    return path
-
-
-def _numbered(path: Path, number: int) -> Path:
-    return path.with_suffix(f".{number}{path.suffix}")
-
-
-def _holds(path: Path, config: Config) -> bool:
-    """By meaning, since an earlier release wrote fewer keys."""
-    try:
-        return config_file.dump(config_file.load(path)) == config_file.dump(config)
-    except ConfigError:
-        return False
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """A folder that cannot be written is a wrong setting, unless its disk is full."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in files.NO_ROOM:
-            raise
-        raise ConfigError(f"--out: cannot write to {folder}: {error.strerror}") from None
+        group = runtime.engine.group
+        where = group.gather(folder.named(command, out), "name the folder")[0]
+        yield Job(group, runtime.device, where, partial(open_harness, group=group))

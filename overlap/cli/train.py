@@ -11,6 +11,7 @@ from overlap import files
 from overlap.cli import job
 from overlap.config import Config
 from overlap.errors import OverlapError
+from overlap.experiments import folder as folders
 from overlap.experiments import metrics, timeline
 from overlap.experiments.data import Text
 from overlap.experiments.train import Trainer, check_pipeline
@@ -27,7 +28,7 @@ def train(
     out: job.Out = None,
     trace: job.Trace = False,
 ) -> None:
-    """Train a small byte-level MoE transformer on real text."""
+    """Train a byte-level MoE transformer on real text: our small one, or model.transformers."""
     config = job.read_config(arguments, "train.yaml")
     Text(config.train)  # a bad file gets one line here, and not one from each rank
     if (ranks := job.count_ranks(nproc, config)) > 1:
@@ -38,7 +39,7 @@ def train(
     with job.running(config) as runtime, ExitStack() as held:
         trainer, group = Trainer(config, runtime, trace=trace), runtime.engine.group
         group.require_same({"the size of train.text": len(trainer.text)})
-        folder = group.gather(job.folder_for("train", out), "name the folder")[0]
+        folder = group.gather(folders.named("train", out), "name the folder")[0]
         checkpoint = folder / "checkpoint"
         found = group.gather(runtime.rank == 0 and _claim(checkpoint, held), "claim the folder")[0]
         if isinstance(found, Exception):
@@ -50,11 +51,8 @@ def train(
         else:
             for _ in trainer.run(checkpoint):
                 pass
-        timelines = group.gather(trainer.timeline, "collect the traces")
-        if runtime.rank == 0 and any(timelines):
-            path = folder / timeline.TRACE_FILE
-            timeline.write(path, {f"rank {rank}": one for rank, one in enumerate(timelines)})
-            print(f"Wrote {path}")
+        if trainer.recording:
+            trainer.recording.publish(folder / timeline.TRACE_FILE)
         slowest, seconds = runtime.slowest_rank()
         if runtime.rank == 0 and runtime.ep_size > 1:
             node, network = map(decimal, runtime.counters.bytes_sent.values())
@@ -66,7 +64,7 @@ def _claim(checkpoint: Path, held: ExitStack) -> bool | Exception:
     """Lock the run's folder, and say whether to resume. An error is for all ranks to raise."""
     folder = checkpoint.parent
     try:
-        with job.writing(folder):
+        with folders.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             refusal = f"another job is training in {folder}"
             held.enter_context(files.locked(folder / "train.lock", refusal))
@@ -82,7 +80,7 @@ def _lead(trainer: Trainer, runtime: Runtime, config: Config, checkpoint: Path) 
     if trainer.step >= steps:
         console.print(f"{checkpoint} is at step {trainer.step}: raise train.steps to go on")
         return
-    job.prepare(path.parent, config, path.name, extend=trainer.step > 0)
+    folders.prepare(path.parent, config, path.name, extend=trainer.step > 0)
     metrics.rewind(path, trainer.step)
     console.print(f"{runtime}\nTraining on {trainer.text.name} in {trainer.dtype}")
     if trainer.step:

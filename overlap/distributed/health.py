@@ -40,6 +40,7 @@ class Health:
         pinned = device.type == "cuda"
         self.flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned).numpy()
         self._listeners: list[Callable[[str], None]] = []
+        self._rolls = 0
         self._lock = threading.RLock()
         self._begun: deque[tuple[int, object]] = deque(maxlen=_EXCHANGES_KEPT)
 
@@ -102,6 +103,21 @@ class Health:
             )
             count = heartbeat.count(f"{key}/count", 0)  # after the entry: it may have counted first
         return True
+
+    def all_come(self, seconds: float) -> bool:
+        """Whether every rank calls this within some seconds. Those that do get the same answer.
+
+        Unlike a collective, it does no harm if some never call it.
+        """
+        if (heartbeat := self._heartbeat) is None:
+            return True
+        while heartbeat.claim(key := f"roll/{self._rolls}", ""):  # held without this rank
+            self._rolls += 1
+        count, deadline = heartbeat.count(f"{key}/count", 1), time.monotonic() + seconds
+        while count not in (None, self.ranks) and time.monotonic() < deadline:
+            time.sleep(self.period / 10)
+            count = heartbeat.count(f"{key}/count", 0)
+        return heartbeat.claim(key, str(count == self.ranks)) == "True"
 
     def fail(self, message: str) -> None:
         """Give up for good. Of several ranks' messages, all keep the first.

@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,6 +18,8 @@ from overlap.errors import CheckpointError, ConfigError, OverlapError
 from overlap.experiments.data import Text
 from overlap.experiments.metrics import Metrics
 from overlap.experiments.model import VOCABULARY, byte_transformer
+from overlap.experiments.named_model import ByteModel
+from overlap.experiments.trace.recorder import Recording
 from overlap.integrations import (
     clip_grad_norm_,
     dualpipev,
@@ -28,9 +30,8 @@ from overlap.integrations import (
     replicate,
     save_checkpoint,
 )
-from overlap.moe import MoE
 from overlap.runtime import Runtime
-from overlap.schedulers import Span, recording
+from overlap.runtime.sharding import Sharded, expert_modules
 
 _MAX_GRAD_NORM = 1.0
 #: Keeps fp16 gradients from rounding to zero.
@@ -82,8 +83,8 @@ class Trainer:
 
     def __init__(self, config: Config, runtime: Runtime, *, trace: bool = False) -> None:
         self._config, self._runtime, self._trace = config.train, runtime, trace
-        #: With `trace`, this rank's for the last step.
-        self.timeline: list[Span] = []
+        #: With `trace`, that of the last step, once it has run.
+        self.recording: Recording | None = None
         check_pipeline(config, runtime.world_size)
         self.text = Text(config.train)
         self._settings = config.values_of(_UNSEEN) | {
@@ -94,7 +95,11 @@ class Trainer:
         self._scale = _FP16_LOSS_SCALE if self.dtype == torch.float16 else 1.0
         torch.manual_seed(config.train.seed)
         count = config.train.microbatches
-        stages = byte_transformer(config, runtime, self._scale / count)
+        stages: Sequence[nn.Module] = (
+            [ByteModel(config, runtime, VOCABULARY)]
+            if config.model.transformers
+            else byte_transformer(config, runtime, self._scale / count)
+        )
         #: All that this rank holds, by the names in the whole model.
         self.model = nn.ModuleDict(dict(part for s in stages for part in s.named_children()))
         wrap = fully_shard if config.train.wrapper == "fsdp" else replicate
@@ -111,7 +116,7 @@ class Trainer:
 
     def experts_path(self) -> str:
         """How the last step ran the experts."""
-        return str(next(m for m in self.model.modules() if isinstance(m, MoE)).experts.path)
+        return str(Sharded.on(expert_modules(self.model)[0]).path)
 
     def resume(self, checkpoint: Path) -> None:
         """Continue from a checkpoint of any number of ranks, at the config's learning rate."""
@@ -138,9 +143,9 @@ class Trainer:
         saves, due = bool(checkpoint and config.save_every), False
         try:
             while self.step < config.steps:
-                traced = self._trace and self.step + 1 == config.steps
-                tracer = recording(runtime.device) if traced else None
-                with tracer or nullcontext() as trace:
+                if self._trace and self.step + 1 == config.steps:
+                    self.recording = Recording()
+                with self.recording.recording(runtime.device) if self.recording else nullcontext():
                     start = time.perf_counter()
                     loss, norm = self._backward(self.step + 1)
                     seconds = time.perf_counter() - start
@@ -152,8 +157,6 @@ class Trainer:
                     start = time.perf_counter()
                     self._update(norm)
                     seconds += time.perf_counter() - start
-                if trace:
-                    self.timeline = trace.spans()
                 yield Metrics(self.step, loss, norm, config.global_batch * config.seq_len / seconds)
                 if self._skipped >= config.max_skipped:
                     raise _diverged(
@@ -225,8 +228,8 @@ class Trainer:
         losses = self._gradients(text.to(runtime.device))
         if scale != 1:
             for parameter in self.model.parameters():
-                assert parameter.grad is not None
-                parameter.grad /= scale
+                if parameter.grad is not None:
+                    parameter.grad /= scale
         norm = float(clip_grad_norm_(self.model.parameters(), _MAX_GRAD_NORM))
         runtime.check()
         total = sum(losses, torch.zeros((), device=runtime.device)) / (

@@ -20,6 +20,7 @@ from overlap.sm_partition import Lanes, Partition
 
 #: For how many sets of settings the launch plans are kept. A search goes back and forth among some.
 _SETTINGS_KEPT = 8
+_engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
 
 
 class Engine:
@@ -52,6 +53,7 @@ class Engine:
         self.inline = Lanes.inline(device)
         self.attach(transport, group, stage)
         self._adopt(config)
+        _engines.add(self)
 
     def attach(self, transport: Transport, group: Group, stage: Group) -> None:
         """Start afresh on these connections. The settings must be adopted next."""
@@ -59,7 +61,8 @@ class Engine:
         self.transport, self.group, self.stage = transport, group, stage
         #: Whether a backward exchange has begun since the last check that passed.
         self.ran_backward = False
-        self._calls = 0
+        #: How many calls have begun.
+        self.calls = 0
         self._by_settings = Cache[tuple[Automatic, Cache[Any], Cache[Program]]](_SETTINGS_KEPT)
 
     def _adopt(self, config: RuntimeConfig) -> None:
@@ -119,8 +122,8 @@ class Engine:
 
     def number_call(self) -> int:
         """A new call's number, the same on every rank."""
-        self._calls += 1
-        return self._calls
+        self.calls += 1
+        return self.calls
 
     def number_layer(self) -> int:
         """A new layer's number, the same on every rank."""
@@ -223,6 +226,11 @@ class _Running:
         engine.interleaver.resume()
         if error is not None and not isinstance(error, InputError):
             engine.give_up(error)
+
+
+def devices_in_use() -> set[torch.device]:
+    """Those of this process's open runtimes."""
+    return {engine.device for engine in list(_engines) if not engine.closed}
 
 
 def refuse_second_derivative() -> None:

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import overlap
+from overlap.experiments.bench import harness
 from overlap.experiments.data import Text
-from overlap.experiments.sweep import runner
 from overlap.experiments.train import Trainer
 from tests.cli.nodes import ENVIRONMENT
 from tests.cli.test_commands import losses
@@ -169,7 +169,7 @@ def measured(overlap_command, monkeypatch):
     monkeypatch.setattr("overlap.experiments.sweep.plots.lanes", lambda _: "")
 
     def run(*settings):
-        with mock.patch.object(runner, "interleave", wraps=runner.interleave) as timing:
+        with mock.patch.object(harness, "interleave", wraps=harness.interleave) as timing:
             outcome = overlap_command("sweep", *QUICK, "runtime.chunks=1", "--out=o", *settings)
         assert outcome[0] == 0 and [row["error"] for row in rows()] == [""], outcome
         return timing.call_count

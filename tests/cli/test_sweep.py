@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -18,11 +19,11 @@ from overlap import config_file
 from overlap.a2a.ops import Reference
 from overlap.config import Config
 from overlap.experiments import reference
-from overlap.experiments.bench import baseline
+from overlap.experiments.bench import baseline, harness
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.sweep import runner, tuner
-from overlap.experiments.sweep.harness import Harness
 from overlap.experiments.sweep.results import Log
+from overlap.experiments.sweep.subjects import open_harness
 from tests.cli.nodes import ENVIRONMENT
 from tests.ranks import shared_runtime
 
@@ -31,7 +32,7 @@ TINY = {"model.hidden_size": 18, "model.intermediate_size": 6, "bench.tokens": 1
 TINY |= {"bench.seconds": 0, "bench.rounds": 2, "runtime.device": "cpu"}
 QUICK = [f"{key}={value}" for key, value in TINY.items()]
 PLACES = {
-    "timing": (runner, "interleave"),
+    "timing": (harness, "interleave"),
     "reference": (reference, "experts"),
     "baseline": (baseline, "_mlp"),
 }
@@ -61,7 +62,8 @@ def test_a_point_that_fails_does_not_lose_the_others(overlap_command, device):
 
 def test_a_killed_sweep_resumes_with_every_point_once(overlap_command):
     arguments = ["sweep", *QUICK, "sweep.runtime.chunks=[1, 2, 3, 4, 5, 6, 7, 8]", "--out=o"]
-    slowly = "import time, overlap.cli.sweep as s; w = s.write_csv; from overlap.cli import main; "
+    slowly = "import time, overlap.experiments.sweep.session as s; w = s.write_csv; "
+    slowly += "from overlap.cli import main; "
     slowly += "s.write_csv = lambda p, r: (w(p, r), time.sleep(600 * (len(r) == 3))); main()"
     process = subprocess.Popen([sys.executable, "-c", slowly, *arguments], env=ENVIRONMENT)
     while process.poll() is None and not (Path("o/results.csv").exists() and len(rows()) == 3):
@@ -146,8 +148,10 @@ def one_rank_runs_out(folder, where):
             raise torch.OutOfMemoryError("no room")
         return real(*arguments, **options)
 
+    group = job.engine.group
     with mock.patch.object(owner, name, tight):
-        results = list(runner.Sweep(config, job, folder).run())
+        running = runner.Job(group, job.device, folder, partial(open_harness, group=group))
+        results = list(runner.Sweep(config, running).run())
     return [("no room" in (result.error or ""), bool(result.pytorch_ms)) for result in results]
 
 
@@ -171,7 +175,7 @@ def test_sweep_and_tune_can_take_whole_blocks(overlap_command):
 
 
 def test_tune_goes_on_when_a_candidate_runs_out_of_memory(overlap_command):
-    with mock.patch.object(tuner, "interleave", side_effect=torch.OutOfMemoryError("no room")):
+    with mock.patch.object(harness, "interleave", side_effect=torch.OutOfMemoryError("no room")):
         status, output, _ = overlap_command(
             "tune", *QUICK, "runtime.comm_sms=20", "runtime.chunks=4", "--out=o"
         )
@@ -181,35 +185,28 @@ def test_tune_goes_on_when_a_candidate_runs_out_of_memory(overlap_command):
 
 def search(wrong_chunks=None):
     """Against made-up times that are best at two chunks."""
-    config, current = Config().updated(TINY | {"runtime.comm_sms": 20, "runtime.chunks": 4}), {}
-    combine = Reference.combine
+    config = Config().updated(TINY | {"runtime.comm_sms": 20, "runtime.chunks": 4})
+    combine, group = Reference.combine, shared_runtime(device="cpu", ep_size=1).engine.group
 
-    def timed(variants, *_):
-        cost = {name: abs(chunks_of[step] - 2) + 1 for name, step in variants.items()}
+    def timed(_, variants, rounds):
+        cost = {name: abs(settings.chunks - 2) + 1 for name, (settings, _) in variants.items()}
         return {name: Timing.of([ms]) for name, ms in cost.items()}
 
-    def checked(self, runtime, check=Harness.checked_step):
-        current["chunks"] = runtime.config.chunks
-        chunks_of[step := check(self, runtime)] = runtime.config.chunks
-        return step
-
     def spoil(sums):
-        sums.x.add_(9 * (current.get("chunks") == wrong_chunks))
+        sums.x.add_(9 * (bench.runtime.config.chunks == wrong_chunks))
 
     def faulty(self, plan, stream, handshake, job, sums, *rest):
         combine(self, plan, stream, handshake, job, sums, *rest)
         plan.call(stream, spoil, sums)
 
-    chunks_of = {}
     with (
-        mock.patch.object(tuner, "interleave", timed),
-        mock.patch.object(Harness, "checked_step", checked),
+        open_harness(config, group) as bench,
+        mock.patch.object(harness.Harness, "time", timed),
         mock.patch.object(Reference, "combine", faulty),
-        Harness(config) as harness,
     ):
-        found = tuner.Search(config, harness)
+        found = tuner.Search(bench, config.runtime, 120)
         trials = [(trial.value, trial.error is None) for trial in found.trials()]
-    return trials, found.best.runtime.chunks
+    return trials, found.best.chunks
 
 
 def test_tune_has_a_fixed_order_and_counts_only_right_results(pools):

@@ -13,6 +13,7 @@ from overlap.experiments.bench import (
     latency,
     local,
     model,
+    model_step,
     scaling,
     step,
     transfers,
@@ -35,11 +36,14 @@ _TABLES = {
     "scaling": scaling.measure,
     "transformers": model.measure,
 }
+#: With `model.transformers`. The other tables then time our layer at that model's sizes.
+_NAMED_MODEL_TABLES = _TABLES | {"step": model_step.measure, "local": model_step.measure_local}
 
 
 def run(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Measure the tables that `config.bench` names."""
     if runtime.ep_size < runtime.world_size:
         raise ConfigError("runtime.ep_size: a benchmark is one expert group; start that many ranks")
+    tables = _NAMED_MODEL_TABLES if config.model.transformers else _TABLES
     for name in config.bench.tables:
-        yield from _TABLES[name](config, runtime)
+        yield from tables[name](config, runtime)

@@ -86,10 +86,17 @@ class Blocks:
         """Raise unless all give the first one's gradients."""
         expected = None
         for name, runtime in runtimes.items():
-            grads = [torch.atleast_2d(grad) for grad in self.step_on(runtime)()]
+            grads = self.step_on(runtime)()
             expected = expected or grads
-            pairs = zip(grads, expected, strict=True)
-            require_close(runtime, pairs, _TOLERANCE, f"{name} is wrong: a row of a gradient")
+            require_same_gradients(runtime, grads, expected, name)
+
+
+def require_same_gradients(
+    runtime: Runtime, grads: list[Tensor], expected: list[Tensor], name: str
+) -> None:
+    """Raise, on every rank, if a step's differ from the expected ones."""
+    pairs = zip(map(torch.atleast_2d, grads), map(torch.atleast_2d, expected), strict=True)
+    require_close(runtime, pairs, _TOLERANCE, f"{name} is wrong: a row of a gradient")
 
 
 def _activation_bytes(step: Variant, device: torch.device) -> int:

@@ -93,6 +93,7 @@ class Transfers:
         self._tokens = engine.tokens(tokens.x, tokens.ids, tokens.weights)
         self._experts, self._codec = experts, codec_of(engine, tokens.dtype, tokens.fp8_experts)
         self._row = Format(tokens.dtype, tokens.x.shape[1], tokens.ids.shape[1])
+        self._sent: Rows
         self.plan_and_dispatch()
         before = sum(runtime.counters.bytes_received.values())
         self.combine()

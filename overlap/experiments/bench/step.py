@@ -19,7 +19,7 @@ from overlap.runtime import Runtime
 SERIAL = {"schedule": "serial", "partition": "off"}
 
 
-def _paces(runtime: Runtime) -> list[int | None]:
+def serial_paces(runtime: Runtime) -> list[int | None]:
     """With no GEMM to disturb, the link may be faster with more in flight. Serial gets the best."""
     if not runtime.transport.staged or runtime.device.type != "cuda":
         return [None]
@@ -28,7 +28,9 @@ def _paces(runtime: Runtime) -> list[int | None]:
 
 def _serial_runtimes(runtime: Runtime, stack: ExitStack) -> dict[str, Runtime]:
     """One for each pace. Their names start with `serial`."""
-    paced = [runtime.config.keywords(**SERIAL, bytes_in_flight=pace) for pace in _paces(runtime)]
+    paced = [
+        runtime.config.keywords(**SERIAL, bytes_in_flight=pace) for pace in serial_paces(runtime)
+    ]
     return {f"serial {n}": stack.enter_context(Runtime(**one)) for n, one in enumerate(paced)}
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Self
 
 from overlap.schedulers import Span
@@ -28,6 +28,10 @@ class Timing:
     def beats(self, other: "Timing", factor: float = 1) -> bool:
         """Whether it is faster beyond the noise, even when it is multiplied by `factor`."""
         return self.usual_high * factor < other.usual_low
+
+    def scaled(self, factor: float) -> Self:
+        """That of a run which takes `factor` times as long."""
+        return type(self)(*(ms * factor for ms in astuple(self)))
 
     def per_second(self, amount: float) -> float:
         """The rate at which a run gets through `amount`."""

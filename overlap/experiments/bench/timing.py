@@ -14,6 +14,12 @@ from overlap.experiments.bench.table import Timing
 from overlap.runtime import Runtime
 
 Variant = Callable[[], object]
+#: Gets a variant's name before each of its turns. It is not timed.
+Before = Callable[[str], None]
+
+
+def _nothing(name: str) -> None:
+    pass
 
 
 def _slowest(sampler: Callable[[], float], runtime: Runtime) -> float:
@@ -22,7 +28,10 @@ def _slowest(sampler: Callable[[], float], runtime: Runtime) -> float:
 
 
 def rounds(
-    samplers: Mapping[str, Callable[[], float]], config: BenchConfig, runtime: Runtime
+    samplers: Mapping[str, Callable[[], float]],
+    config: BenchConfig,
+    runtime: Runtime,
+    before: Before = _nothing,
 ) -> dict[str, Timing]:
     """Take the slowest rank's milliseconds from each sampler in turn, round after round.
 
@@ -32,13 +41,17 @@ def rounds(
     times: dict[str, list[float]] = {name: [] for name in samplers}
     for number in range(1 + config.rounds):
         for name in list(samplers)[:: -1 if number % 2 else 1]:
+            before(name)
             times[name].append(_slowest(samplers[name], runtime))
     runtime.check()
     return {name: Timing.of(kept) for name, (_, *kept) in times.items()}
 
 
 def interleave(
-    variants: Mapping[str, Variant], config: BenchConfig, runtime: Runtime
+    variants: Mapping[str, Variant],
+    config: BenchConfig,
+    runtime: Runtime,
+    before: Before = _nothing,
 ) -> dict[str, Timing]:
     """The wall time of one run of each variant, repeated for `config.seconds` in each round."""
 
@@ -49,15 +62,16 @@ def interleave(
         Stream.current(runtime.device).synchronize()
         return (time.perf_counter() - start) / runs * 1e3
 
-    def runs_of(variant: Variant) -> int:
+    def runs_of(name: str, variant: Variant) -> int:
         if not config.seconds:
             return 1
+        before(name)
         wall_time(variant, 1)
         once = _slowest(partial(wall_time, variant, 1), runtime)
         return max(1, round(config.seconds * 1e3 / once))
 
-    samplers = {name: partial(wall_time, one, runs_of(one)) for name, one in variants.items()}
-    return rounds(samplers, config, runtime)
+    samplers = {name: partial(wall_time, one, runs_of(name, one)) for name, one in variants.items()}
+    return rounds(samplers, config, runtime, before)
 
 
 def captured(step: Callable[[], list[Tensor]], runtime: Runtime) -> Variant:

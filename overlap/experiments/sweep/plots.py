@@ -1,13 +1,22 @@
 """The report's figures, as SVG."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from overlap.experiments.sweep.recommendation import BUDGET, against_serial, knobs, label
+from overlap.config import LINKS
+from overlap.experiments.sweep.recommendation import (
+    BUDGET,
+    Recommendation,
+    against_serial,
+    budget,
+    knobs,
+    label,
+)
 from overlap.experiments.sweep.results import Result
 from overlap.schedulers import Span
 
@@ -24,6 +33,9 @@ _PANELS: dict[str, Callable[[Result], float | None]] = {
     "Link alone, GB/s each way": lambda result: result.link_gb_s,
     "Experts on their lane, TFLOP/s": lambda result: result.gemm_tflop_s,
 }
+#: Of a step whose transfers and experts cannot run alone.
+_STEP_PANELS = dict(list(_PANELS.items())[:2])
+_BOUND: dict[str, Any] = {"color": "#009e73", "linewidth": 2, "alpha": 0.7, "label": "bound"}
 _COLOURS = {
     "dispatch": "#0072b2",
     "combine": "#56b4e9",
@@ -54,9 +66,10 @@ def budgets(results: Sequence[Result]) -> str:
         rest = {k.removeprefix("runtime."): v for k, v in knobs(result).items() if k != key}
         lines.setdefault(label(rest) or "overlapped", []).append(result)
 
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
-    panels = figure.subplots(2, 2).ravel()
-    for axes, (title, read) in zip(panels, _PANELS.items(), strict=True):
+    shown = _PANELS if results[0].gemm_tflop_s else _STEP_PANELS
+    figure = Figure(figsize=(10, 0.5 + 1.5 * len(shown)), layout="constrained")
+    panels = figure.subplots(len(shown) // 2, 2).ravel()
+    for axes, (title, read) in zip(panels, shown.items(), strict=True):
         axes.set(title=title, xlabel=key)
         axes.grid(axis="y", color="#e5e5e5")
         for number, (name, line) in enumerate(lines.items()):
@@ -78,12 +91,52 @@ def budgets(results: Sequence[Result]) -> str:
     } | ({"plain PyTorch": results[0].pytorch_ms} if results[0].pytorch_ms else {})
     for (name, ms), dashes in zip(baselines.items(), ("--", ":", "-."), strict=False):
         panels[0].axhline(ms, color="#555555", linestyle=dashes, linewidth=1, label=name)
+    if bounds := [result.bound_ms for result in results if result.bound_ms]:
+        panels[0].axhline(sum(bounds) / len(bounds), **_BOUND)
     if lost := [result for result in results if against_serial(result) == "loses"]:
         xs, ys = [place[id(r)] for r in lost], [r.step.median for r in lost]
         panels[0].plot(xs, ys, "x", color="black", markersize=9, label="overlap loses")
     for axes in panels:  # with zero in view, so that noise does not look like a trend
         low, high = axes.get_ylim()
         axes.set_ylim(min(0, low) if axes is panels[1] else 0, max(0, 1.08 * high))
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return _svg(figure)
+
+
+@matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
+def links(found: Mapping[float, Recommendation]) -> str:
+    """Against the link's rate: the recommended point's step with its bound, and its budget."""
+    best = {rate: one.choice for rate, one in found.items() if one.choice is not None}
+    rates, serial = list(best), {rate: best[rate].times["serial"] for rate in best}
+    steps = [serial[rate] if found[rate].serial else best[rate].step for rate in rates]
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    times, budgets = figure.subplots(1, 2)
+
+    times.plot(rates, [step.median for step in steps], "o-", markersize=4, label="recommended")
+    times.vlines(rates, [step.low for step in steps], [step.high for step in steps], "C0")
+    grey: dict[str, Any] = {"color": "#555555", "linewidth": 1}
+    times.plot(rates, [serial[rate].median for rate in rates], "--", label="serial", **grey)
+    maths = [best[rate].times["compute"].median for rate in rates]
+    times.plot(rates, maths, ":", label="compute", **grey)
+    if any(bounds := [best[rate].bound_ms for rate in rates]):
+        times.plot(rates, bounds, **_BOUND)
+    times.set_title("Step, ms")
+
+    sms = [0 if found[rate].serial else budget(best[rate]) for rate in rates]
+    on_gpu = best[rates[0]].setting["compute_sms"]
+    budgets.set_title("Best budget, SMs" + " (no effect on a CPU)" * (not on_gpu))
+    budgets.plot(rates, sms, "o-", markersize=4, clip_on=False)
+    for rate, count in zip(rates, sms, strict=True):
+        text = str(count or "serial")
+        budgets.annotate(text, (rate, count), (0, 6), textcoords="offset points", ha="center")
+    budgets.yaxis.get_major_locator().set_params(integer=True)
+
+    names = ["\n".join([f"{r:g}", *(name for name in LINKS if LINKS[name] == r)]) for r in rates]
+    for axes, top in ((times, times.get_ylim()[1]), (budgets, max(4, *sms))):
+        axes.set(xscale="log", xlabel="the link's rate, GB/s each way", ylim=(0, 1.12 * top))
+        axes.set_xticks(rates, names, fontsize=9)
+        axes.minorticks_off()
+        axes.grid(axis="y", color="#e5e5e5")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return _svg(figure)
 

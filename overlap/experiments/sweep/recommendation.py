@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from overlap.experiments.sweep.harness import KNOBS
+from overlap.config import KNOBS
 from overlap.experiments.sweep.results import Result
+from overlap.schedulers import costs
 
-BUDGET = "runtime.comm_sms"
+BUDGET, LINK = "runtime.comm_sms", "runtime.link_gb_s"
 NOTHING_SENT = "A single rank sends nothing: set runtime.mirror, or start several ranks."
 
 
@@ -30,6 +31,16 @@ def by_workload(results: Sequence[Result]) -> dict[str, list[Result]]:
     return groups
 
 
+def by_link(results: Sequence[Result]) -> dict[str, dict[float, list[Result]]]:
+    """For each workload that was measured at several rates: its points at each, slowest first."""
+    groups: dict[str, dict[float, list[Result]]] = {}
+    rated = [result for result in results if result.times and result.sweep.get(LINK)]
+    for result in sorted(rated, key=lambda result: result.sweep[LINK]):
+        rest = {k: v for k, v in result.sweep.items() if k != LINK and k not in knobs(result)}
+        groups.setdefault(label(rest), {}).setdefault(result.sweep[LINK], []).append(result)
+    return {title: rates for title, rates in groups.items() if len(rates) > 1}
+
+
 def beats(one: Result, other: Result) -> bool:
     """Points are timed at different moments. Serial, timed beside each, shows the clock's drift."""
     drift = other.times["serial"].median / one.times["serial"].median
@@ -49,6 +60,8 @@ class Recommendation:
     choice: Result | None
     advice: str
     reason: str
+    #: Whether the advice is the serial schedule, which `choice` does not beat.
+    serial: bool = False
 
 
 def judge(results: Sequence[Result]) -> Recommendation:
@@ -58,7 +71,7 @@ def judge(results: Sequence[Result]) -> Recommendation:
         return Recommendation(None, "No point could be measured", "The table has the errors.")
     winners = [result for result in measured if against_serial(result) == "wins"]
     fastest = min(winners or measured, key=lambda result: result.step.median)
-    if all(result.link_gb_s is None for result in measured):
+    if not any(result.sends for result in measured):
         return Recommendation(fastest, "There is no budget to choose", NOTHING_SENT)
     if not winners:
         name = label(knobs(fastest)) or "these settings"
@@ -67,9 +80,9 @@ def judge(results: Sequence[Result]) -> Recommendation:
             f"Overlap gains nothing here: the fastest point, {name}, takes "
             f"{fastest.step.median:.2f} ms and {how} serial's {fastest.times['serial'].median:.2f}."
         )
-        return Recommendation(fastest, "Use runtime.schedule=serial", reason)
+        return Recommendation(fastest, "Use runtime.schedule=serial", reason, serial=True)
     tied = [result for result in winners if not beats(fastest, result)]
-    best = min(tied, key=lambda r: (_budget(r), r.step.median))
+    best = min(tied, key=lambda r: (budget(r), r.step.median))
     name, serial = label(knobs(best)) or "these settings", best.times["serial"].median
     reason = f"A step takes {best.step.median:.2f} ms against serial's {serial:.2f}"
     reason += f" ({best.speed_up:.2f}x)"
@@ -82,7 +95,8 @@ def judge(results: Sequence[Result]) -> Recommendation:
     return Recommendation(best, f"Use {name}", reason)
 
 
-def _budget(result: Result) -> int:
+def budget(result: Result) -> int:
+    """The SMs that it asked for, or that `auto` came to."""
     asked = result.config["runtime"]["comm_sms"]
     return result.setting["comm_sms"] if asked == "auto" else asked
 
@@ -93,8 +107,21 @@ def caveats(result: Result) -> list[str]:
     if not result.setting["compute_sms"]:
         notes.append("These are CPU ranks: SM budgets have no effect, and nothing runs at once.")
     if link := result.setting.get("mirrored_link"):
+        link = (
+            link.partition(", slowed")[0] + ", slowed to each rate"
+            if result.sweep.get(LINK)
+            else link
+        )
         notes.append(
             f"The ranks are mirrored over {link}. A mirror has one hop, never waits for a slower "
             "peer and receives as much as it sends: confirm its budget on the cluster."
         )
+    too_fast = (result.config["runtime"].get("link_gb_s") or 0) * 1e9 > costs.HOST.rate
+    if too_fast and "PCIe" in result.setting.get("mirrored_link", ""):
+        notes.append(
+            "link_gb_s only slows a link down, and PCIe may be slower than the rate that was asked "
+            "for. For such rates set runtime.transport=peer."
+        )
+    if result.subject == "model":
+        notes.append("The weights are random, so the routing is not the trained model's.")
     return notes

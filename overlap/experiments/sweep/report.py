@@ -9,10 +9,22 @@ import jinja2
 
 from overlap import config_file
 from overlap.config import Config
+from overlap.experiments import named_model
 from overlap.experiments.sweep import prediction, recommendation
 from overlap.experiments.sweep.results import Result
 
-_FIGURES = ("SMs", "ms", "range", "speed-up", "hidden", "GB/s", "TFLOP/s", "vs serial")
+_FIGURES = ("SMs", "ms", "range", "speed-up", "hidden", "GB/s", "TFLOP/s", "bound", "vs serial")
+_OURS = "Each point is checked against an fp32 reference."
+_FROM_TIMELINE = "Compute is the serial step less the transfers in its timeline."
+#: For each kind of subject: what a step is, and how it is checked.
+_METHODS = {
+    "layer": f"A step is one layer's forward and backward pass. {_OURS}",
+    "blocks": f"A step is all micro-batches' passes through whole blocks. {_OURS}",
+    "model": "A step is all micro-batches' passes through the model, with no optimizer. The sizes "
+    "of each point's loss and gradients are checked against the serial schedule's. "
+    + _FROM_TIMELINE,
+    "step": f"A step is one call of your function, whose results are not checked. {_FROM_TIMELINE}",
+}
 
 
 @dataclass(frozen=True)
@@ -45,25 +57,28 @@ def _figures(result: Result) -> list[str]:
         "" if result.hidden is None else f"{result.hidden:.0%}",
         rate(result.link_gb_s),
         rate(result.gemm_tflop_s),
+        "" if result.bound_ms is None else f"{result.bound_ms:.2f}",
         recommendation.against_serial(result),
     ]
 
 
 def grid(results: Sequence[Result], choice: Result | None) -> Grid:
-    """Of one workload's points."""
+    """Of one workload's points, without the columns that would be empty."""
     keys = [key.removeprefix("runtime.") for key in recommendation.knobs(results[0])]
+    figures = {id(result): _figures(result) for result in results if result.times}
+    shown = [n for n in range(len(_FIGURES)) if any(one[n] for one in figures.values())] or [1]
     rows = [
         Line(
             [
                 *map(str, recommendation.knobs(result).values()),
-                *(_figures(result) if result.times else ()),
+                *(figures[id(result)][n] for n in shown if result.times),
             ],
             result.error,
             result is choice,
         )
         for result in results
     ]
-    return Grid([*keys, *_FIGURES], rows)
+    return Grid([*keys, *(_FIGURES[n] for n in shown)], rows)
 
 
 def caveats(results: Sequence[Result]) -> list[str]:
@@ -73,8 +88,10 @@ def caveats(results: Sequence[Result]) -> list[str]:
     )
 
 
-def page(config: Config, results: Sequence[Result], planned: int) -> str:
-    """The HTML."""
+def page(
+    config: Config, results: Sequence[Result], planned: int, sections: Sequence[str] | None = None
+) -> str:
+    """The HTML. It ends with these `sections` of the config, or with all."""
     from overlap.experiments.sweep import plots  # matplotlib takes a second to import
 
     parts: list[dict[str, Any]] = []
@@ -87,14 +104,23 @@ def page(config: Config, results: Sequence[Result], planned: int) -> str:
                 "plot": plots.budgets(measured),
                 "timeline": plots.lanes(found.choice.timeline),
                 "cluster": config.cluster,
-                "predictions": list(prediction.predict(settings)),
+                "predictions": config.cluster.nodes
+                and list(prediction.predict(named_model.sized(settings))),
             }
+    links = {
+        title: plots.links({rate: recommendation.judge(points) for rate, points in rates.items()})
+        for title, rates in recommendation.by_link(results).items()
+    }
+    first = next((result for result in results if result.times), None)
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template).render(
         count=f"{len(results)} of {planned} points",
-        setting=next((result.setting for result in results if result.times), None),
+        setting=first and first.setting,
+        method=first and _METHODS.get(first.subject),
+        model=config.model if config.model.transformers else None,
+        links=links,
         parts=parts,
         caveats=caveats(results),
-        config=config_file.dump(config),
+        config=config_file.dump(config, sections),
     )

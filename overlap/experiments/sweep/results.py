@@ -42,6 +42,12 @@ class Result(BaseModel):
     pytorch_ms: float | None = None
     link_gb_s: float | None = None
     gemm_tflop_s: float | None = None
+    #: What was timed: our `layer`, `blocks` of it, a named `model`, or the user's `step`.
+    subject: str = "layer"
+    #: In the timeline, which is rank 0's. None if nothing is sent.
+    exposed_ms: float | None = None
+    #: What no schedule could beat, if the link has a stated rate.
+    bound_ms: float | None = None
     timeline: list[Span] = []
     error: str | None = None
 
@@ -56,9 +62,14 @@ class Result(BaseModel):
         return self.times["serial"].median / self.step.median
 
     @property
+    def sends(self) -> bool:
+        """Whether there were other ranks, real or mirrored."""
+        return self.link_gb_s is not None or self.exposed_ms is not None
+
+    @property
     def hidden(self) -> float | None:
         """None if the traffic takes no time that could be told from the noise."""
-        if self.link_gb_s is None or not self.times["compute"].beats(self.times["serial"]):
+        if not self.sends or not self.times["compute"].beats(self.times["serial"]):
             return None
         return hidden_share(self.times, "overlapped")
 
@@ -80,6 +91,7 @@ class Result(BaseModel):
             figures |= {"pytorch_ms": self.pytorch_ms, "speed_up": self.speed_up}
             figures |= {"hidden": self.hidden, "link_gb_s": self.link_gb_s}
             figures |= {"gemm_tflop_s": self.gemm_tflop_s}
+            figures |= {"exposed_ms": self.exposed_ms, "bound_ms": self.bound_ms}
         return {**self.sweep, **figures, **self.setting, "error": self.error}
 
 

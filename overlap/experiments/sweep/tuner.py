@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from overlap.a2a.host import HOST_BYTES_IN_FLIGHT
-from overlap.config import Config
-from overlap.errors import ExchangeError, OverlapError
+from overlap.config import RuntimeConfig
+from overlap.errors import ConfigError
+from overlap.experiments.bench.harness import Broken, Failed, Harness
 from overlap.experiments.bench.table import Timing
-from overlap.experiments.bench.timing import interleave
-from overlap.experiments.sweep.harness import Harness
+from overlap.runtime import Runtime
+from overlap.runtime.sharding import Sharded
 from overlap.schedulers.costs import BUDGETS
 
 #: A candidate has to be this much faster, so that noise does not decide.
@@ -22,6 +23,8 @@ _PATIENCE = 2
 #: no better, one would lead by chance.
 _ROUNDS = (3, 7)
 
+Ladder = tuple[str, list[Any]]
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -29,20 +32,27 @@ class Trial:
 
     key: str
     value: Any
-    ms: Timing | None
-    best_ms: Timing | None
-    #: The best config after this trial.
-    best: Config
+    ms: Timing | None = None
+    best_ms: Timing | None = None
+    kept: bool = False
     error: str | None = None
 
+    def __str__(self) -> str:
+        outcome = (self.error or "it runs").splitlines()[0]
+        if self.ms and self.best_ms:
+            outcome = f"{self.ms.median:.2f} ms against {self.best_ms.median:.2f}"
+        return f"{self.key}={self.value}: {outcome}{', kept' * self.kept}"
 
-def _ladders(harness: Harness) -> Iterator[tuple[str, list[Any]]]:
-    """Each key with its values in order, in the order in which they are searched."""
-    on_gpu, transport = harness.base.device.type == "cuda", harness.base.transport
-    budgets = [("comm_sms", list(BUDGETS))] * on_gpu
-    tiles = [("gemm_tile", [256, 128])] * (
-        harness.experts.path.name == "hopper" and not harness.workload.fp8_experts
-    )
+
+def _ladders(runtime: Runtime, pairs: bool) -> Iterator[Ladder]:
+    """Each key with its values, in the order of the search. The step has run, and maybe in `pairs`.
+
+    A new knob needs its ladder here, and its name in `config.KNOBS`.
+    """
+    on_gpu, transport = runtime.device.type == "cuda", runtime.transport
+    marks = filter(None, map(Sharded.of, runtime.engine.modules))
+    fused = any(mark.path and mark.path.name == "hopper" and not mark.quantized for mark in marks)
+    budgets, tiles = [("comm_sms", list(BUDGETS))] * on_gpu, [("gemm_tile", [256, 128])] * fused
     if transport.ranks == 1:
         yield from tiles
         return
@@ -53,89 +63,106 @@ def _ladders(harness: Harness) -> Iterator[tuple[str, list[Any]]]:
     if on_gpu and transport.staged:
         usual = HOST_BYTES_IN_FLIGHT
         yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
-    if on_gpu and "blocks" in harness.config.bench.tables:
-        yield "confine_dense", [False, "auto", True]
+    if on_gpu and pairs:
+        yield "confine_dense", [not runtime.engine.confines_dense]
     yield from tiles
     yield from budgets  # the best one depends on the rest
-    yield "schedule", ["serial", "paired"]
+    if pairs:
+        yield "schedule", ["chunked"]
+    yield "schedule", ["serial"]
 
 
 class Search:
     """Every rank runs it. Times are the slowest rank's, so all take the same decisions."""
 
-    def __init__(self, config: Config, harness: Harness) -> None:
-        self.best, self._harness = config.model_copy(update={"sweep": {}}), harness
-        if self.best.runtime.schedule == "serial":  # under which no other setting matters
-            self.best = self.best.updated({"runtime.schedule": "paired"})
-        self._deadline = time.monotonic() + config.tune.seconds
-        self._heats = [config.bench.model_copy(update={"rounds": count}) for count in _ROUNDS]
-        self._tried = [self.best]
+    def __init__(self, harness: Harness, start: RuntimeConfig, seconds: float) -> None:
+        self._harness, self._deadline = harness, time.monotonic() + seconds
+        #: The fastest settings so far, once some are known to give right results.
+        self.best: RuntimeConfig | None = None
+        #: What the candidates differ from in one key. Under `serial` no other key would matter.
+        self._around = start.changed({"schedule": "paired"})
+        self._tried: set[RuntimeConfig] = set()
+        self._longest_trial = 0.0
         self.out_of_time = False
-        #: Whether `best` is known to give right results.
-        self.checked = False
 
     def trials(self) -> Iterator[Trial]:
         """Climb each ladder downwards from the best so far, and then upwards."""
-        with ExitStack() as self._held:
-            self._settle_automatic_choices()
-            _, self._step = self._held.enter_context(self._harness.running(self.best))
-            self.checked = True
-            for key, values in _ladders(self._harness):
-                start = getattr(self.best.runtime, key)
-                at = values.index(start) if start in values else len(values) // 2
-                for direction in (values[at::-1], values[at + 1 :]):
-                    yield from self._climb(key, direction)
+        harness = self._harness
+        pairs_before = harness.runtime.engine.interleaver.pairs_run
+        yield from self._start()
+        pairs = harness.runtime.engine.interleaver.pairs_run > pairs_before
+        ladders = list(_ladders(harness.runtime, pairs))
+        for key, values in harness.group.gather(ladders, "agree what to search")[0]:
+            start = getattr(self._around, key)
+            at = values.index(start) if start in values else len(values) // 2
+            for direction in (values[at::-1], values[at + 1 :]):
+                yield from self._climb(key, direction)
+
+    def _start(self) -> Iterator[Trial]:
+        """From what `auto` picks for this step. Should that fail, serial is the one to beat."""
+        harness = self._harness
+        try:
+            harness.attempt(self._around, self._settle_automatic_choices)
+            self.best = self._around
+        except Broken:
+            raise
+        except Failed as error:
+            yield Trial("schedule", self._around.schedule, error=str(error))
+            serial = harness.plain_serial(self._around)
+            harness.attempt(serial, partial(harness.check, serial))
+            self.best = serial
+            yield Trial("schedule", "serial", kept=True)
+        self._tried = {self._around, self.best}
 
     def _settle_automatic_choices(self) -> None:
-        """The search starts from what the model picks for this workload."""
-        asked = self.best.runtime
-        if "auto" not in (asked.comm_sms, asked.chunks):
-            return
-        with self._harness.running(self.best) as (runtime, _):
+        harness, runtime = self._harness, self._harness.runtime
+        harness.check(self._around)
+        if "auto" in (self._around.comm_sms, self._around.chunks):
             picks = (runtime.partition.asked_sms, runtime.engine.automatic.overlapped_chunks)
-        sms, chunks = self._harness.base.engine.group.gather(picks, "agree where to start")[0]
-        self.best = self.best.updated({"runtime.comm_sms": sms, "runtime.chunks": chunks})
-        self._tried = [self.best]
+            sms, chunks = runtime.engine.group.gather(picks, "agree where to start")[0]
+            self._around = self._around.changed({"comm_sms": sms, "chunks": chunks})
+            harness.check(self._around)
 
     def _climb(self, key: str, values: list[Any]) -> Iterator[Trial]:
         misses = 0
         for value in values:
             try:
-                candidate = self.best.updated({f"runtime.{key}": value})
-            except OverlapError:
+                candidate = self._around.changed({key: value})
+            except ConfigError:
                 continue
             if candidate in self._tried or misses == _PATIENCE:
                 continue
             if value != "serial" and self._is_late():  # never recommend an overlap that loses
                 continue
-            self._tried.append(candidate)
-            trial = self._try(key, value, candidate)
-            misses = 0 if trial.best is candidate else misses + 1
+            self._tried.add(candidate)
+            start, trial = time.monotonic(), self._try(key, value, candidate)
+            self._longest_trial = max(self._longest_trial, time.monotonic() - start)
+            if trial.kept:
+                self.best = self._around = candidate
+            misses = 0 if trial.kept else misses + 1
             yield trial
 
     def _is_late(self) -> bool:
-        late = self._harness.base.engine.group.gather(
-            time.monotonic() > self._deadline, "look at the clock"
-        )
-        self.out_of_time = late[0]
+        """Whether there might be no time for another candidate, and then for `serial`."""
+        late = time.monotonic() + 2 * self._longest_trial > self._deadline
+        self.out_of_time = self._harness.group.gather(late, "look at the clock")[0]
         return self.out_of_time
 
-    def _try(self, key: str, value: Any, candidate: Config) -> Trial:
+    def _try(self, key: str, value: Any, candidate: RuntimeConfig) -> Trial:
+        harness, step, best = self._harness, self._harness.subject.step, self.best
+        assert best is not None
+
+        def compare() -> Trial:
+            harness.check(candidate)
+            for rounds in _ROUNDS:
+                times = harness.time({"new": (candidate, step), "old": (best, step)}, rounds)
+                if not (kept := times["new"].median < times["old"].median * (1 - _MARGIN)):
+                    break
+            return Trial(key, value, times["new"], times["old"], kept)
+
         try:
-            with ExitStack() as stack:
-                runtime, step = stack.enter_context(self._harness.running(candidate))
-                for heat in self._heats:
-                    times = interleave({"new": step, "old": self._step}, heat, runtime)
-                    if times["new"].median >= times["old"].median * (1 - _MARGIN):
-                        break
-                else:
-                    self._held.close()
-                    self._held.push(stack.pop_all())
-                    self.best, self._step = candidate, step
-        except (OverlapError, RuntimeError, MemoryError) as error:
-            # Our errors come on every rank. After any other, several ranks are out of step.
-            agreed = isinstance(error, OverlapError) or self._harness.base.world_size == 1
-            if isinstance(error, ExchangeError) or not agreed:
-                raise
-            return Trial(key, value, None, None, self.best, str(error) or repr(error))
-        return Trial(key, value, times["new"], times["old"], self.best)
+            return harness.attempt(candidate, compare)
+        except Broken:
+            raise
+        except Failed as error:
+            return Trial(key, value, error=str(error))

@@ -1,0 +1,6 @@
+# overlap sweep configs/models/mixtral_8x7b.yaml
+# Four layers of Mixtral-8x7B as one of 8 mirrored ranks: 6 micro-batches of 2 x 2048 tokens.
+model: {transformers: mistralai/Mixtral-8x7B-v0.1, layers: 4, vocab_size: 1024}
+runtime: {mirror: 8, transport: peer}
+train: {seq_len: 2048, microbatches: 6, global_batch: 12, lr: 3e-4}
+bench: {tables: [step], tokens: 4096, rounds: 3}

@@ -1,0 +1,1 @@
+"""`overlap.trace`: recording a step, accounting for its time, and summing that up."""
