@@ -169,9 +169,7 @@ def make_room_for_streams() -> None:
 
 def _require_same(config: Config, runtime: Runtime) -> None:
     # A file may have another name on each node.
-    values = config.updated({"train.text": None, "model.transformers": None}).model_dump(
-        mode="json"
-    )
+    values = config.updated({"train.text": None}).model_dump(mode="json")
     values["model"]["transformers"] = named_model.fingerprint(config.model)
     runtime.engine.group.require_same(
         {f"{part}.{key}": value for part in values for key, value in values[part].items()}
