@@ -111,6 +111,35 @@ def collectives_issued(group: dist.ProcessGroup, device: torch.device) -> int:
     return group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
+_COLLECTIVES = (
+    "allgather_", "allgather_into_tensor_coalesced_", "_allgather_base_", "allreduce_",
+    "allreduce_coalesced_", "alltoall_", "alltoall_base_", "barrier", "broadcast_", "gather_",
+    "reduce_", "reduce_scatter_", "reduce_scatter_tensor_coalesced_", "_reduce_scatter_base_",
+    "scatter_",
+)  # fmt: skip
+
+
+@contextmanager
+def before_collectives(listener: Callable[[dist.ProcessGroup], None]) -> Iterator[None]:
+    """Tell `listener` of each collective's group before it begins, on any thread. It may raise.
+
+    DDP issues its own from C++, so only the dispatcher sees all. A dispatch mode would turn
+    `torch.compile` off, so they get a kernel under a key that every call passes.
+    """
+    key = torch._C.DispatchKey.BackendSelect
+
+    def kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        boxed = next(one for one in args if isinstance(one, torch.ScriptObject))
+        listener(dist.ProcessGroup.unbox(boxed))
+        return operator.redispatch(keys.remove(key), *args, **kwargs)
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name in _COLLECTIVES:
+            operator = getattr(torch.ops.c10d, name).default
+            library.impl(name, functools.partial(kernel, operator), key.name, with_keyset=True)
+        yield
+
+
 #: All that a distributed checkpoint's `.metadata` unpickles, besides dtypes and its own path.
 METADATA_GLOBALS = {
     "torch": ("Size",),
@@ -261,6 +290,17 @@ def reduce_next_backward(ddp: nn.parallel.DistributedDataParallel, loss: torch.T
     """What DDP does at the end of a forward pass outside `no_sync`, and PyTorch's pipelines too."""
     ddp.require_forward_param_sync = True
     ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
+
+
+def forget_backward(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """Make DDP forget a reduction that has not ended, and the order in which gradients came."""
+    if isinstance(ddp.reducer, dist.Reducer):
+        ddp.reducer._reset_state()  # type: ignore[attr-defined]
+
+
+def has_first_buckets(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether DDP has yet to sort its buckets by that order. A static graph's are left to it."""
+    return not (getattr(ddp, "_has_rebuilt_buckets", True) or ddp.static_graph)
 
 
 class Fsdp:

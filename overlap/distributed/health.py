@@ -4,7 +4,7 @@ import logging
 import socket
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -40,7 +40,7 @@ class Health:
         pinned = device.type == "cuda"
         self.flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned).numpy()
         self._listeners: list[Callable[[str], None]] = []
-        self._rolls = 0
+        self._rolls, self._meetings = 0, Counter[str]()
         self._lock = threading.RLock()
         self._begun: deque[tuple[int, object]] = deque(maxlen=_EXCHANGES_KEPT)
 
@@ -113,11 +113,27 @@ class Health:
             return True
         while heartbeat.claim(key := f"roll/{self._rolls}", ""):  # held without this rank
             self._rolls += 1
-        count, deadline = heartbeat.count(f"{key}/count", 1), time.monotonic() + seconds
-        while count not in (None, self.ranks) and time.monotonic() < deadline:
-            time.sleep(self.period / 10)
+        return self._count_heads(heartbeat, key, self.ranks, seconds)
+
+    def meet(self, place: str, ranks: int) -> None:
+        """Wait until so many ranks have come to the place. All go on, or all raise a failure."""
+        if (heartbeat := self._heartbeat) is None:
+            return
+        self._meetings[place] += 1
+        key = f"meeting/{place}/{self._meetings[place]}"
+        if not self._count_heads(heartbeat, key, ranks, self.timeout):
+            self.fail(f"not all ranks came to {place} within the timeout of {self.timeout:g} s")
+            self.raise_if_failed()
+
+    def _count_heads(self, heartbeat: Heartbeat, key: str, ranks: int, seconds: float) -> bool:
+        """The first rank to stop waiting decides for all."""
+        count, start = heartbeat.count(f"{key}/count", 1), time.monotonic()
+        while count not in (None, ranks) and self.failure is None:
+            if (waited := time.monotonic() - start) > seconds:
+                break
+            time.sleep(min(waited, self.period) / 4)
             count = heartbeat.count(f"{key}/count", 0)
-        return heartbeat.claim(key, str(count == self.ranks)) == "True"
+        return heartbeat.claim(key, str(count == ranks)) == "True"
 
     def fail(self, message: str) -> None:
         """Give up for good. Of several ranks' messages, all keep the first.

@@ -1,10 +1,14 @@
 """`overlap.tune`, `overlap.sweep` and `overlap.trace`. Their machinery loads on first use."""
 
 import os
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
 
 from overlap.errors import InputError, require_types
 from overlap.runtime import Runtime
@@ -12,6 +16,19 @@ from overlap.runtime.engine import devices_in_use
 
 if TYPE_CHECKING:
     from overlap.experiments.trace.recorder import Recording
+
+
+@contextmanager
+def _keeping_random_state(runtime: Runtime) -> Iterator[None]:
+    """Also around the first import of the machinery, in which `rich` draws a number."""
+    require_types(runtime=(runtime, Runtime))
+    device, ours, numpys = runtime.device, random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(ours)
+        np.random.set_state(numpys)
 
 
 def tune(
@@ -32,10 +49,10 @@ def tune(
         out: The folder for `tuned.yaml`; by default a new one in `runs/`.
         seconds: The time that the search may take.
     """
-    from overlap.experiments.sweep import live
+    with _keeping_random_state(runtime):
+        from overlap.experiments.sweep import live
 
-    require_types(runtime=(runtime, Runtime))
-    return live.tune(step, runtime, out, seconds)
+        return live.tune(step, runtime, out, seconds)
 
 
 def sweep(
@@ -59,10 +76,10 @@ def sweep(
         rounds, seconds: How often each point is timed, and for how long each time. By default
             they are the file's `bench:` keys, or else 7 and 0.15.
     """
-    from overlap.experiments.sweep import live
+    with _keeping_random_state(runtime):
+        from overlap.experiments.sweep import live
 
-    require_types(runtime=(runtime, Runtime))
-    return live.sweep(step, runtime, grid, out, {"rounds": rounds, "seconds": seconds})
+        return live.sweep(step, runtime, grid, out, {"rounds": rounds, "seconds": seconds})
 
 
 @contextmanager

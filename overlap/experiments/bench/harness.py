@@ -7,16 +7,15 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from overlap._torch_private import collectives_issued
 from overlap.config import CHANGEABLE, KNOBS, BenchConfig, RuntimeConfig
-from overlap.distributed import Group, Health, world
+from overlap.distributed import Group, Health
 from overlap.errors import ConfigError, ExchangeError, OverlapError
 from overlap.experiments.bench.step import SERIAL, serial_paces
 from overlap.experiments.bench.subject import Subject
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.bench.timing import Variant, interleave
+from overlap.experiments.bench.wrappers import collectives, in_lockstep
 from overlap.runtime import Runtime
 from overlap.runtime.runtime import reconnect
 
@@ -53,25 +52,11 @@ def second_channel(runtime: Runtime) -> Iterator[Group]:
         health.close()
 
 
-def _collectives(runtime: Runtime) -> dict[tuple[str, tuple[int, ...]], int]:
-    """How many this rank has begun in each of the groups that DDP and FSDP2 use."""
-    if (mesh := runtime.mesh) is None:
-        return {}
-    groups = {name: mesh.get_group(name) for name in mesh.mesh_dim_names or () if name != "pp"}
-    groups[""] = world.stage_group(runtime.device, mesh) or dist.group.WORLD  # type: ignore[assignment]
-    return {
-        (name, tuple(dist.get_process_group_ranks(group))): collectives_issued(
-            group, runtime.device
-        )
-        for name, group in groups.items()
-    }
-
-
 class _Outcome(NamedTuple):
     error: str | None
     #: Whether the error may only echo another rank's.
     echo: bool
-    collectives: dict[Any, int]
+    collectives: dict[str, int]
     captured: bool
 
 
@@ -86,7 +71,7 @@ def _obstacle(outcomes: list[_Outcome]) -> str | None:
     """What rules a recovery out."""
     if any(one.captured for one in outcomes):
         return "a CUDA graph still uses the runtime's buffers"
-    counts: dict[Any, int] = {}
+    counts: dict[str, int] = {}
     if any(counts.setdefault(at, n) != n for one in outcomes for at, n in one.collectives.items()):
         return "the step has left the ranks at different collectives of its own, such as DDP's"
     return None
@@ -117,12 +102,13 @@ class Harness:
 
     def check(self, settings: RuntimeConfig) -> None:
         """Run the step under them, and raise if it is wrong. They stay in use."""
-        if not self._expects:
-            self.use(self.plain_serial(settings))
-            self.subject.expect()
-            self._expects = True
-        self.use(settings)
-        self.subject.check()
+        with in_lockstep(self.runtime):
+            if not self._expects:
+                self.use(self.plain_serial(settings))
+                self.subject.expect()
+                self._expects = True
+            self.use(settings)
+            self.subject.check()
 
     def time(
         self, variants: Mapping[str, tuple[RuntimeConfig, Variant]], rounds: int | None = None
@@ -147,6 +133,7 @@ class Harness:
         paced = [plain.changed({"bytes_in_flight": pace}) for pace in serial_paces(self.runtime)]
         best = paced[0]
         if len(paced) > 1:
+            self.check(best)
             times = self.time({str(number): (one, step) for number, one in enumerate(paced)})
             best = paced[int(min(times, key=lambda name: times[name].median))]
         self.check(best)
@@ -168,7 +155,9 @@ class Harness:
             return results[0]
         details = self._details
         self.use(self._safe)
-        if (again := self._run(self.subject.step)) is None:
+        with in_lockstep(self.runtime):
+            again = self._run(self.subject.step)
+        if again is None:
             raise Failed(cause)
         also = "" if again == cause else f". After that the step did not run at all: {again}"
         broken = Broken(cause + also)
@@ -178,7 +167,7 @@ class Harness:
     def _run(self, action: Callable[[], object]) -> str | None:
         """The first cause of a failure on any rank, from which the runtime has then recovered."""
         runtime, error, echo, self._details = self.runtime, None, False, ""
-        before = _collectives(runtime)
+        before = collectives(runtime)
         try:
             action()
             runtime.check()
@@ -191,7 +180,7 @@ class Harness:
             plain = isinstance(raised, OverlapError | RuntimeError) and str(raised)
             error, echo = plain or repr(raised), isinstance(raised, ExchangeError)
             self._details = traceback.format_exc()
-        begun = {at: count - before[at] for at, count in _collectives(runtime).items()}
+        begun = {at: count - before[at] for at, count in collectives(runtime).items()}
         mine = _Outcome(error, echo, begun, runtime.transport.health.captured)
         outcomes = self.group.gather(mine, "end a trial")
         if (cause := _first_cause(outcomes)) is None:

@@ -49,7 +49,6 @@ class ModelStep(Subject):
     def step(self) -> list[Tensor]:
         """Gives the micro-batches' losses."""
         self.model.zero_grad()
-        self._wrappers.skip_broadcast()
         return forward_backward(self.model, self._loss, self._text.unbind())
 
     def sizes(self) -> dict[str, float]:

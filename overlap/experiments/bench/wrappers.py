@@ -1,12 +1,50 @@
-"""DDP and FSDP2 around a step that may fail."""
+"""DDP, FSDP2 and the program's other collectives, around a step that may fail."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from overlap._torch_private import Fsdp
+from overlap import _torch_private as private
+from overlap.distributed import world
+from overlap.runtime import Runtime
+
+
+def _groups(runtime: Runtime) -> dict[dist.ProcessGroup, str]:
+    """Those that the wrappers use, each with a name that all its ranks have for it."""
+    if (mesh := runtime.mesh) is None:
+        return {}
+    groups = {name: mesh.get_group(name) for name in mesh.mesh_dim_names or () if name != "pp"}
+    stage = world.stage_group(runtime.device, mesh) or dist.group.WORLD
+    assert stage is not None
+    return {
+        group: f"a collective of the {name} group of rank {dist.get_global_rank(group, 0)}"
+        for name, group in (groups | {"whole": stage}).items()
+    }
+
+
+def collectives(runtime: Runtime) -> dict[str, int]:
+    """How many this rank has begun in each of those groups."""
+    groups = _groups(runtime).items()
+    return {name: private.collectives_issued(group, runtime.device) for group, name in groups}
+
+
+def in_lockstep(runtime: Runtime) -> AbstractContextManager[None]:
+    """In this context a collective of those groups begins on all its ranks, or raises on all.
+
+    Nothing gets a rank out of a collective that a failed rank never joins. The hosts wait for each
+    other before each one, so this is for steps that are not timed.
+    """
+    groups = _groups(runtime)
+
+    def wait(group: dist.ProcessGroup) -> None:
+        if group in groups:
+            runtime.engine.group.health.meet(groups[group], group.size())
+
+    return private.before_collectives(wait) if groups else nullcontext()
 
 
 class Wrappers:
@@ -20,20 +58,23 @@ class Wrappers:
         inner = {inside for m in sharded for inside in m.modules() if inside is not m}
         self._roots = [m for m in sharded if m not in inner]
 
-    def skip_broadcast(self) -> None:
-        """Of the buffers, in DDP's next forward. Ranks would be stuck in it if one had failed."""
-        for wrapper in self._ddp:
-            wrapper.require_forward_param_sync = False
+    def keep_buckets(self) -> None:
+        """After a step. DDP sorts its buckets after its first, which changes the order of sums."""
+        for wrapper in filter(private.has_first_buckets, self._ddp):
+            private.forget_backward(wrapper)
 
     def restore(self) -> None:
-        """Undo `skip_broadcast`."""
+        """Whether DDP broadcasts the buffers in its next forward pass."""
         for wrapper, syncs in zip(self._ddp, self._syncs, strict=True):
             wrapper.require_forward_param_sync = syncs
 
     def recover(self) -> None:
-        """After a pass that has raised, FSDP2 would lose gradients in silence."""
+        """After a pass that has raised, DDP would refuse the next, and FSDP2 lose gradients."""
+        self.restore()
+        for wrapper in self._ddp:
+            private.forget_backward(wrapper)
         for root in self._roots:
             if hasattr(root, "reset_iter_state"):  # torch 2.11 lacks it
                 root.reset_iter_state()
             else:
-                Fsdp(root).abandon_forward()
+                private.Fsdp(root).abandon_forward()

@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from overlap import config_file
 from overlap.config import KNOBS, Config, RuntimeConfig, SettingError
 from overlap.errors import ConfigError, InputError, OverlapError
@@ -65,6 +67,7 @@ def _job(name: str, step: Step, runtime: Runtime, config: Config, out: Out) -> I
             _restore(runtime, before, error)
             raise
         harness.use(before)
+    torch.cuda.empty_cache()  # the allocator has kept memory for each budget's streams
     if runtime.rank == 0:
         print(f"step was called {subject.calls} times", flush=True)
 

@@ -1,13 +1,11 @@
 """The user's own step as a subject, and the state that is put back after it has been timed."""
 
 import gc
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -70,12 +68,6 @@ def _keep_attribute(undo: ExitStack, owner: Any, name: str, device: torch.device
     undo.callback(_keep_values(tensor, device))
 
 
-def _keep_random_state(undo: ExitStack, device: torch.device) -> None:
-    undo.callback(random.setstate, random.getstate())
-    undo.callback(np.random.set_state, np.random.get_state())
-    undo.enter_context(torch.random.fork_rng([device.index] if device.type == "cuda" else []))
-
-
 class UserStep(Subject):
     """Its results are its own business, so nothing is checked but that it runs."""
 
@@ -88,9 +80,9 @@ class UserStep(Subject):
 
     def step(self) -> None:
         self.calls += 1
-        self._wrappers.skip_broadcast()
         before = self.runtime.engine.calls
         self._step()
+        self._wrappers.keep_buckets()
         if self.runtime.engine.calls == before:
             raise InputError(
                 "step calls no layer of this runtime, so no setting can change its time. If it "
@@ -106,7 +98,7 @@ class UserStep(Subject):
 
 @contextmanager
 def leaving_no_trace(step: Callable[[], object], runtime: Runtime) -> Iterator[UserStep]:
-    """Afterwards the gradients, the routers' loads and the random state are as they were.
+    """Afterwards the gradients and the routers' loads are as they were.
 
     So are the modules' buffers, unless the step has run an optimizer: they then belong to the
     new weights.
@@ -114,7 +106,6 @@ def leaving_no_trace(step: Callable[[], object], runtime: Runtime) -> Iterator[U
     device, (modules, leaves), updates = runtime.device, _alive(), list[None]()
     wrappers = Wrappers(m for m in modules if any(x in runtime.engine.modules for x in m.modules()))
     with ExitStack() as undo:
-        _keep_random_state(undo, device)
         undo.callback(wrappers.restore)
         for leaf in leaves:
             _keep_attribute(undo, leaf, "grad", device)
