@@ -4,6 +4,7 @@ The public API is what docs/api.md lists: these names and `overlap.errors`. The 
 """
 
 from overlap.errors import OverlapError
+from overlap.experiments.api import sweep, trace, tune
 from overlap.integrations import (
     adapt_trainer,
     clip_grad_norm_,
@@ -40,4 +41,7 @@ __all__ = [
     "replicate",
     "save_checkpoint",
     "save_pretrained",
+    "sweep",
+    "trace",
+    "tune",
 ]
