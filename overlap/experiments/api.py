@@ -41,7 +41,7 @@ def tune(
     """Search the settings under which `step` is fastest, apply them, and return them.
 
     Every rank calls it. It calls `step` many times, so leave the optimizer and the data loader out
-    of it. Gradients, the routers' loads, buffers and the random state are put back afterwards.
+    of it. Gradients, the routers' loads, buffers' values and the random state are put back.
     Settings that fail, or run out of memory on any rank, are noted and passed over.
 
     Args:

@@ -63,7 +63,8 @@ def test_one_command_from_a_name_to_a_report(overlap_command, device, tmp_path):
     assert [point.sweep["runtime.link_gb_s"] for point in points] == [50, 360]
     assert {"other layers", "experts 1"} <= {span.name for span in points[0].timeline}
     page = Path("o/report.html").read_text()
-    assert "qwen3_moe, cut to 1 layers" in page and "The best budget for each link" in page
+    assert "qwen3_moe, cut to 1 layer," in page and "The best budget for each link" in page
+    assert "For runtime.link_gb_s=50 (pcie5, 400g)" in page
 
 
 @pytest.mark.quick(family="gpt_oss")

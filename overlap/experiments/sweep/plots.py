@@ -8,7 +8,6 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from overlap.config import LINKS
 from overlap.experiments.sweep.recommendation import (
     BUDGET,
     Recommendation,
@@ -16,6 +15,7 @@ from overlap.experiments.sweep.recommendation import (
     budget,
     knobs,
     label,
+    presets,
 )
 from overlap.experiments.sweep.results import Result
 from overlap.schedulers import Span
@@ -81,7 +81,7 @@ def budgets(results: Sequence[Result]) -> str:
                 axes.vlines(xs, lows, highs, style["color"])
         if all(read(result) is None for result in results):
             axes.text(0.5, 0.5, "not above the noise", ha="center", transform=axes.transAxes)
-            axes.set_yticks([])
+            axes.set(xticks=[], yticks=[], xlabel="")
         elif numeric:
             axes.set_xticks(sorted(set(place.values())))
 
@@ -99,7 +99,7 @@ def budgets(results: Sequence[Result]) -> str:
     for axes in panels:  # with zero in view, so that noise does not look like a trend
         low, high = axes.get_ylim()
         axes.set_ylim(min(0, low) if axes is panels[1] else 0, max(0, 1.08 * high))
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=5 if len(lines) == 1 else 4, frameon=False)
     return _svg(figure)
 
 
@@ -131,7 +131,7 @@ def links(found: Mapping[float, Recommendation]) -> str:
         budgets.annotate(text, (rate, count), (0, 6), textcoords="offset points", ha="center")
     budgets.yaxis.get_major_locator().set_params(integer=True)
 
-    names = ["\n".join([f"{r:g}", *(name for name in LINKS if LINKS[name] == r)]) for r in rates]
+    names = ["\n".join([f"{rate:g}", *presets(rate)]) for rate in rates]
     for axes, top in ((times, times.get_ylim()[1]), (budgets, max(4, *sms))):
         axes.set(xscale="log", xlabel="the link's rate, GB/s each way", ylim=(0, 1.12 * top))
         axes.set_xticks(rates, names, fontsize=9)

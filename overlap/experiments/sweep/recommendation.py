@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from overlap.config import KNOBS
+from overlap.config import KNOBS, LINKS
 from overlap.experiments.sweep.results import Result
 from overlap.schedulers import costs
 
@@ -22,11 +22,18 @@ def knobs(result: Result) -> dict[str, Any]:
     return {k: v for k, v in result.sweep.items() if k.removeprefix("runtime.") in KNOBS}
 
 
+def presets(rate: float | None) -> list[str]:
+    """The names that a link of this rate has."""
+    return [name for name in LINKS if LINKS[name] == rate]
+
+
 def by_workload(results: Sequence[Result]) -> dict[str, list[Result]]:
     """Points of other shapes or links are not rivals."""
     groups: dict[str, list[Result]] = {}
     for result in results:
         rest = {key: value for key, value in result.sweep.items() if key not in knobs(result)}
+        if names := presets(rest.get(LINK)):
+            rest[LINK] = f"{rest[LINK]:g} ({', '.join(names)})"
         groups.setdefault(label(rest), []).append(result)
     return groups
 
