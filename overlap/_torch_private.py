@@ -295,7 +295,7 @@ def reduce_next_backward(ddp: nn.parallel.DistributedDataParallel, loss: torch.T
 def forget_backward(ddp: nn.parallel.DistributedDataParallel) -> None:
     """Make DDP forget a reduction that has not ended, and the order in which gradients came."""
     if isinstance(ddp.reducer, dist.Reducer):
-        ddp.reducer._reset_state()  # type: ignore[attr-defined]
+        ddp.reducer._reset_state()
 
 
 def has_first_buckets(ddp: nn.parallel.DistributedDataParallel) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,9 +10,11 @@ import torch
 from torch import nn
 
 import overlap
+from overlap.config import RuntimeConfig
 from overlap.errors import InputError
 from overlap.experiments.trace import recorder
-from overlap.experiments.trace.account import account
+from overlap.experiments.trace.account import Account, account
+from overlap.experiments.trace.summary import Circumstances, Loads, summarize
 from overlap.schedulers import Span
 from overlap.schedulers.tracing import OTHER, starved
 from tests.ranks import new_runtime, shared_runtime
@@ -108,6 +111,31 @@ def test_an_account_that_can_be_worked_out_by_hand():
     with_peers = account(spans, sends=True, gaps_are_the_hosts=False)
     assert (with_peers.exposed, with_peers.host_wait) == ({0: 3, 1: 11}, 1)
     assert account(spans, sends=False, gaps_are_the_hosts=True).exposed == {}
+
+
+HEALTHY = Account(100, {0: 2}, host_wait=1, transfers=30, other_layers=40, experts=55)
+WAITING = {"exposed": {0: 30}}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "picks", "how", "advice", "slow_host"),
+    [
+        ({}, {}, [5, 5], {}, "comm_sms=4, which leaves", None),
+        (WAITING, WAITING, [5, 5], {"paired": False}, "chunks=4, or several micro-batches", None),
+        (*[WAITING | {"transfers": 90}] * 2, [5, 5], {}, "comm_sms=12, or dispatch_dtype", None),
+        (WAITING, {}, [1, 9], {}, "balancing the router", None),
+        (WAITING, {"host_wait": 29}, [5, 5], {}, "rank 1: ", 1),
+        (WAITING, {"other_layers": 68}, [5, 5], {}, "rank 1: ", 1),
+        ({}, {"other_layers": 68}, [5, 5], {"pipelined": True}, "comm_sms=4", None),
+        ({}, {"host_wait": 29}, [5, 5], {"pipelined": True, "comm_sms": 0}, "nothing", None),
+        ({"host_wait": 30}, {"host_wait": 29}, [5, 5], {}, "chunks=1, or larger", 0),
+    ],
+)
+def test_the_advice_goes_to_the_cause(first, second, picks, how, advice, slow_host):
+    accounts = {0: replace(HEALTHY, **first), 1: replace(HEALTHY, **second)}
+    usual = Circumstances(RuntimeConfig(), comm_sms=8, chunks=2, paired=True, pipelined=False)
+    summary = summarize(accounts, [Loads((0, 1), {0: picks})], usual._replace(**how))
+    assert summary.advice.startswith(advice) and summary.slow_host == slow_host
 
 
 def test_a_gpu_has_waited_only_if_it_was_close_behind_the_host():

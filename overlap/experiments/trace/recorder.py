@@ -76,7 +76,8 @@ class Recording:
                 stacklevel=1,
             )
         chunks = 1 + max(int(n) for s in spans for n in ("0", *s.name.split()) if n.isdigit())
-        how = Circumstances(engine.config, engine.partition.comm_sms, chunks, trace.paired)
+        sms, pipelined = engine.partition.comm_sms, engine.pipeline is not None
+        how = Circumstances(engine.config, sms, chunks, trace.paired, pipelined)
         self._timelines = {f"rank {one.rank}": one.spans for one in records}
         self.summary = summarize(
             {one.rank: one.account for one in records}, [one.loads for one in records], how

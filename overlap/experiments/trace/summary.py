@@ -34,6 +34,7 @@ class Circumstances(NamedTuple):
     comm_sms: int
     chunks: int
     paired: bool
+    pipelined: bool
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,15 @@ def _host(accounts: dict[int, Account], step: float, how: Circumstances) -> _Fin
     rank, excess = _stands_out({rank: one.host_wait for rank, one in accounts.items()})
     most, several = accounts[rank].host_wait, len(accounts) > 1
     text = f"about {most:.1f} ms, {most / step:.0%} of the step{f', on rank {rank}' * several}."
+    if how.pipelined and not how.comm_sms:
+        return _Finding(f"{text} On a CPU that includes waiting for the other stages.")
     look = "look at what its host does between the layers, such as loading data or logging"
     if excess >= _NOTABLE * step and several:
         return _Finding(
             f"{text} Rank {rank} has a slow host.", excess, f"rank {rank}: {look}", rank
         )
     late, longer = _stands_out({rank: one.other_layers for rank, one in accounts.items()})
-    if longer >= _NOTABLE * step and several and (how.config.pp_size or 1) == 1:
+    if longer >= _NOTABLE * step and several and not how.pipelined:
         text += f" Rank {late} is slow: it spends {longer:.1f} ms more outside the MoE layers."
         return _Finding(text, longer, f"rank {late}: {look}, and at its share of the batch", late)
     if most < _NOTABLE * step:
