@@ -4,6 +4,7 @@ import csv
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.cli.nodes import ENVIRONMENT
 from tests.integrations.loops import batches, make, square
 from tests.integrations.models import WRAPPERS, gradients, weights
 from tests.ranks import new_runtime
+from tests.test_examples import examples, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:each budget has streams")
 BRIEFLY = {"rounds": 1, "seconds": 0}
@@ -225,3 +227,19 @@ def test_a_step_with_an_optimizer_gets_a_warning(mirror, tmp_path):
     optimizer = torch.optim.SGD(layer.parameters(), lr=1e-6)
     with fastest_at(2), pytest.warns(UserWarning, match="the weights have been trained"):
         overlap.tune(lambda: (step(), optimizer.step()), runtime, out=tmp_path, seconds=1e-9)
+
+
+@pytest.mark.slow
+def test_the_manuals_examples(device, tmp_path, monkeypatch):
+    """With real times, and on a GPU real budgets."""
+    monkeypatch.chdir(tmp_path)
+    with overlap.Runtime(device=device, mirror=2) as runtime:
+        model = overlap.MoE(64, 32, 4, 2, runtime)
+        model.register_forward_hook(lambda _, __, y: SimpleNamespace(loss=y.sum()))
+        parts = [{"x": torch.randn(64, 64, device=runtime.device)}] * 2
+        code = "\n".join(examples("docs/experiments.md"))
+        names = run(code, runtime=runtime, model=model, microbatches=parts)
+        assert runtime.config == runtime.config.changed(names["best"])
+    granted = [4, 8, 20] if device == "cuda" else [0] * 3
+    assert [row["comm_sms"] for row in names["rows"]] == granted
+    assert 0 < names["trace"].summary.exposed_ms < names["trace"].summary.step_ms
