@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from overlap import schedulers
-from overlap.a2a import Exchange, Format, Handle, Header, Kind, Request, Rows
+from overlap.a2a import Exchange, Format, Handle, Header, Kind, Request, Rows, Transport
 from overlap.cuda import FRAME, Plan, Stream, capturing
 from overlap.errors import InputError
 from overlap.runtime.engine import Engine
-from overlap.schedulers import Phase, Program, Step, costs
+from overlap.schedulers import Phase, Program, Routed, Step, costs
 from overlap.sm_partition import Lanes
 
 
@@ -23,6 +23,8 @@ class Call:
     alone: bool
     #: That of its first pass, which has begun with the counting.
     channel: int
+    #: The one that the handle belongs to.
+    transport: Transport
 
     @classmethod
     def begin(
@@ -69,13 +71,13 @@ class Call:
             few_picks,
         )
         if schedulers.tracing.current is not None:
-            schedulers.tracing.current.enter_layer()
+            assert tokens.ids is not None
+            schedulers.tracing.current.begin_call(Routed(engine, layer, tokens.ids, experts))
         handle = transport.begin(request)
         interleaver.give_way()
         transport.agree(handle, request)
-        return cls(
-            engine, handle, automatic.choose(sizes, handle.most_tokens).alone, request.channel
-        )
+        alone = automatic.choose(sizes, handle.most_tokens).alone
+        return cls(engine, handle, alone, request.channel, transport)
 
     def lanes(self) -> Lanes:
         """Streams cost the host time, so a pass that runs alone gets them only if it needs them."""
@@ -105,6 +107,11 @@ class Pass:
         """Queue a pass that sends the `tokens`, and brings rows of the format `back` home."""
         engine, handle = call.engine, call.handle
         transport, interleaver = engine.transport, engine.interleaver
+        if call.transport is not transport:
+            raise InputError(
+                "this call's rows are gone, since tune or sweep has reconnected the runtime after "
+                "a failure. Run its forward pass again"
+            )
         header, channel = handle.header, call.channel
         if kind is not Kind.PLAN:
             row = back if tokens is None else Format.of(tokens, header.top_k)
@@ -118,7 +125,8 @@ class Pass:
 
         how = (backward, interleaver.paired, call.alone, exchange.last.handle.sized)
         key = (type(self), self.key, transport.key(exchange), lanes, how)
-        engine.programs.get(key, self._lower, engine, *how).run(self, self._allocate, interleaver)
+        program = engine.programs.get(key, self._lower, engine, *how)
+        program.run(self, self._allocate, interleaver, header.layer)
         transport.finish(exchange)
 
     def _allocate(self, send_again: Callable[[], None]) -> None:
@@ -143,15 +151,18 @@ class Pass:
             Phase.COMBINE: moving.combine,
         }
 
-        def lower(plan: Plan, step: Step) -> None:
+        def lower(plan: Plan, step: Step) -> int:
+            waiting, first = 0, len(plan.entries)
             if step.chunk is None:
                 self.lower_whole(plan, stream, FRAME, step.phase)
             elif step.phase is Phase.EXPERTS:
                 moving.acquire(plan, step.chunk)
+                waiting = len(plan.entries) - first
                 self.lower_chunk(plan, stream, FRAME, step.chunk)
                 moving.publish(plan, step.chunk)
             else:
                 on_the_link[step.phase](plan, step.chunk)
+            return waiting
 
         return Program(schedule, exchange.lanes, lower, reads_counts=not sized, backward=backward)
 
