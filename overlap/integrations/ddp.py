@@ -14,7 +14,6 @@ from overlap.distributed import world
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.replicas import ExpertReplicas, broadcast
-from overlap.integrations.wrapped import unwrap as unwrap
 from overlap.integrations.zero_bubble import guard_stage
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded, expert_modules, expert_parameter_ids, name_layers

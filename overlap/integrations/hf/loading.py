@@ -8,6 +8,7 @@ import copy
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +69,22 @@ def from_pretrained(
     return loaded
 
 
+class _Stop(Exception):
+    """Ends transformers' `from_pretrained` early."""
+
+
+def stored_state(kind: type, folder: str | os.PathLike[str]) -> dict[str, Deferred]:
+    """What a folder has of the state dict of a model of this class, none of it read yet."""
+    settings = require_transformers().PreTrainedConfig.get_config_dict(folder)[0]
+    steps = _Listing(block_size=block_scales.block_size(settings, folder))
+    with environment(_EVERY_RANK_LOADS), suppress(_Stop):
+        with_steps(kind, steps).from_pretrained(folder)
+        raise CheckpointError(
+            f"this release of transformers does not let us read {folder} in parts"
+        )
+    return steps.found
+
+
 def _choose_class(name: object, wanted: Any, source: Any, hub: dict[str, Any]) -> Any:
     transformers = require_transformers()
     if isinstance(wanted, type) and issubclass(wanted, transformers.PreTrainedModel):
@@ -93,16 +110,58 @@ def _choose_class(name: object, wanted: Any, source: Any, hub: dict[str, Any]) -
     return kind
 
 
+def _deferred_in(model: nn.Module) -> dict[str, Deferred]:
+    state = model.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if isinstance(value, Deferred)}
+
+
 @dataclass
-class _Loader:
-    """One call of `from_pretrained`. It has the `LoadingSteps`."""
+class _Files:
+    """The first two `LoadingSteps`."""
+
+    block_size: block_scales.BlockSize | None = field(default=None, kw_only=True)
+
+    def configure(self, config: Any) -> None:
+        """The model that we make is not quantised, and must not say so when it is saved."""
+        vars(config).pop("quantization_config", None)
+        for key in config.sub_configs:
+            if (inner := getattr(config, key, None)) is not None:
+                self.configure(inner)
+
+    def open(
+        self, state: dict[str, Tensor] | None, paths: list[str], weights_only: bool
+    ) -> dict[str, Deferred]:
+        """The weights, deferred."""
+        stored = {name: Deferred.viewing(tensor) for name, tensor in (state or {}).items()}
+        for path in paths if state is None else ():
+            stored |= open_weights(path, weights_only)
+        return block_scales.dequantised(stored, self.block_size)
+
+
+@dataclass
+class _Listing(_Files):
+    """The `LoadingSteps` of `stored_state`."""
+
+    found: dict[str, Deferred] = field(default_factory=dict)
+
+    def assigned(self, model: nn.Module) -> None:
+        """Stop before transformers draws the weights that the files lack."""
+        self.found = _deferred_in(model)
+        raise _Stop
+
+    def finished(self, model: nn.Module) -> None:
+        """It does not come to this."""
+
+
+@dataclass
+class _Loader(_Files):
+    """One call of `from_pretrained`, and its `LoadingSteps`."""
 
     name: str | os.PathLike[str]
     runtime: Runtime
     expert_dtype: str | torch.dtype
     #: The keywords of `fully_shard`, if the model is to be sharded.
     sharding: Mapping[str, Any] | None
-    block_size: block_scales.BlockSize | None = None
     unread: dict[str, Deferred] = field(default_factory=dict)
     complete: bool = False
     failed: bool = False
@@ -141,26 +200,9 @@ class _Loader:
             if theirs and error is None:
                 raise CheckpointError(f"cannot load {self.name}: on rank {rank}, {theirs}")
 
-    def configure(self, config: Any) -> None:
-        """The model that we make is not quantised, and must not say so when it is saved."""
-        vars(config).pop("quantization_config", None)
-        for key in config.sub_configs:
-            if (inner := getattr(config, key, None)) is not None:
-                self.configure(inner)
-
-    def open(
-        self, state: dict[str, Tensor] | None, paths: list[str], weights_only: bool
-    ) -> dict[str, Deferred]:
-        """The weights, deferred."""
-        stored = {name: Deferred.viewing(tensor) for name, tensor in (state or {}).items()}
-        for path in paths if state is None else ():
-            stored |= open_weights(path, weights_only)
-        return block_scales.dequantised(stored, self.block_size)
-
     def assigned(self, model: Any) -> None:
         """Take the deferred tensors out of the model, and spread its experts."""
-        state = model.state_dict(keep_vars=True)
-        found = {name: value for name, value in state.items() if isinstance(value, Deferred)}
+        found = _deferred_in(model)
         # Where the files have both of two tied weights, transformers compares their values.
         pairs = model.all_tied_weights_keys.items()
         compared = {name for pair in pairs if found.keys() >= set(pair) for name in pair}

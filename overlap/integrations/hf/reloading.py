@@ -4,27 +4,54 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from overlap._torch_private import uncompiled_name
+from overlap.errors import CheckpointError
 from overlap.integrations.checkpoint.team import gathered
-from overlap.integrations.fsdp import fully_shard
-from overlap.integrations.hf.convert import runtime_of
-from overlap.integrations.hf.loading import from_pretrained
+from overlap.integrations.hf import boxes
+from overlap.integrations.hf.deferred import Deferred
+from overlap.integrations.hf.loading import stored_state
 from overlap.integrations.whole_state import taking_own_parts
 from overlap.integrations.wrapped import reshard
+from overlap.runtime.sharding import local
 
 
 def reload(model: Any, directory: str | os.PathLike[str]) -> None:
-    """Overwrite the weights, or a PEFT model's adapters. Every rank calls it."""
+    """Overwrite the weights, or a PEFT model's adapters, in place. Every rank calls it."""
     reshard(model)
-    if hasattr(model, "peft_config"):
-        with gathered("a load", f"load the adapters in {directory}", model) as team:
+    with gathered("a load", f"load the weights in {directory}", model) as team:
+        if hasattr(model, "peft_config"):
             team.each(lambda: _reload_adapters(model, Path(directory)))
-        return
-    fresh = from_pretrained(directory, runtime_of(model))
-    if isinstance(model, FSDPModule):
-        fully_shard(fresh, runtime_of(model))
-    model.load_state_dict(fresh.state_dict())
+        else:
+            sources = team.each(lambda: _sources(model, Path(directory)))
+            team.each(lambda: _overwrite(sources))
+
+
+def _sources(model: nn.Module, folder: Path) -> dict[Tensor, Deferred]:
+    """Each of the model's tensors, with its values in the files. Nothing is changed yet."""
+    kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+    stored = stored_state(kind, folder)
+    state = {uncompiled_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
+    sources = {tensor: stored[name] for name, tensor in state.items() if name in stored}
+    for name, tensor in state.items():
+        if tensor not in sources:  # the files have one of two tied weights
+            raise CheckpointError(f"the files have no {name}")
+        if sources[tensor].shape != tensor.shape:
+            raise CheckpointError(
+                f"{name} is {list(sources[tensor].shape)} in the files, and "
+                f"{list(tensor.shape)} in the model"
+            )
+    return sources
+
+
+@torch.no_grad()
+def _overwrite(sources: dict[Tensor, Deferred]) -> None:
+    for tensor, source in sources.items():
+        source.fill_in(local(tensor), boxes.held(tensor))
+        torch.autograd.graph.increment_version(tensor)  # FP8 experts are then quantised again
 
 
 def _reload_adapters(model: Any, folder: Path) -> None:

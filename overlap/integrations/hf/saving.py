@@ -11,15 +11,12 @@ from overlap._torch_private import uncompiled_name
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.checkpoint.pretrained import replace_model
 from overlap.integrations.checkpoint.team import gathered
-from overlap.integrations.ddp import unwrap
 from overlap.integrations.hf.adapters import adapter_state
 from overlap.integrations.hf.gathering import on_first_rank
 from overlap.integrations.hf.transformers_private import writing_with
 from overlap.integrations.hf.weight_files import write_weights
-from overlap.runtime.sharding import (
-    Sharded,
-    expert_modules,
-)
+from overlap.integrations.wrapped import unwrap
+from overlap.runtime.sharding import Sharded, expert_modules
 
 
 def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **options: Any) -> None:
