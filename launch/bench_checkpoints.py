@@ -1,6 +1,6 @@
 """What checksums add to a save and a load, and how long a background save holds training up.
 
-python launch/bench_checkpoints.py FOLDER [--gigabytes 1] [--rounds 25]
+python launch/bench_checkpoints.py FOLDER [--gigabytes 1] [--rounds 30]
 
 It also runs under torchrun. The saves go to a temporary folder inside FOLDER.
 """
@@ -86,12 +86,18 @@ def measure(
     return {name: times[1:] for name, times in seconds.items()}  # the first round warms up
 
 
+def by_twos(times: list[float]) -> list[float]:
+    return [first + second for first, second in zip(times[::2], times[1::2], strict=True)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args()
+    if args.rounds < 2 or args.rounds % 2:
+        parser.error("--rounds must be even, and at least 2")
     layers = max(1, round(args.gigabytes * 1e9 / LAYER_BYTES))
     args.folder.mkdir(parents=True, exist_ok=True)
     with overlap.Runtime() as runtime:
@@ -111,8 +117,9 @@ def main() -> None:
         print(f"{name:36} {median[name]:.2f} s ({min(times):.2f} - {max(times):.2f})")
     for clock in ("", "CPU time: "):
         for name in (clock + "save", clock + "load from disk", clock + "load from cache"):
-            # A disk's speed drifts by more than is measured here, so compare within each round.
-            pairs = zip(seconds[name], seconds[name + " unchecked"], strict=True)
+            # A disk's speed drifts by more than is measured here, and it matters which goes first.
+            # So compare within each two rounds, which have both orders.
+            pairs = zip(by_twos(seconds[name]), by_twos(seconds[name + " unchecked"]), strict=True)
             added = [checked / unchecked - 1 for checked, unchecked in pairs]
             low, middle, high = statistics.quantiles(2 * added, method="inclusive")
             print(f"{name}: checksums add {middle:+.0%} (quartiles {low:+.0%} and {high:+.0%})")
