@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _python_dispatch, _pytree, checkpoint
 
 from overlap.patching import changed
@@ -162,6 +163,27 @@ def stored_parts(metadata: Any) -> list[tuple[str, int, int]]:
     """The file, offset and length of each part of a distributed checkpoint, for checking them."""
     parts = metadata.storage_data.values()
     return [(part.relative_path, int(part.offset), int(part.length)) for part in parts]
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from. FSDP2 needs its other axes."""
+    return mesh._get_root_mesh()
+
+
+def joined_axes(mesh: DeviceMesh, axes: tuple[str, ...]) -> DeviceMesh:
+    """Some axes as one, or for none an axis of one rank. Every rank calls it.
+
+    FSDP2 combines only meshes that stem from one, and there is no public way to derive these.
+    """
+    if axes:
+        return mesh[axes]._flatten("+".join(axes)) if len(axes) > 1 else mesh[axes]
+    first = (mesh.mesh_dim_names or ())[0]
+    return mesh[first]._unflatten(0, (mesh.size(0), 1), (first, "alone"))["alone"]
+
+
+def stacked_meshes(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
+    """A mesh with the axes of all these."""
+    return DeviceMesh._concatenate(list(meshes))
 
 
 def local_region(tensor: Any) -> list[list[int]]:

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import signal
 import sys
 from contextlib import redirect_stdout
@@ -31,7 +32,7 @@ def script(name, *arguments):
     return out.getvalue()
 
 
-def pretrain(folder, stop_after=None):
+def pretrain(folder, stop_after=None, *options):
     steps, clip = iter(range(1, 99)), overlap.clip_grad_norm_
 
     def clip_and_signal(*arguments):
@@ -40,7 +41,7 @@ def pretrain(folder, stop_after=None):
         return clip(*arguments)
 
     # Five sequences are two batches on rank 0, and one on rank 1.
-    more = [*SMALL.split(), "--steps=6", "--warm-up=2", "--every=3", "--held-out=5"]
+    more = [*SMALL.split(), "--steps=6", "--warm-up=2", "--every=3", "--held-out=5", *options]
     try:
         with mock.patch.object(overlap, "clip_grad_norm_", clip_and_signal):
             return script("pretrain.py", ROOT / "README.md", folder, *more).splitlines()
@@ -58,6 +59,15 @@ def test_pretraining_saves_on_sigterm_and_resumes(pools, device, tmp_path):
     assert len(first) == 2 and numbers[1] == pytest.approx(numbers[0], rel=1e-3)
     held_out = [float(line.split()[-1]) for line in whole if "held out" in line]
     assert 0 < held_out[1] < held_out[0] < 5.5
+
+
+def test_pretraining_goes_on_alike_with_context_parallelism(pools, tmp_path, device):
+    pools(2, device).run(pretrain, tmp_path / "plain", 2)
+    shutil.copytree(tmp_path / "plain", tmp_path / "split")
+    plain = pools(2, device).run(pretrain, tmp_path / "plain")[0]
+    split = pools(4, device).run(pretrain, tmp_path / "split", None, "--cp=2")[0]
+    want, got = ([float(n) for n in re.findall(r"[\d.]+", " ".join(r))] for r in (plain, split))
+    assert len(split) == 4 and got == pytest.approx(want, rel=2e-3)
 
 
 def test_fine_tuning_saves_what_transformers_opens(pools, device, tmp_path):

@@ -14,6 +14,16 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _DTYPES = (*FLOATS, fp8.PACKED)
 
 
+#: The layer numbers of calls that belong to no layer.
+DISPATCH, CALLERS_WEIGHTS = -1, -2
+
+
+def layer_name(number: int) -> str:
+    """For messages."""
+    names = {DISPATCH: "runtime.dispatch", CALLERS_WEIGHTS: "runtime.experts"}
+    return names.get(number, f"layer {number}")
+
+
 class Kind(IntEnum):
     """A pass goes by the first exchange in it. A layer's two are PLAN and BACKWARD_DISPATCH."""
 
@@ -49,8 +59,7 @@ class Header(NamedTuple):
 
     def __str__(self) -> str:
         kind = Kind(self.kind).name.lower().replace("_", " ")
-        owner = "runtime.dispatch" if self.layer < 0 else f"layer {self.layer}"
-        return f"the {kind} of {owner} (call {self.call})"
+        return f"the {kind} of {layer_name(self.layer)} (call {self.call})"
 
     def details(self) -> str:
         """The header in full."""

@@ -25,8 +25,12 @@ _stall_flags: dict[torch.device, tuple[int, memoryview]] = {}
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself if it is contiguous and aligned to 16 bytes, else a copy that is."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+    """The tensor itself if it is contiguous and aligned to 16 bytes, else a copy that is.
+
+    The result of an asynchronous collective has no address, and copying it waits for its values.
+    """
+    address = tensor.data_ptr()
+    if tensor.is_contiguous() and address % 16 == 0 and (address or not tensor.numel()):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

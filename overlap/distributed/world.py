@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from overlap._torch_private import joined_axes, stacked_meshes
 from overlap.distributed import nccl, rendezvous
 from overlap.errors import ConfigError, DeviceError
 
@@ -128,15 +129,10 @@ def expert_mesh(
         return _mesh(device.type, shape, ours, dist.group.WORLD) if size > 1 else None
 
     names = getattr(given, "mesh_dim_names", None) or ()
-    if (
-        "ep" not in names
-        or len(set(names) - {"ep", "pp"}) > 1
-        or given.size() != size
-        or given.device_type != device.type
-    ):
+    if "ep" not in names or given.size() != size or given.device_type != device.type:
         raise ConfigError(
-            f"mesh must have all {size} ranks on {device.type}, on an axis named ep, at most one "
-            f"of replicas, and for a pipeline one named pp; got {given}"
+            f"mesh must have all {size} ranks on {device.type}, with an axis named ep, and for a "
+            f"pipeline one named pp; got {given}"
         )
     for axis, asked in (("ep", ep_size), ("pp", pp_size)):
         found = given.size(names.index(axis)) if axis in names else 1
@@ -145,6 +141,39 @@ def expert_mesh(
     if any(team != sorted(team) for team in expert_groups(given)):
         raise ConfigError("the ranks along the mesh's ep axis must be in ascending order")
     return given
+
+
+def mesh_of_groups(device: torch.device, everyones: list[tuple[int, ...]]) -> DeviceMesh | None:
+    """The axes `dp` and `ep`, given each rank's expert group; None for one process."""
+    teams = sorted(set(everyones))
+    members = sorted(rank for team in teams for rank in team)
+    if members != list(range(len(everyones))) or len(set(map(len, teams))) > 1:
+        raise ConfigError(
+            "the ranks' expert groups must be of one size, and have each rank once; they are "
+            f"{', '.join(str(list(team)) for team in teams)}"
+        )
+    return _mesh_of(device.type, tuple(teams), dist.group.WORLD) if len(members) > 1 else None
+
+
+@functools.cache
+def _mesh_of(device_type: str, teams: tuple[tuple[int, ...], ...], _world: object) -> DeviceMesh:
+    return DeviceMesh(device_type, teams, mesh_dim_names=("dp", "ep"))
+
+
+def other_axes(mesh: DeviceMesh, *taken: str) -> tuple[str, ...]:
+    """All but those, and a pipeline's."""
+    return tuple(name for name in mesh.mesh_dim_names or () if name not in ("pp", *taken))
+
+
+def regrouped(mesh: DeviceMesh, *groups: tuple[str, ...]) -> DeviceMesh:
+    """A mesh with one axis for each group of axes. Every rank calls it."""
+    parts = [_joined(mesh, axes, dist.group.WORLD) for axes in groups]
+    return stacked_meshes(parts) if len(parts) > 1 else parts[0]
+
+
+@functools.cache
+def _joined(mesh: DeviceMesh, axes: tuple[str, ...], _world: object) -> DeviceMesh:
+    return joined_axes(mesh, axes)
 
 
 def expert_groups(mesh: DeviceMesh) -> list[list[int]]:

@@ -13,7 +13,8 @@ from overlap._torch_private import hide_from_ddp, listen_to_reducers
 from overlap.distributed import world
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.frameworks import adapt_frameworks
-from overlap.integrations.replicas import ExpertReplicas, broadcast
+from overlap.integrations.layout import Layout
+from overlap.integrations.replicas import Replicas, broadcast
 from overlap.integrations.zero_bubble import guard_stage
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded, expert_modules, expert_parameter_ids, name_layers
@@ -29,11 +30,11 @@ def _on_prepare_for_backward(reducer: object) -> None:
 
 
 class _Wrapper(DistributedDataParallel):
-    """Averages the experts over their replicas in each backward in which DDP reduces."""
+    """Averages what DDP cannot over its replicas, in each backward in which DDP reduces."""
 
     #: Any DDP without this is refused.
     spares_experts = True
-    replicas: ExpertReplicas | None
+    replicas: Replicas | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model."""
@@ -46,7 +47,7 @@ class _Wrapper(DistributedDataParallel):
         return super().forward(*args, **kwargs)
 
     @torch.compiler.disable
-    def _before_forward(self, replicas: ExpertReplicas) -> None:
+    def _before_forward(self, replicas: Replicas) -> None:
         # Pipeline schedules run each forward under `no_sync`, and then arm the reducer themselves.
         listen_to_reducers(_on_prepare_for_backward)
         _with_replicas.add(self)
@@ -56,7 +57,7 @@ class _Wrapper(DistributedDataParallel):
 class Replicated(_Wrapper):
     """DDP for the dense parameters, with the experts averaged over their replicas alone."""
 
-    def __init__(self, module: nn.Module, replicas: ExpertReplicas | None, **options: Any) -> None:
+    def __init__(self, module: nn.Module, replicas: Replicas | None, **options: Any) -> None:
         super().__init__(module, **options)
         self.replicas = replicas
 
@@ -76,7 +77,7 @@ class Alone(_Wrapper):
     __getstate__ = nn.Module.__getstate__
     __setstate__ = nn.Module.__setstate__
 
-    def __init__(self, module: nn.Module, replicas: ExpertReplicas | None) -> None:
+    def __init__(self, module: nn.Module, replicas: Replicas | None) -> None:
         nn.Module.__init__(self)
         self.module, self.replicas = module, replicas
         self.reducer: Any = _IdleReducer()
@@ -93,10 +94,10 @@ class Alone(_Wrapper):
         return nullcontext()
 
 
-def _hide(model: nn.Module, experts: set[int]) -> None:
+def _hide(model: nn.Module, spread: set[int]) -> None:
     """Keep DDP away from the parameters with these ids."""
     named = model.named_parameters(remove_duplicate=False)
-    names = [name for name, parameter in named if id(parameter) in experts]
+    names = [name for name, parameter in named if id(parameter) in spread]
     # In one place DDP puts a dot before the names of the root module's own parameters.
     hide_from_ddp(model, [*names, *(f".{name}" for name in names if "." not in name)])
 
@@ -138,15 +139,15 @@ def replicate(model: nn.Module, runtime: Runtime, **ddp_options: Any) -> nn.Modu
         return Alone(model, None)
     refuse_adapters_on_experts(model)
     runtime.engine.stage.require_in_step(f"replicate of {name_layers(expert_modules(model))}")
-    has_replicas = runtime.replicas is not None and runtime.replicas.size() > 1
-    replicas = ExpertReplicas(model, runtime) if has_replicas else None
-    experts = expert_parameter_ids(model)
-    _hide(model, experts)
-    dense = [t for t in (*model.parameters(), *model.buffers()) if id(t) not in experts]
+    layout = Layout(model, runtime)
+    replicas = Replicas.of(model, runtime, layout)
+    spread = expert_parameter_ids(model) | set(map(id, layout.parallel_parameters()))
+    _hide(model, spread)
+    dense = [t for t in (*model.parameters(), *model.buffers()) if id(t) not in spread]
     group = world.stage_group(runtime.device, runtime.mesh)
     if any(tensor.requires_grad for tensor in dense):
         wrapper = Replicated(model, replicas, process_group=group, **ddp_options)
         return guard_stage(wrapper, runtime)
     broadcast(dense, group)
     alone = Alone(model, replicas)
-    return guard_stage(alone, runtime) if has_replicas else alone
+    return guard_stage(alone, runtime) if replicas else alone

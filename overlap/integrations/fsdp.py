@@ -11,9 +11,9 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import Shard
 
-from overlap.distributed import world
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import check_wrappable, refuse_adapters_on_experts
+from overlap.integrations.layout import Layout
 from overlap.integrations.zero_bubble import guard_stage
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded, expert_modules, local
@@ -76,30 +76,32 @@ def _refuse_copy(_: object) -> None:
     )
 
 
-def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.Module:
+def fully_shard(
+    model: nn.Module, runtime: Runtime, *, replicate_over: str | None = None, **fsdp_options: Any
+) -> nn.Module:
     """Apply FSDP2 to `model`, in place: to its experts, to each block, and to the rest.
 
     The experts are sharded over their replicas alone, and all else over all ranks. Blocks are the
-    members of the `ModuleList` or `Sequential` that holds the MoE layers. Keywords go to PyTorch's
-    `fully_shard`.
+    members of the `ModuleList` or `Sequential` that holds the MoE layers. For hybrid sharding,
+    `replicate_over` names the mesh's axis along which ranks keep copies and not shards. Other
+    keywords go to PyTorch's `fully_shard`.
     """
     if "mesh" in fsdp_options:
         raise ConfigError("fully_shard uses the runtime's ranks: give the runtime ep_size or mesh")
     check_wrappable(model, runtime)
     refuse_adapters_on_experts(model)
-    everyone = world.stage_mesh(runtime.device, runtime.mesh)
-    replicas = everyone if runtime.mesh is None else runtime.replicas
-    if replicas is None:
-        raise ConfigError("fully_shard needs a mesh with an axis beside ep, even one of size 1")
+    layout = Layout(model, runtime)
+    replicas, everyone = layout.experts(replicate_over), layout.dense(replicate_over)
+    shards = replicas.shape[-1]
 
     def even_split(parameter: nn.Parameter) -> Shard:
         """FSDP2 cannot pad a dimension that is already sharded, nor any but the first."""
         for dimension, size in enumerate(local(parameter).shape):
-            if size % replicas.size() == 0:
+            if size % shards == 0:
                 return Shard(dimension)
         raise ConfigError(
             f"no dimension of a rank's expert weight, {list(local(parameter).shape)}, divides "
-            f"among its {replicas.size()} replicas"
+            f"among its {shards} replicas"
         )
 
     def placement(parameter: nn.Parameter) -> Any:
@@ -107,7 +109,8 @@ def fully_shard(model: nn.Module, runtime: Runtime, **fsdp_options: Any) -> nn.M
         return (asked and asked(parameter)) or even_split(parameter)
 
     policy = fsdp_options.get("mp_policy")
-    expert_options = _for_experts(fsdp_options, everyone.size())
+    expert_options = _for_experts(fsdp_options, everyone.shape[-1])
+    layout.adopt(replicas, everyone)
     for experts in expert_modules(model):
         options = {**expert_options, "shard_placement_fn": placement}
         sharded = Sharded.of(experts)

@@ -25,9 +25,8 @@ class _Step:
         self._engine = engine
         self._groups: list[Any] = []
         if (mesh := engine.mesh) is not None:  # those of DDP and FSDP2
-            names = [name for name in mesh.mesh_dim_names or () if name != "pp"]
             self._groups = [world.stage_group(engine.device, mesh) or dist.group.WORLD]
-            self._groups += map(mesh.get_group, names)
+            self._groups += engine.process_groups
         self._before = self._collectives()
         engine.group.health.begin_step()
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from overlap.errors import InputError, require_types
 from overlap.runtime.guard import pipeline_of, require_same_layers
-from overlap.runtime.sharding import local
+from overlap.runtime.sharding import local, sum_partial_gradient
 
 
 def param_groups(model: nn.Module) -> list[dict[str, Any]]:
@@ -43,6 +43,8 @@ def clip_grad_norm_(
         raise InputError(f"norm_type must be positive, not {norm_type}")
     listed = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
     require_same_layers(listed, "clip_grad_norm_")
+    for parameter in listed:
+        sum_partial_gradient(parameter)
     grads, pipeline = [p.grad for p in listed if p.grad is not None], pipeline_of(listed)
     if not grads and pipeline is None:
         return torch.zeros(())

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from overlap import experts
+from overlap._torch_private import local_region
 from overlap.a2a.header import FLOATS
 from overlap.config import ExpertsConfig, RouterConfig, nearest, not_one_of
 from overlap.errors import ConfigError, InputError
@@ -20,6 +22,7 @@ from overlap.runtime import Runtime
 from overlap.runtime.engine import Engine
 from overlap.runtime.run import check_input, run_experts
 from overlap.runtime.sharding import Sharded, local, spread
+from overlap.runtime.tensor_parallel import Share
 
 
 class _Projections(nn.Module):
@@ -115,9 +118,10 @@ class Experts(_Projections):
                 generator.manual_seed(seed + 2 * index + number)
                 draw_like_linear(matrix, generator)
             if whole is not mine:
-                assert runtime.replicas is not None
-                cut = next(d for d, size in enumerate(shape) if size != mine.shape[d])
-                mine.copy_(whole.split(mine.shape[cut], cut)[runtime.replicas.get_local_rank()])
+                offsets, sizes = local_region(parameter)
+                offsets[0] -= runtime.ep_rank * count
+                part = (slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+                mine.copy_(whole[tuple(part)])
         for bias in (self.gate_up_proj_bias, self.down_proj_bias):
             if bias is not None:
                 local(bias).zero_()
@@ -130,6 +134,7 @@ class Experts(_Projections):
         topk_weights: Tensor,
         *,
         shared: SharedExperts | None = None,
+        share: Share | None = None,
     ) -> Tensor:
         """For each token, the weighted sum of its experts' outputs.
 
@@ -138,9 +143,10 @@ class Experts(_Projections):
             topk_ids: [tokens, top_k] integers. -1 is no pick, and a repeated id counts each time.
             topk_weights: [tokens, top_k].
             shared: The layer's `shared_experts`, to run them while the dispatch is in flight.
+            share: Internal: under tensor parallelism, the tokens are this rank's share already.
         """
         extra = None if shared is None else shared.weights().map(lambda weight: weight[None])
-        return run_experts(self, x, topk_ids, topk_weights, self.weights(), extra)
+        return run_experts(self, x, topk_ids, topk_weights, self.weights(), extra, share)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x {super().extra_repr()}"
@@ -247,17 +253,25 @@ class MoE(nn.Module):
         """Route the tokens and run their experts.
 
         Args:
-            x: [..., hidden].
+            x: [..., hidden]. Under sequence parallelism a DTensor, and then so is the result.
             mask: [...], false or 0 for padding, which is not sent, not counted, and comes out as 0.
         """
         self._check(x, mask)
+        if (same := Sharded.on(self.experts).same_tokens) or type(x) is DTensor:
+            share = Share(x, same)
+            mask = None if mask is None else share.take(mask)
+            return share.give(self._run(share.take(x), mask, share=share))
+        return self._run(x, mask)
+
+    def _run(self, x: Tensor, mask: Tensor | None, **share: Share) -> Tensor:
+        """`share` is passed on only if there is one, since a user's own router may not take it."""
         tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
         real = None if mask is None else mask.reshape(-1).bool()
         if real is not None:
             tokens = torch.where(real[:, None], tokens, 0)  # padding may hold anything, even NaN
-        ids, weights = self.router(tokens, real)
+        ids, weights = self.router(tokens, real, **share)
         load = self.router.last_load  # now: another micro-batch may be recomputed in between
-        y = self.experts(tokens, ids, weights, shared=self.shared_experts)
+        y = self.experts(tokens, ids, weights, shared=self.shared_experts, **share)
         if not weights.requires_grad:  # so the router could not count the pass by them
             self.router.count_in_backward(y, load)
         return y if x.dim() == 2 else y.view(x.shape)

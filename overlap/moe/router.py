@@ -13,6 +13,7 @@ from overlap.errors import InputError
 from overlap.moe.init import draw_like_linear
 from overlap.router import Rule, can_fuse, route, route_fused
 from overlap.runtime import Runtime
+from overlap.runtime.tensor_parallel import Share
 
 
 class Router(nn.Module):
@@ -69,27 +70,36 @@ class Router(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_loss": None}  # a graph cannot be copied
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The ids and the weights, [tokens, top_k]. Where `mask` is false they are -1 and 0."""
-        config = self.config
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, share: Share | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The ids and the weights, [tokens, top_k]. Where `mask` is false they are -1 and 0.
+
+        `share` is internal, as for `Experts`.
+        """
+        config, weight = self.config, share.dense(self.weight) if share else self.weight
         if config.fp32_logits:
             wide = torch.promote_types(x.dtype, torch.float32)
             with torch.autocast(self.runtime.device.type, enabled=False):
-                logits = F.linear(x.to(wide), self.weight.to(wide))
+                logits = F.linear(x.to(wide), weight.to(wide))
         else:
-            logits = F.linear(x, self.weight)
+            logits = F.linear(x, weight)
         arguments = (self._rule, logits, self.bias, mask)
         # The compiler fuses the reference by itself, and with its neighbours.
         fuses = self._has_kernels and not torch.compiler.is_compiling() and can_fuse(*arguments)
         ids, weights, scores, load = (route_fused if fuses else route)(*arguments)
-        loss = self._balance_loss(scores, load, mask) if config.balance_loss else None
+        loss = self._balance_loss(scores, load, mask, share) if config.balance_loss else None
         self._record(weights, load, loss)
         return ids, weights
 
-    def _balance_loss(self, scores: Tensor, load: Tensor, mask: Tensor | None) -> Tensor:
+    def _balance_loss(
+        self, scores: Tensor, load: Tensor, mask: Tensor | None, share: Share | None
+    ) -> Tensor:
         """Each expert's share of the picks times its share of the scores; 1 when all are even."""
         shares = scores / (scores.sum(1, keepdim=True) + 1e-20)
         total = (shares if mask is None else shares * mask[:, None]).sum(0)
+        if share:
+            total, load = share.total(total), share.total(load)
         picks = load.sum().clamp(min=1).to(total.dtype)
         even = len(load) * self.top_k * (load * total).sum() / picks.square()
         return self.config.balance_loss * even

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from overlap.a2a import Connector, Counters, why_one_hop
@@ -17,17 +18,29 @@ class Connection:
     """Every rank makes it. The mesh, the topology and the partition outlast a `reopen`."""
 
     def __init__(
-        self, config: RuntimeConfig, device: torch.device, mesh: DeviceMesh | None
+        self,
+        config: RuntimeConfig,
+        device: torch.device,
+        mesh: DeviceMesh | None,
+        group: dist.ProcessGroup | None,
     ) -> None:
         self._config, self._device = config, device
         with driver.context(device), ExitStack() as cleanup:
             self._meet(cleanup)
             everyone = self.everyone
-            everyone.require_same({**config.model_dump(), "device": device.type})
+            everyone.require_same(
+                {**config.model_dump(), "device": device.type, "group": group is not None}
+            )
             if config.mirror and everyone.size > 1:
                 raise ConfigError(f"a mirror is one process, but this job has {everyone.size}")
 
+            if group is not None:
+                mine = tuple(dist.get_process_group_ranks(group))
+                mesh = world.mesh_of_groups(device, everyone.gather(mine, "name its expert group"))
             self.mesh = world.expert_mesh(device, config.ep_size, config.pp_size, mesh)
+            self.replicas = None
+            if self.mesh is not None and (axes := world.other_axes(self.mesh, "ep")):
+                self.replicas = world.regrouped(self.mesh, axes)
             teams = [[0]] if self.mesh is None else world.expert_groups(self.mesh)
             seats = everyone.gather(Seat.here(device), "say where it runs")
             self.topology = Topology.of(seats, teams, config.ranks_per_node)

@@ -7,12 +7,14 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from overlap.a2a import Rows, Transport
 from overlap.config import MAX_EXPERTS, RuntimeConfig
 from overlap.cuda import Cache, Stream, aligned, capturing, driver, raise_if_stalled
-from overlap.distributed import Group, Topology
+from overlap.distributed import Group, Topology, world
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
 from overlap.runtime.automatic import Automatic
 from overlap.schedulers import Interleaver, Program
@@ -46,6 +48,10 @@ class Engine:
         self.pipeline: DeviceMesh | None = None
         #: The modules whose gradients depend on our exchanges.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        #: Those in which the model's wrappers reduce, each with the name of its axis.
+        self.process_groups: dict[ProcessGroup, str] = {}
+        if mesh is not None:
+            self.note_groups(mesh)
         self._layers = 0
         #: The turns that paired micro-batches take.
         self.interleaver = Interleaver()
@@ -120,6 +126,11 @@ class Engine:
         wanted = self.transport.name != "peer" if asked == "auto" else asked
         return wanted and self.device.type == "cuda" and self.config.partition != "off"
 
+    def note_groups(self, mesh: DeviceMesh) -> None:
+        """Add a mesh's to `process_groups`."""
+        for axis in world.other_axes(mesh):
+            self.process_groups.setdefault(mesh.get_group(axis), axis)
+
     def number_call(self) -> int:
         """A new call's number, the same on every rank."""
         self.calls += 1
@@ -177,6 +188,8 @@ class Engine:
         """Check a [rows, hidden] argument, and lay it out as the kernels need it."""
         if not isinstance(x, Tensor) or x.dim() != 2 or x.shape[1] == 0:
             raise InputError(f"{name} must be a tensor of [rows, hidden], not {_describe(x)}")
+        if type(x) is DTensor:
+            raise InputError(f"{name} must be a plain tensor here, not a DTensor")
         if x.device != self.device:
             raise InputError(f"{name} is on {x.device}, but the runtime is on {self.device}")
         if x.dtype not in self.transport.ops.dtypes:
@@ -184,9 +197,8 @@ class Engine:
             raise InputError(f"{name} is {x.dtype}, but must be one of {choices}")
         return aligned(x)
 
-    def tokens(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Rows:
-        """Check a call's arguments, and convert them, differentiably, to what is sent."""
-        x = self.rows(x, "x")
+    def check_picks(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        """Raise unless they fit the rows of `x`."""
         for name, picks in (("topk_ids", topk_ids), ("topk_weights", topk_weights)):
             if not isinstance(picks, Tensor) or picks.dim() != 2 or picks.shape[0] != x.shape[0]:
                 raise InputError(f"{name} must be [{len(x)}, top_k], not {_describe(picks)}")
@@ -201,6 +213,13 @@ class Engine:
             raise InputError(f"topk_ids must be integers, not {topk_ids.dtype}")
         if not topk_weights.is_floating_point():
             raise InputError(f"topk_weights must be floats, not {topk_weights.dtype}")
+
+    def tokens(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Rows:
+        """Check a call's arguments, and convert them, differentiably, to what is sent."""
+        x = self.rows(x, "x")
+        self.check_picks(x, topk_ids, topk_weights)
+        if type(topk_ids) is DTensor or type(topk_weights) is DTensor:
+            raise InputError("x is a plain tensor, so topk_ids and topk_weights must be too")
         wide = torch.float64 if x.dtype == torch.float64 else torch.float32
         ids = topk_ids if topk_ids.dtype is torch.int64 else topk_ids.long()
         weights = topk_weights if topk_weights.dtype is wide else topk_weights.to(wide)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from overlap import experts
 from overlap.a2a import Exchange, Format, Kind, Rows
+from overlap.a2a.header import DISPATCH
 from overlap.cuda import Plan, Stream, aligned
 from overlap.errors import InputError
 from overlap.runtime.codec import Codec, room_for
@@ -160,7 +161,7 @@ def dispatch(
     engine.interleaver.go_last()
     with engine.running():
         sent = Rows(codec.encode(tokens.x), tokens.ids, tokens.weights)
-        call = Call.begin(engine, sent, row, layer=-1, experts=num_experts, grad=grad)
+        call = Call.begin(engine, sent, row, layer=DISPATCH, experts=num_experts, grad=grad)
         routed = _Routed(call, codec)
         rows, ids, weights, link = _Dispatch.apply(routed, sent, tokens.x, tokens.weights)
     # The mask also keeps this rank's gradients away from other ranks' picks.

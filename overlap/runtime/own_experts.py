@@ -62,7 +62,7 @@ def _before(module: nn.Module, _: Any) -> None:
             trained.append((vars(owner), name))
     if trained:
         weights = (attributes[name] for attributes, name in trained)
-        vars(module)[_LINK], *lent = _Lend.apply(Sharded.on(module).grad_scale, *weights)
+        vars(module)[_LINK], *lent = _Lend.apply(Sharded.on(module).grad_scale(), *weights)
         for (attributes, name), weight in zip(trained, lent, strict=True):
             attributes[name] = weight
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from overlap import experts
 from overlap._torch_private import unseen_by_selective_checkpointing
@@ -12,6 +13,7 @@ from overlap.errors import InputError
 from overlap.runtime.function import ExpertParallel, Layer
 from overlap.runtime.sharding import Sharded, local
 from overlap.runtime.spec import spec_of
+from overlap.runtime.tensor_parallel import Share
 
 
 def check_input(device: torch.device, x: Tensor, hidden: int, weight: Tensor) -> None:
@@ -50,13 +52,24 @@ def run_experts(
     topk_weights: Tensor,
     weights: experts.Weights,
     shared: experts.Weights | None = None,
+    share: Share | None = None,
 ) -> Tensor:
-    """Dispatch, experts and combine. `shared` is one more expert, for all but padding."""
+    """Dispatch, experts and combine. `shared` is one more expert, for all but padding.
+
+    With a `share`, the tokens are this rank's share already.
+    """
     mark = Sharded.on(module)
     check_input(mark.engine.device, x, weights.down.shape[1], weights.down)
     if x.is_meta:
         return torch.empty_like(x)
     engine = mark.engine
+    if share is not None:
+        shared = shared and shared.map(share.dense)
+    elif mark.same_tokens or type(x) is DTensor:
+        engine.check_picks(x, topk_ids, topk_weights)
+        share = Share(x, mark.same_tokens)
+        x, topk_ids, topk_weights = map(share.take, (x, topk_ids, topk_weights))
+        return share.give(run_experts(module, x, topk_ids, topk_weights, weights, shared, share))
     if module not in engine.modules:  # a copy of a module comes here without `mark`
         engine.modules.add(module)
     if torch.is_autocast_enabled(engine.device_type) and x.dtype != torch.float64:
@@ -72,7 +85,7 @@ def run_experts(
         mark.num_experts,
         topk_ids.shape[1],
         cache is not None,
-        mark.grad_scale,
+        mark.grad_scale(share.ranks if share else ()),
     )
     mark.path = spec.path
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)

@@ -5,7 +5,9 @@ import os
 import weakref
 from typing import Any, NoReturn, Self
 
+import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from overlap import config_file
@@ -13,8 +15,8 @@ from overlap.a2a import Transport, slowest
 from overlap.config import RuntimeConfig
 from overlap.cuda import capturing, driver
 from overlap.distributed import rendezvous, world
-from overlap.errors import InputError, OverlapError
-from overlap.runtime import exchange, guard, own_experts, sharding
+from overlap.errors import ConfigError, InputError, OverlapError
+from overlap.runtime import callers_weights, exchange, guard, own_experts, sharding
 from overlap.runtime.connection import Connection
 from overlap.runtime.engine import Engine
 from overlap.runtime.exchange import Dispatched
@@ -28,8 +30,9 @@ class Runtime:
     is a single rank. Every rank must create it, with the same settings.
 
     Args:
-        mesh: A `DeviceMesh` of all ranks, with an axis named `ep`, at most one of replicas, and
-            for a pipeline one named `pp`.
+        mesh: A `DeviceMesh` of all ranks, with an axis named `ep`, and for a pipeline one named
+            `pp`. Along any other axis, ranks hold copies of the experts.
+        group: In place of a mesh, the process group of the ranks that share this one's copy.
         **settings: The keys of the YAML `runtime:` section, such as `comm_sms`.
             See docs/configuration.md.
 
@@ -39,19 +42,26 @@ class Runtime:
         ep_rank, ep_size: The same, among the ranks that share one copy of the experts.
         pp_rank, pp_size: The same, along a pipeline.
         mesh: The ranks, on the axes `dp` and `ep`, after `pp` in a pipeline; None for a single one.
+        replicas: The ranks that hold the same experts as this one, if the mesh has such axes.
         partition: The SMs that were asked for and granted.
         counters: This rank's `bytes_sent` and `bytes_received` by link, and `seconds_waited`.
         engine: Internal, like any other member that docs/api.md does not list.
     """
 
-    def __init__(self, *, mesh: DeviceMesh | None = None, **settings: Any) -> None:
+    def __init__(
+        self, *, mesh: DeviceMesh | None = None, group: ProcessGroup | None = None, **settings: Any
+    ) -> None:
         config = RuntimeConfig.parse(settings)
+        if group is not None and (mesh is not None or not isinstance(group, ProcessGroup)):
+            raise ConfigError(
+                "group must be a process group that this rank is in, and takes the place of mesh"
+            )
         self.device = device = world.choose_device(config.device)
         if device.type == "cuda" and config.kernels != "torch":
             driver.check_extra()
         world.join(device, config.timeout)
-        self._connection = found = Connection(config, device, mesh)
-        self.mesh, self.partition = found.mesh, found.partition
+        self._connection = found = Connection(config, device, mesh, group)
+        self.mesh, self.replicas, self.partition = found.mesh, found.replicas, found.partition
         self.rank, self.world_size = found.everyone.rank, found.everyone.size
         self.pp_rank, self.pp_size = found.pp_rank, found.pp_size
         self.counters = found.transport.counters
@@ -64,6 +74,7 @@ class Runtime:
         atexit.register(self._close)  # to run before the process group is destroyed
         if self.mesh is not None and self.pp_size > 1:
             engine.pipeline = self.mesh["pp"]
+        self._callers_weights = callers_weights.CallersWeights(engine)
         guard.watch(engine)
 
     @property
@@ -75,14 +86,6 @@ class Runtime:
     def transport(self) -> Transport:
         """Its `name`, and the `reason` why it was chosen."""
         return self.engine.transport
-
-    @property
-    def replicas(self) -> DeviceMesh | None:
-        """The ranks that hold the same experts as this one, if the mesh has such an axis."""
-        if self.mesh is None:
-            return None
-        others = [name for name in self.mesh.mesh_dim_names or () if name not in ("ep", "pp")]
-        return self.mesh[others[0]] if others else None
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
@@ -114,6 +117,37 @@ class Runtime:
         engine.group.require_same(config.model_dump())
         with engine.running():  # if a new communicator fails, so does the runtime
             engine.configure(config)
+
+    @torch.compiler.disable
+    def experts(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        activation: str = "silu",
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Tensor:
+        """Dispatch, experts and combine, overlapped, on weights of your own. Differentiable.
+
+        The weights are plain tensors of this rank's experts. Rank r of the expert group holds the
+        r-th run of them, and their gradients follow `expert_grads`.
+
+        Args:
+            x: [tokens, hidden].
+            topk_ids: [tokens, top_k] integers that count all ranks' experts; -1 is no pick.
+            topk_weights: [tokens, top_k].
+            gate_up: [experts, 2 x intermediate, hidden], with the gate's rows first.
+            down: [experts, hidden, intermediate].
+            activation: As for `MoE`.
+        """
+        weights = callers_weights.checked(
+            activation, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
+        )
+        return self._callers_weights.run(x, topk_ids, topk_weights, weights)
 
     def dispatch(
         self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, num_experts: int

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from overlap.errors import CheckpointError, ConfigError
 from overlap.runtime.engine import Engine
 from overlap.runtime.inputs import InputWatch
 from overlap.runtime.quantized import QuantizedWeights
+from overlap.runtime.tensor_parallel import SameTokens
 
 _ATTRIBUTE = "_overlap"
 #: Together they keep a copy's number within 31 bits.
@@ -39,6 +40,14 @@ def spread(mine: Tensor, engine: Engine, dimension: int = 0) -> Tensor:
 def whole(tensor: Tensor) -> Tensor:
     """All ranks' parts of a tensor. They all call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def sum_partial_gradient(parameter: Tensor) -> None:
+    """Under sequence parallelism a norm's gradient comes as a term from each rank."""
+    grad = parameter.grad
+    if isinstance(grad, DTensor) and any(placement.is_partial() for placement in grad.placements):
+        assert isinstance(parameter, DTensor)
+        parameter.grad = grad.redistribute(placements=parameter.placements)
 
 
 def part_like(like: Tensor, everything: Tensor) -> Tensor:
@@ -69,6 +78,8 @@ class Sharded:
     #: That of a converted module.
     activation: experts.Activation = experts.SWIGLU
     inputs: InputWatch = field(default_factory=InputWatch)
+    #: Set by a wrapper, under tensor parallelism.
+    same_tokens: SameTokens | None = None
     #: How many copies this layer has. They all share the list.
     _copies: list[int] = field(default_factory=lambda: [0])
 
@@ -116,10 +127,15 @@ class Sharded:
         """The mark of a module that is known to have one."""
         return vars(module)[_ATTRIBUTE]
 
-    @property
-    def grad_scale(self) -> float:
-        """An expert sees the losses of all its group's ranks. DDP's convention is their mean."""
-        return 1 / self.engine.ep_size if self.engine.config.expert_grads == "mean" else 1.0
+    def grad_scale(self, sharing: Collection[int] = ()) -> float:
+        """An expert sees the losses of all its group's ranks. DDP's convention is their mean.
+
+        The `sharing` ranks have one loss between them, and each brings a share of its tokens.
+        """
+        engine, shares = self.engine, len(sharing) or 1
+        if engine.config.expert_grads == "mean":
+            return shares / engine.ep_size
+        return shares / (len(set(sharing) & set(engine.transport.health.peers)) or 1)
 
 
 @functools.cache

@@ -17,12 +17,11 @@ def _groups(runtime: Runtime) -> dict[dist.ProcessGroup, str]:
     """Those that the wrappers use, each with a name that all its ranks have for it."""
     if (mesh := runtime.mesh) is None:
         return {}
-    groups = {name: mesh.get_group(name) for name in mesh.mesh_dim_names or () if name != "pp"}
     stage = world.stage_group(runtime.device, mesh) or dist.group.WORLD
     assert stage is not None
     return {
         group: f"a collective of the {name} group of rank {dist.get_global_rank(group, 0)}"
-        for name, group in (groups | {"whole": stage}).items()
+        for group, name in (runtime.engine.process_groups | {stage: "whole"}).items()
     }
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from overlap.a2a.header import layer_name
 from overlap.config import MAX_CHUNKS, RuntimeConfig
 from overlap.experiments.trace.account import Account
 
@@ -44,7 +45,7 @@ class Summary:
     Attributes:
         step_ms: The length of the trace on the slowest rank.
         exposed_ms: The time in which a rank computed nothing and waited for rows; the ranks' mean.
-        exposed_by_layer: The same for each layer. -1 stands for `runtime.dispatch`.
+        exposed_by_layer: The same by layer. -1 is `runtime.dispatch`, and -2 `runtime.experts`.
         host_wait_ms: About how long the device waited for the host, on the rank where it did most.
         slow_host: A rank whose host held the step up, or None.
         imbalance: The busiest rank's picks over the mean, as the layers' mean.
@@ -80,10 +81,6 @@ class _Finding(NamedTuple):
     rank: int | None = None
 
 
-def _layer(number: int) -> str:
-    return "runtime.dispatch" if number < 0 else f"layer {number}"
-
-
 def _against_traffic(how: Circumstances, link_share: float) -> str:
     config = how.config
     if config.schedule == "serial":
@@ -106,7 +103,7 @@ def _traffic(
     if not by_layer:
         return _Finding("none. A rank that holds all the experts sends nothing.")
     total, worst = sum(by_layer.values()), sorted(by_layer, key=by_layer.__getitem__, reverse=True)
-    layers = ", ".join(f"{_layer(n)} ({by_layer[n]:.1f} ms)" for n in worst[:_LAYERS_NAMED])
+    layers = ", ".join(f"{layer_name(n)} ({by_layer[n]:.1f} ms)" for n in worst[:_LAYERS_NAMED])
     text = f"{total:.1f} ms, {total / step:.0%} of the step; most in {layers}."
     link_share = statistics.fmean(one.transfers for one in accounts) / step
     return _Finding(text, total, _against_traffic(how, link_share))
@@ -157,7 +154,7 @@ def _load(
     text = f"the busiest rank has {usual:.2f} times the mean picks."
     if worst < _HOT:
         return usual, _Finding(text)
-    text += f" Rank {rank} is hot, with {worst:.2f} times in {_layer(layer)}."
+    text += f" Rank {rank} is hot, with {worst:.2f} times in {layer_name(layer)}."
     if mirrored:
         return usual, _Finding(f"{text} A mirror does not wait for it; a cluster would.", rank=rank)
     cost = (usual - 1) * statistics.fmean(one.experts for one in accounts)
