@@ -19,12 +19,13 @@ struct Args {
 };
 
 DEVICE void add_tallies(const Args& args) {
+  constexpr int kDepth = __CUDA_ARCH__ == 1000 ? 4 : 8;  // there 8 would spill registers
   const Picks& picks = args.picks;
   for (int i = threadIdx.x; i < picks.ranks * picks.pieces * picks.width; i += blockDim.x) {
     const int column = i % picks.width;
     const i64* tally = args.tallies + i64(i / picks.width) * picks.blocks_each * picks.width;
     i64 total = 0;
-#pragma unroll 8
+#pragma unroll kDepth
     for (int block = 0; block < picks.blocks_each; ++block) {
       const i64 value = __ldcg(tally + block * picks.width + column);
       total = column == kBad && total != 0 ? total : total + value;

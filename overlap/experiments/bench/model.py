@@ -21,7 +21,7 @@ _QUERIES_PER_KEY = 8
 
 
 def _qwen3(config: Config, device: torch.device) -> Any:
-    """Qwen3-MoE of the config's sizes, with random weights and transformers' default experts."""
+    """Qwen3-MoE of the config's sizes, with random weights and transformers' `grouped_mm` experts."""
     transformers, model = require_transformers(), config.model
     heads = model.heads or max(1, model.hidden_size // 64)
     sizes = transformers.Qwen3MoeConfig(
@@ -40,7 +40,10 @@ def _qwen3(config: Config, device: torch.device) -> Any:
     torch.manual_seed(config.train.seed)
     with device:
         return transformers.AutoModelForCausalLM.from_config(
-            sizes, dtype=model.torch_dtype(device), attn_implementation="sdpa"
+            sizes,
+            dtype=model.torch_dtype(device),
+            attn_implementation="sdpa",
+            experts_implementation="grouped_mm",
         )
 
 
