@@ -285,6 +285,21 @@ def test_init_weights_draws_distinct_experts_after_conversion(pools):
     assert len(drawn.unique(dim=0)) == 8 and drawn.std() == pytest.approx(0.2, rel=0.1)
 
 
+def loaded_on_one_rank(folder):
+    runtime = shared_runtime(device="cpu")
+    variables = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    with mock.patch.dict(os.environ, variables, LOCAL_RANK=str(runtime.rank)):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        with pytest.raises(ConfigError, match="only each node's first rank has read them"):
+            overlap.parallelize(model, runtime)
+        overlap.parallelize(stock("olmoe"), runtime)
+
+
+def test_a_model_that_one_rank_has_read_is_not_converted(pools, tmp_path):
+    stock("olmoe").save_pretrained(tmp_path)
+    pools(2, "cpu").run(loaded_on_one_rank, tmp_path)
+
+
 def test_a_norm_after_each_expert_is_refused_by_name():
     model = stock("qwen3_moe")
     model.model.layers[1].mlp.experts.has_post_expert_norm = True

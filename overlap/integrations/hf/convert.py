@@ -5,6 +5,7 @@ Any model works whose experts use transformers' experts registry. That gives the
 stay in place, since the auxiliary losses are recorded by their class.
 """
 
+import os
 from types import MethodType
 from typing import Any
 
@@ -196,6 +197,19 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
         vars(model)["save_pretrained"] = MethodType(save_pretrained_method, model)
 
 
+def _refuse_unloaded(model: nn.Module, runtime: Runtime) -> None:
+    """accelerate can have transformers load the weights on each node's first rank alone."""
+    if os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() not in ("true", "1"):
+        return
+    weight = registry_experts(model)[0].down_proj
+    sample = None if weight.is_meta else str(weight[0, 0].tolist())
+    if len(set(runtime.engine.stage.gather(sample, "compare the model's weights"))) > 1:
+        raise ConfigError(
+            "the ranks have different weights: with fsdp_cpu_ram_efficient_loading only each "
+            "node's first rank has read them. Load the model with overlap.from_pretrained"
+        )
+
+
 def parallelize(
     model: nn.Module, runtime: Runtime, *, expert_dtype: str | torch.dtype = "bf16"
 ) -> nn.Module:
@@ -205,6 +219,8 @@ def parallelize(
     `expert_dtype` is as for `MoE`.
     """
     require_types(model=(model, nn.Module), runtime=(runtime, Runtime))
+    if not expert_modules(model):  # else `convert` names the mistake
+        _refuse_unloaded(model, runtime)
     convert(model, runtime, expert_dtype)
     if not any(parameter.is_meta for parameter in model.parameters()):
         model.to(runtime.device)
