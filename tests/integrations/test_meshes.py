@@ -141,6 +141,23 @@ def test_the_balance_loss_is_over_all_the_shares_however_uneven(pools, sequence,
         torch.testing.assert_close(seen, alone("cpu", tokens, balance_loss=0.5), **CLOSE)
 
 
+def norms_gradients():
+    """Returns the norm without a wrapper, where a norm's gradient is a term on each rank."""
+    runtime, mesh, x = shared_runtime(device="cpu"), mesh_of("cpu", tp=2), batches(0)[0]
+    bare, wrapped = (parallel(Model(runtime), mesh, sequence=True) for _ in range(2))
+    wrapper = overlap.replicate(wrapped, runtime)
+    wrapper(x).backward()
+    assert wrapped.blocks[0].first.weight.grad.placements == (Replicate(),)
+    bare(x).backward()
+    return overlap.clip_grad_norm_(bare.blocks[0].first.weight, 9)
+
+
+def test_the_terms_of_a_sequence_parallel_gradient_are_summed(pools):
+    (model := Model(shared_runtime(device="cpu")))(batches(0)[0]).backward()
+    for norm in pools(2, "cpu").run(norms_gradients):
+        torch.testing.assert_close(norm, model.blocks[0].first.weight.grad.norm(), **CLOSE)
+
+
 def summed(ep_size):
     runtime = shared_runtime(device="cpu", ep_size=ep_size, expert_grads="sum")
     model = overlap.replicate(parallel(Model(runtime), mesh_of("cpu", tp=2)), runtime)

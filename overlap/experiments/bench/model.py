@@ -21,7 +21,7 @@ _QUERIES_PER_KEY = 8
 
 
 def _qwen3(config: Config, device: torch.device) -> Any:
-    """Qwen3-MoE of the config's sizes, with random weights and transformers' `grouped_mm` experts."""
+    """Qwen3-MoE of the config's sizes, with random weights and stock `grouped_mm` experts."""
     transformers, model = require_transformers(), config.model
     heads = model.heads or max(1, model.hidden_size // 64)
     sizes = transformers.Qwen3MoeConfig(
