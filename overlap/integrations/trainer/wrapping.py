@@ -127,8 +127,12 @@ class Wrapping(TrainerPart):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """FSDP2 replaces the parameters, so it comes first."""
+        from transformers import trainer
+
         self._shard()
-        return super().create_optimizer(*args, **kwargs)
+        # Newer releases make a group for each mesh. A checkpoint would then fit only one layout.
+        with changed([(trainer, "has_mixed_dtensor", lambda _: False)]):
+            return super().create_optimizer(*args, **kwargs)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         self._shard()
