@@ -290,12 +290,16 @@ def loaded_on_one_rank(folder):
     variables = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
     with mock.patch.dict(os.environ, variables, LOCAL_RANK=str(runtime.rank)):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        with pytest.raises(ConfigError, match="only each node's first rank has read them"):
-            overlap.parallelize(model, runtime)
         overlap.parallelize(stock("olmoe"), runtime)
+        try:
+            overlap.parallelize(model, runtime)
+        except ConfigError as error:
+            assert "only each node's first rank has read them" in str(error)
+        else:  # newer releases of transformers read them on every rank
+            assert_close(model(TEXT).logits, stock("olmoe")(TEXT).logits)
 
 
-def test_a_model_that_one_rank_has_read_is_not_converted(pools, tmp_path):
+def test_a_model_that_one_rank_has_read_never_computes_wrongly(pools, tmp_path):
     stock("olmoe").save_pretrained(tmp_path)
     pools(2, "cpu").run(loaded_on_one_rank, tmp_path)
 
