@@ -74,6 +74,7 @@ def parallel(model, mesh, sequence=False):
     if sequence:
         model.sequence = mesh
         plan |= {"first": SequenceParallel(), "second": SequenceParallel()}
+        plan |= {name: ColwiseParallel(input_layouts=Shard(1)) for name in ("query", "key")}
         plan["out"] = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
     for block in model.blocks:
         parallelize_module(block, mesh, plan)
@@ -230,7 +231,7 @@ def own_mesh(wrapper, axes, options):
         ("fsdp", {"ep": 4}, {}, [1 / 4, 1 / 4]),
         ("fsdp", {"dp": 2, "ep": 2}, {"replicate_over": "dp"}, [1 / 2, 1 / 2]),
         ("fsdp", {"nodes": 2, "dp": 2, "ep": 1}, {"replicate_over": "nodes"}, [1 / 2, 1 / 2]),
-        ("fsdp", {"dp": 2, "ep": 1, "tp": 2}, {"replicate_over": "dp"}, [1 / 2, 1 / 2]),
+        ("fsdp", {"dp": 2, "tp": 2, "ep": 1}, {"replicate_over": "dp"}, [1 / 2, 1 / 2]),
     ],
 )
 def test_a_mesh_of_any_axes(pools, wrapper, axes, options, held):
