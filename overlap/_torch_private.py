@@ -92,6 +92,22 @@ def listen_to_reducers(listener: Callable[[object], None]) -> None:
     dist.Reducer.prepare_for_backward = prepare_and_tell  # type: ignore[assignment,method-assign]
 
 
+def backward_fills_every_grad() -> bool:
+    """Whether the running pass is a plain `backward()`: no `inputs`, and no `autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def has_grad_hooks(parameter: torch.Tensor) -> bool:
+    """Whether anybody has asked to see its gradient, before or after that is accumulated."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def varying_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, marked so that `torch.compile` takes any length for its first dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run it when the current backward pass ends, as DDP and FSDP2 do theirs."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -38,6 +38,8 @@ _SPELLINGS = {
     "float8": "fp8",
     "float8_e4m3fn": "fp8",
     "e4m3": "fp8",
+    "copy-engines": "copy_engines",
+    "copy engines": "copy_engines",
     "false": "off",  # what YAML 1.1 tools make of `off`
 }
 
@@ -128,6 +130,7 @@ KNOBS = (
     "partition",
     "schedule",
     "chunks",
+    "mover",
     "bytes_in_flight",
     "confine_dense",
     "gemm_tile",
@@ -146,6 +149,7 @@ class RuntimeConfig(Section):
     chunks: Annotated[int | Literal["auto"], _auto_or(Annotated[Count, Field(le=MAX_CHUNKS)])] = (
         "auto"
     )
+    mover: Annotated[Literal["auto", "sms", "copy_engines"], Word] = "auto"
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
     dispatch_dtype: Annotated[Literal["auto", "bf16", "fp8"], Word] = "auto"
     capacity_factor: Annotated[float, Field(ge=1)] | None = None
@@ -172,12 +176,19 @@ class RuntimeConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.comm_sms == 0 and self.partition != "off":
+        if self.comm_sms == 0 and self.partition != "off" and self.mover != "copy_engines":
             raise _Conflict(
                 "comm_sms",
                 "must be from 1 to two fewer than the GPU's SMs. To reserve none, use "
-                "partition: off",
+                "partition: off, or mover: copy_engines",
             )
+        if self.mover == "copy_engines" and self.capacity_factor:
+            raise _Conflict(
+                "mover",
+                "the copy engines take their sizes from the host, so they rule out capacity_factor",
+            )
+        if self.mover == "copy_engines" and self.transport == "collective":
+            raise _Conflict("mover", "the copy engines need the peer or the host transport")
         if self.mirror and self.ranks_per_node:
             raise _Conflict("ranks_per_node", "a mirror has one hop, and no nodes")
         if self.link_gb_s and not self.mirror:
@@ -185,6 +196,11 @@ class RuntimeConfig(Section):
         if self.mirror and self.transport == "collective":
             raise _Conflict("transport", "a mirror needs host or peer")
         return self
+
+    @property
+    def partition_mode(self) -> str:
+        """`partition`, but a budget of no SMs leaves nothing to divide."""
+        return "off" if self.comm_sms == 0 else self.partition
 
     def keywords(self, **changes: Any) -> dict[str, Any]:
         """For a `Runtime` with these settings, but for the changes."""
@@ -305,6 +321,7 @@ Table = Annotated[
         "fp8",
         "host",
         "local",
+        "links",
         "latency",
         "scaling",
         "transformers",

@@ -69,7 +69,7 @@ def _queue(handle):
 
 def _divide(partition, comm_sms):
     partition.asked_sms = comm_sms
-    sizes = (132 - comm_sms, comm_sms, comm_sms)
+    sizes = (132 - comm_sms, *[comm_sms] * 4)
     partition.lanes = Lanes.of(*(Stream(CPU, _queue(2 + n), sms) for n, sms in enumerate(sizes)))
 
 

@@ -24,7 +24,7 @@ from overlap.a2a.signals import Signals
 from overlap.cuda import Stream
 from overlap.sm_partition import Lanes
 
-NAMES = ("caller", "compute", "send", "receive", "network")
+NAMES = ("caller", "compute", "send", "receive", "outward", "inward", "network")
 CPU, aten = torch.device("cpu"), torch.ops.aten
 READ, WRITE = 0, 1
 
@@ -163,7 +163,7 @@ class Detector(TorchDispatchMode):
     def watching(self, runtime):
         """Give the runtime's lanes our queues. Only this rank's own signals order anything."""
         streams = [Stream(CPU, queue, 8) for queue in self.queues[1:]]
-        lanes = Lanes.of(*streams[: 4 if "two-hop" in runtime.transport.name else 3])
+        lanes = Lanes.of(*streams[: 6 if "two-hop" in runtime.transport.name else 5])
         poll, release = Signals.poll, reference._release
         self._heap = getattr(getattr(runtime.transport, "inner", runtime.transport), "heap", None)
 

@@ -3,6 +3,7 @@
 from overlap.a2a.counters import Counters, slowest
 from overlap.a2a.handle import Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header, Kind
+from overlap.a2a.link import PCIE_BYTES_IN_FLIGHT, Link
 from overlap.a2a.network import NCCL_OVERRIDES
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.select import Connector, why_one_hop
@@ -11,6 +12,7 @@ from overlap.a2a.transport import Lowering, Transport
 
 __all__ = [
     "NCCL_OVERRIDES",
+    "PCIE_BYTES_IN_FLIGHT",
     "Connector",
     "Counters",
     "Exchange",
@@ -18,6 +20,7 @@ __all__ = [
     "Handle",
     "Header",
     "Kind",
+    "Link",
     "Lowering",
     "Request",
     "Rows",

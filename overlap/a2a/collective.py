@@ -226,7 +226,7 @@ class CollectiveTransport(Hop):
 
     def place(self, handle: CollectiveHandle, request: Request, most_tokens: int) -> None:
         """Settle the call's chunks and sizes, and queue the placing of its rows."""
-        chunks, rank, header = request.chunks_for(most_tokens), self.rank, request.header
+        chunks, rank, header = len(request.shares_for(most_tokens)), self.rank, request.header
         sizes, *records = (part.numpy() for part in handle.pending)
         mine, theirs = (r.reshape(self.ranks, chunks, -1, r.shape[2]).sum(2) for r in records)
         arrivals = Arrivals.of(theirs, None if self.to_self else rank, chunks)

@@ -9,6 +9,7 @@ rank writes one **record**: the rows and the picks that it has for that target, 
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
+from itertools import accumulate
 from math import ceil
 from typing import NamedTuple, Self
 
@@ -74,6 +75,17 @@ def blocks_for(tokens: int, pieces: int = 1) -> int:
 def even_bounds(tokens: int, pieces: int) -> list[int]:
     """The first token of each piece, and then the number of tokens."""
     return [tokens * piece // pieces for piece in range(pieces + 1)]
+
+
+@lru_cache(maxsize=1024)
+def _fractions(shares: tuple[int, ...], pieces_each: int) -> tuple[int, ...]:
+    return 0, *accumulate(share for share in shares for _ in range(pieces_each))
+
+
+def bounds_of(tokens: int, shares: tuple[int, ...], pieces_each: int) -> list[int]:
+    """The same for chunks whose sizes are as their `shares`, each in even pieces."""
+    fractions = _fractions(shares, pieces_each)
+    return [tokens * before // fractions[-1] for before in fractions]
 
 
 def capacity_of(factor: float, tokens: Sequence[int], top_k: int) -> int:

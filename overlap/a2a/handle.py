@@ -11,6 +11,7 @@ from overlap.a2a.counters import Traffic
 from overlap.a2a.counts import Arrivals, Cut
 from overlap.a2a.header import Header
 from overlap.a2a.rows import Format, Rows
+from overlap.a2a.runs import Runs
 from overlap.cuda import Stream
 from overlap.sm_partition import Lanes
 
@@ -21,8 +22,9 @@ class Request(NamedTuple):
     header: Header
     #: As they will be sent, with int64 ids.
     tokens: Rows
-    #: Gives the call's chunks from the tokens of the rank that has most. They divide `most_chunks`.
-    chunks_for: Callable[[int], int]
+    #: From the tokens of the rank that has most, gives each chunk's share of a rank's tokens.
+    shares_for: Callable[[int], tuple[int, ...]]
+    #: A collective makes its chunks even, and needs a multiple of their number beforehand.
     most_chunks: int
     #: Where the counting runs.
     stream: Stream
@@ -33,7 +35,7 @@ class Request(NamedTuple):
     capacity_factor: float | None = None
     #: If all ranks have at most this many picks, each makes room for all, and waits for no count.
     few_picks: int = -1
-    #: The first token of each chunk, and then their number. By default the chunks are even.
+    #: The first token of each chunk, and then their number. It goes before the shares.
     bounds: list[int] | None = None
 
 
@@ -92,6 +94,8 @@ class Handle:
     #: If the host has read the counts.
     arrivals: Arrivals | None = None
     traffic: Traffic | None = None
+    #: If the copy engines move the rows. The `routes` then lead into this rank's packed rows.
+    runs: Runs | None = None
 
     @property
     def tokens(self) -> int:
@@ -126,6 +130,7 @@ class Spec(NamedTuple):
     capacity: bool
     #: Whether it is being captured in a CUDA graph.
     captured: bool
+    by_copy_engines: bool = False
 
     def pieces_of(self, chunk: int) -> range:
         """The numbers of a chunk's pieces."""

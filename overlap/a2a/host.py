@@ -1,11 +1,12 @@
-"""The staged transport whose mover is our copy kernel: rows stop half way, in host memory.
+"""The staged transport in which rows stop half way, in host memory.
 
-Half of the comm lane packs rows into the targets' receive buffers, while the other half copies
-those that have come into the GPU's memory. Results go the same way back.
+If SMs are the mover, half of the comm lane packs rows into the targets' receive buffers, while the
+other half copies those that have come into the GPU's memory. Results go the same way back.
 """
 
 from typing import Any
 
+from overlap.a2a.copy_engines import StagedCopies
 from overlap.a2a.handle import Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header
 from overlap.a2a.memory import HostMemory, SharedMemory
@@ -16,10 +17,6 @@ from overlap.a2a.signals import Signal
 from overlap.a2a.transport import Lowering
 from overlap.cuda import Event, Plan
 from overlap.sm_partition import Lanes
-
-#: What keeps PCIe 5 x16 busy. More would queue up and slow the GEMMs.
-HOST_BYTES_IN_FLIGHT = 42 * 1024
-_MOST_PIECES = 16
 
 
 class _Exchange(SharedExchange):
@@ -33,18 +30,10 @@ class HostTransport(SharedTransport):
 
     name = "host"
     staged = True
-    usual_bytes_in_flight = HOST_BYTES_IN_FLIGHT
     _exchange = _Exchange
-    #: A shorter piece would spend too much of its time on starting and ending.
-    least_piece_bytes = 6 * 2**20
 
-    def _share(self, size: int) -> SharedMemory:
+    def share(self, size: int) -> SharedMemory:
         return HostMemory(self.peers.group, self.device, size)
-
-    def _pieces_each(self, request: Request, most_tokens: int, chunks: int) -> int:
-        x = request.tokens.x
-        chunk_bytes = most_tokens // chunks * x.shape[1] * x.itemsize
-        return max(1, min(_MOST_PIECES // chunks, chunk_bytes // self.least_piece_bytes))
 
     def sends_and_receives_at_once(self, handle: Handle) -> bool:
         return handle.pieces > 1
@@ -69,7 +58,8 @@ class HostTransport(SharedTransport):
             exchange.results = spec.back.empty(rows, self.device)
 
     def lowering(self, exchange: Exchange, this: Any) -> Lowering:
-        return _Lowering(self, exchange.spec, exchange.lanes, this)
+        kind = StagedCopies if exchange.spec.by_copy_engines else _Lowering
+        return kind(self, exchange.spec, exchange.lanes, this)
 
 
 class _Lowering(SharedLowering):
@@ -88,7 +78,7 @@ class _Lowering(SharedLowering):
             self._sent[piece] = plan.record(self.sending)
 
     def receive(self, plan: Plan, chunk: int) -> None:
-        this, row, stream, transport = self.this, self.spec.out, self.summing, self.transport
+        this, row, stream = self.this, self.spec.out, self.summing
         for piece in self.spec.pieces_of(chunk):
             if self.spec.captured:
                 plan.wait(stream, self._sent[piece])
@@ -96,11 +86,14 @@ class _Lowering(SharedLowering):
             if row is None:
                 self.ops.signal(plan, stream, handshake)
                 continue
-            job = self.transfer(row, transport.reads_in_flight, received=True)
-            with transport.peers.inward.carrying(plan, stream, row.bytes, starts, piece):
-                self.ops.copy(
-                    plan, stream, handshake, job, this.arriving, this.received, starts, piece
-                )
+            job = self.transfer(row, writes=False, received=True)
+            self.ops.copy(plan, stream, handshake, job, this.arriving, this.received, starts, piece)
+
+    def acquire(self, plan: Plan, chunk: int) -> None:
+        """The copy has done that."""
+
+    def publish(self, plan: Plan, chunk: int) -> None:
+        """The results are not yet where the other ranks can reach them."""
 
     def combine(self, plan: Plan, chunk: int) -> None:
         for piece in self.spec.pieces_of(chunk):
@@ -110,13 +103,12 @@ class _Lowering(SharedLowering):
             self.sum_piece(plan, piece)
 
     def _send_results(self, plan: Plan, piece: int) -> None:
-        this, row, stream, transport = self.this, self.spec.back, self.sending, self.transport
+        this, row, stream = self.this, self.spec.back, self.sending
         handshake, starts = self.publishing(piece), this.handle.starts
         if row is None:
             self.ops.signal(plan, stream, handshake)
             return
-        job = self.transfer(row, transport.writes_in_flight, received=True)
-        with transport.peers.outward.carrying(plan, stream, row.bytes, starts, piece):
-            self.ops.copy(
-                plan, stream, handshake, job, this.results, this.leaving, starts, piece, writes=True
-            )
+        job = self.transfer(row, writes=True, received=True)
+        self.ops.copy(
+            plan, stream, handshake, job, this.results, this.leaving, starts, piece, writes=True
+        )

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from overlap.a2a.peers import Peers
 from overlap.a2a.rows import Blocks
-from overlap.cuda import driver
+from overlap.cuda import driver, pci
 from overlap.distributed.group import Group
 from overlap.errors import DeviceError
 
@@ -130,7 +130,8 @@ class HostMemory(SharedMemory):
     def _allocate(self, size: int) -> int:
         self._file = os.memfd_create("overlap")
         # Takes the pages now, so that touching them later cannot be a SIGBUS.
-        os.posix_fallocate(self._file, 0, size)
+        with pci.near(self._device):
+            os.posix_fallocate(self._file, 0, size)
         return self._file
 
     def _map(self, process: int, name: int, size: int) -> int:

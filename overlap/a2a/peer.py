@@ -1,4 +1,4 @@
-"""The direct transport: our kernels address the other GPUs' memory.
+"""The direct transport: our kernels, or the copy engines, address the other GPUs' memory.
 
 A row is written once, into the memory of the rank that needs it. The experts gather it there, and
 write their results straight into the send buffer. A forward pass's rows go to the heap, where its
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from overlap.a2a.copy_engines import DirectCopies
 from overlap.a2a.counters import Counters
 from overlap.a2a.handle import Exchange, Request, Spec
 from overlap.a2a.header import Header
@@ -20,9 +21,8 @@ from overlap.a2a.peers import Peers
 from overlap.a2a.rows import Buffers, Format, Rows
 from overlap.a2a.shared import SharedTransport
 from overlap.a2a.shared_lowering import SharedLowering
-from overlap.a2a.signals import CHANNELS, Signal
+from overlap.a2a.signals import CHANNELS
 from overlap.a2a.transport import Lowering
-from overlap.cuda import Plan
 from overlap.errors import InputError
 
 
@@ -37,14 +37,15 @@ class PeerTransport(SharedTransport):
         device: torch.device,
         peers: Peers,
         counters: Counters,
-        bytes_in_flight: int | None = None,
+        *,
+        pcie: bool = False,
     ) -> None:
-        self.heap = Heap(peers, device, self._share)
+        self.heap = Heap(peers, device, self.share)
         #: For each channel, the span of its heap that each rank has offered to the current call.
         self._offers: list[list[Sequence[int]]] = [[] for _ in range(CHANNELS)]
-        super().__init__(ops, device, peers, counters, bytes_in_flight)
+        super().__init__(ops, device, peers, counters, pcie=pcie)
 
-    def _share(self, size: int) -> SharedMemory:
+    def share(self, size: int) -> SharedMemory:
         kind = DeviceMemory if self.device.type == "cuda" else HostMemory
         return kind(self.peers.group, self.device, size)
 
@@ -93,24 +94,8 @@ class PeerTransport(SharedTransport):
             exchange.results = buffers.own(spec.channel, "send", spec.back)
 
     def lowering(self, exchange: Exchange, this: Any) -> Lowering:
-        return _Lowering(self, exchange.spec, exchange.lanes, this)
+        kind = DirectCopies if exchange.spec.by_copy_engines else SharedLowering
+        return kind(self, exchange.spec, exchange.lanes, this)
 
     def _memories(self) -> list[SharedMemory]:
         return [*super()._memories(), *self.heap.segments]
-
-
-class _Lowering(SharedLowering):
-    """A chunk is one piece."""
-
-    def acquire(self, plan: Plan, chunk: int) -> None:
-        handshake = self.awaiting(plan, self.lanes.compute, Signal.SENT, chunk)
-        # A failure empties the chunk only in the pass that sorts its picks. Later passes index by
-        # that sort, so they need the same rows, stale or not. The combine poisons the result.
-        starts = None if self.spec.cut is None else self.this.handle.starts
-        self.ops.signal(plan, self.lanes.compute, handshake, starts, chunk)
-
-    def publish(self, plan: Plan, chunk: int) -> None:
-        self.ops.signal(plan, self.lanes.compute, self.publishing(chunk))
-
-    def combine(self, plan: Plan, chunk: int) -> None:
-        self.sum_piece(plan, chunk)

@@ -3,26 +3,34 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
+from overlap.a2a import probe
 from overlap.a2a.collective import CollectiveTransport
 from overlap.a2a.counters import Counters
 from overlap.a2a.host import HostTransport
+from overlap.a2a.link import Rates
 from overlap.a2a.local import LocalTransport
 from overlap.a2a.ops import Kernels, Ops, Reference
 from overlap.a2a.peer import PeerTransport
 from overlap.a2a.peers import Mirror, Peers
+from overlap.a2a.shared import SharedTransport
 from overlap.a2a.transport import Hop, Transport
 from overlap.a2a.two_hops import TwoHops
 from overlap.config import RuntimeConfig
-from overlap.cuda import driver
+from overlap.cuda import driver, pci
 from overlap.distributed.group import Group
 from overlap.distributed.topology import Team, Topology
 from overlap.errors import ConfigError, DeviceError
 from overlap.sm_partition import LEAST_SMS_FOR_TWO_HOPS, Lanes
+
+#: Where `peer` is PCIe, `host` has to be this much faster to be worth its second copy.
+_HOST_MARGIN = 1.1
 
 
 def _ops(kernels: str, device: torch.device) -> Ops:
@@ -33,9 +41,9 @@ def _ops(kernels: str, device: torch.device) -> Ops:
 
 def _let_nccl_share_gpus(topology: Topology, rank: int) -> None:
     """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
-    gpus = [seat.gpu for seat in topology.seats if seat.gpu is not None]
-    if len(set(gpus)) == len(gpus):
+    if not topology.shares_gpus:
         return
+    gpus = [seat.gpu for seat in topology.seats]
     if rank == 0:
         warnings.warn(
             f"{len(gpus)} ranks share {len(set(gpus))} GPU(s). They take turns, so results are "
@@ -56,7 +64,7 @@ def why_one_hop(config: RuntimeConfig, topology: Topology, device: torch.device)
         return f"the nodes are uneven, with {topology.uneven} ranks"
     if not topology.has_two_hops:
         return "each rank is alone on its node"
-    budgeted = device.type == "cuda" and config.partition != "off"
+    budgeted = device.type == "cuda" and config.partition_mode != "off"
     asked = config.comm_sms
     if budgeted and asked != "auto" and asked + asked % 2 < LEAST_SMS_FOR_TWO_HOPS:
         return f"two hops need {LEAST_SMS_FOR_TWO_HOPS} comm SMs"
@@ -90,6 +98,7 @@ class Connector:
             transport = self._one_hop_across(group, ops, counters, lanes.comm.sms, reason)
         else:
             transport = self._two_hops(group, ops, counters, lanes)
+        transport.require_mover(config)
         return transport
 
     def _group(self, teams: list[Team]) -> Group:
@@ -161,13 +170,38 @@ class Connector:
             return make("host", "the default for a mirror")
         if obstacle or self.device.type != "cuda":
             return make("collective", obstacle or "the ranks are CPUs")
-        refusals: list[str] = []
-        for name in ("peer", "host"):
-            try:
-                return make(name, "; ".join(refusals) or "the GPUs can reach each other's memory")
-            except DeviceError as error:
-                refusals.append(f"{name} failed: {error}")
-        return make("collective", "; ".join(refusals))
+        try:
+            peer = make("peer", "the GPUs can reach each other's memory")
+        except DeviceError as error:
+            return self._fall_back(make, f"peer failed: {error}")
+        return peer if self.topology.spans_nodes else self._faster(peer, make)
+
+    def _fall_back(self, make: Callable[[str, str], Hop], reason: str) -> Hop:
+        try:
+            transport = make("host", reason)
+        except DeviceError as error:
+            transport = make("collective", f"{reason}; host failed: {error}")
+        if self.everyone.rank == 0:
+            warnings.warn(
+                f"rows go by the {transport.name} transport, which is slower than NVLink, since "
+                f"{transport.reason}. Set transport: {transport.name} if that is as it should be",
+                stacklevel=2,
+            )
+        return transport
+
+    def _faster(self, peer: Hop, make: Callable[[str, str], Hop]) -> Hop:
+        """Across a CPU's bridges, peer access can be slower than the way through host memory."""
+        direct = peer.link
+        if direct is None or direct.rates is None or not direct.pcie:
+            return peer
+        try:
+            host = make("host", f"peer access gave only {direct.rates.best:.0f} GB/s")
+        except DeviceError:
+            return peer
+        assert host.link is not None and host.link.rates is not None
+        wins = host.link.rates.best > _HOST_MARGIN * direct.rates.best
+        (peer if wins else host).close()
+        return host if wins else peer
 
     def _obstacle(self, teams: list[Team], ops: Ops) -> str | None:
         """What keeps the ranks of any team from sharing memory."""
@@ -186,13 +220,27 @@ class Connector:
         peers = Peers(group)
         if config.mirror:
             peers = Mirror(group, config.mirror, self.device, config.link_gb_s)
+        pcie = name == "peer" and self._is_pcie(group)
         with ExitStack() as undo:
 
-            def make() -> Hop:
-                transport = kind(ops, self.device, peers, counters, config.bytes_in_flight)
+            def make() -> SharedTransport:
+                transport = kind(ops, self.device, peers, counters, pcie=pcie)
                 undo.callback(transport.close)
                 return transport
 
             transport = self.everyone.attempt(make, "share memory")
+            transport.adopt(config, self._rates(transport))
             self.cleanup.push(undo.pop_all())
         return transport
+
+    def _is_pcie(self, group: Group) -> bool:
+        """Whether any rank of the job can see that it has no NVLink to one of its group."""
+        gpus = [self.topology.seats[rank].gpu for rank in group.members]
+        return any(self.everyone.gather(pci.lies_between(self.device, gpus), "compare links"))
+
+    def _rates(self, transport: SharedTransport) -> Rates | None:
+        """Those of the group whose link is slowest. Ranks that take turns on a GPU have none."""
+        if self.device.type != "cuda" or self.topology.shares_gpus:
+            return None
+        mine = self.everyone.attempt(partial(probe.measure, transport), "time its link")
+        return min(self.everyone.gather(mine, "agree on the link's rate"))

@@ -4,6 +4,7 @@ A call's rows are placed on the device, and sent before the host has seen any co
 decides how much room to make. For a small call that is the worst case, and under a
 `capacity_factor` what that allows. Otherwise the rows go into the room that there is, and the host
 reads the counts while they travel. If they did not fit, all ranks grow and send them again.
+Only the copy engines need the counts before a row leaves.
 """
 
 import time
@@ -21,22 +22,26 @@ from overlap.a2a.counts import (
     COLUMNS,
     ROWS,
     Arrivals,
+    Counts,
     Cut,
     blocks_for,
+    bounds_of,
     capacity_of,
-    even_bounds,
     find_bad_id,
     refuse_bad_id,
 )
 from overlap.a2a.faults import NO_RECORD
 from overlap.a2a.handle import Counting, Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header
+from overlap.a2a.link import Link, Rates
 from overlap.a2a.meeting import Meeting
 from overlap.a2a.memory import SharedMemory, fence, shared_arrays
-from overlap.a2a.ops import READS_PER_WRITE, Ops
+from overlap.a2a.ops import Ops
+from overlap.a2a.ops.base import LEVEL, STAMP
 from overlap.a2a.peers import Peers
 from overlap.a2a.rows import Buffers, Format, Rows
-from overlap.a2a.signals import CHANNELS, LEVEL, STAMP, Signal, Signals
+from overlap.a2a.runs import Runs
+from overlap.a2a.signals import CHANNELS, Signal, Signals
 from overlap.a2a.transport import Hop
 from overlap.a2a.watchdog import Watchdog
 from overlap.config import MAX_CHUNKS, MAX_EXPERTS, RuntimeConfig
@@ -45,6 +50,8 @@ from overlap.errors import DeviceError
 from overlap.sm_partition import Lanes
 
 _CLOSING_SECONDS = 2.0
+_MOST_PIECES = 16
+_ANY_ROOM = 2**31 - 1
 
 
 class SharedExchange(Exchange):
@@ -52,6 +59,12 @@ class SharedExchange(Exchange):
 
     targets: Buffers
     sources: Buffers
+    #: For the copy engines: this rank's packed tokens, and the results that come back for them.
+    packed: Rows
+    returned: Rows
+    #: The same, as the place of every rank's rows.
+    packed_at: Buffers
+    returned_at: Buffers
 
 
 class SharedTransport(Hop):
@@ -59,8 +72,8 @@ class SharedTransport(Hop):
 
     capturable = True
     _exchange = SharedExchange
-    #: What keeps the link busy, if `bytes_in_flight` is not set. 0 is no limit.
-    usual_bytes_in_flight = 0
+    #: A shorter piece would spend too much of its time on starting and ending.
+    least_piece_bytes = 6 * 2**20
 
     def __init__(
         self,
@@ -68,13 +81,14 @@ class SharedTransport(Hop):
         device: torch.device,
         peers: Peers,
         counters: Counters,
-        bytes_in_flight: int | None = None,
+        *,
+        pcie: bool = False,
     ) -> None:
         group = peers.group
         super().__init__(ops, device, group.health, peers.members, group.rank, counters)
-        self.peers = peers
-        self._pace(bytes_in_flight)
-        self.buffers = BufferSet(peers, device, self._share)
+        self.peers, self._closed = peers, False
+        self._link = Link(pcie or self.staged).under(RuntimeConfig())
+        self.buffers = BufferSet(peers, device, self.share)
         self._plans = Cache[Plan]()
         self._counted = [Event(device) for _ in range(CHANNELS)]
         self._last_caller: int | None = None
@@ -107,22 +121,33 @@ class SharedTransport(Hop):
             self.close()
             raise
 
-    def _pace(self, bytes_in_flight: int | None) -> None:
-        usual = self.usual_bytes_in_flight
-        self.writes_in_flight = usual if bytes_in_flight is None else bytes_in_flight
-        self.reads_in_flight = READS_PER_WRITE * self.writes_in_flight
+    @property
+    def link(self) -> Link:
+        return self._link
 
-    def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
-        self._pace(config.bytes_in_flight)
+    def adopt(self, config: RuntimeConfig, rates: Rates | None) -> None:
+        """Settle the mover and the pace. All ranks have the same `rates`."""
+        self._link = self._link._replace(rates=rates).under(config)
         self.peers.slow_to(config.link_gb_s)
 
+    def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
+        self.adopt(config, self._link.rates)
+
     @abstractmethod
-    def _share(self, size: int) -> SharedMemory:
+    def share(self, size: int) -> SharedMemory:
         """Memory of the kind that the rows go through."""
 
     def _pieces_each(self, request: Request, most_tokens: int, chunks: int) -> int:
-        """Into how many pieces a chunk is cut."""
-        return 1
+        """Into how many pieces a chunk is cut.
+
+        Only a staged row needs pieces. But they decide the order of the weight gradients' sums,
+        and `auto` chooses by timing between the transports that cross PCIe. So both have them.
+        """
+        if not self._link.pcie or request.bounds:
+            return 1
+        x = request.tokens.x
+        chunk_bytes = most_tokens // chunks * x.shape[1] * x.itemsize
+        return max(1, min(_MOST_PIECES // chunks, chunk_bytes // self.least_piece_bytes))
 
     @abstractmethod
     def _meet(self, request: Request) -> list[int]:
@@ -159,9 +184,10 @@ class SharedTransport(Hop):
         self._follow_last_pass()
         tokens = self._meet(request)
         most = max(tokens)
-        chunks = request.chunks_for(most)
-        pieces = chunks * (1 if request.bounds else self._pieces_each(request, most, chunks))
-        bounds = request.bounds or even_bounds(ids.shape[0], pieces)
+        shares = request.shares_for(most)
+        chunks, pieces_each = len(shares), self._pieces_each(request, most, len(shares))
+        bounds = request.bounds or bounds_of(ids.shape[0], shares, pieces_each)
+        pieces = chunks * pieces_each
         blocks = blocks_for(most, pieces)
         picks = sum(tokens) * header.top_k
         sized = bool(request.capacity_factor) or picks <= request.few_picks
@@ -177,7 +203,8 @@ class SharedTransport(Hop):
             picks = capacity_of(request.capacity_factor, tokens, header.top_k)
             counting.capacity = max(picks, 1)
         if sized:
-            in_chunk = sum([-(-count // chunks) for count in tokens]) * header.top_k
+            largest, whole = max(shares), sum(shares)
+            in_chunk = sum([-(-count * largest // whole) for count in tokens]) * header.top_k
             handle.rows = min(sum(tokens) - (0 if self.to_self else ids.shape[0]), picks)
             handle.most_rows = min(sum(tokens) - (0 if self.to_self else min(tokens)), picks)
             handle.picks, handle.chunk_picks, handle.sized = picks, min(picks, in_chunk), True
@@ -188,6 +215,19 @@ class SharedTransport(Hop):
         key = (cut, channel, request.stream, bool(counting.capacity))
         self._plans.get(key, self._lower_count, *key).run(counting)
         return handle
+
+    def agree(self, handle: Handle, request: Request) -> None:
+        """A call that has its room already reads no counts in time, so kernels move its rows."""
+        counting, channel = handle.counting, request.channel
+        if self._link.mover != "copy_engines" or handle.sized:
+            return
+        assert counting is not None
+        self._check_counts(handle, channel)
+        handle.runs = Runs.of(self._fit_to_counts(handle, counting.cut, channel), self.rank)
+        self.raise_if_failed()
+        row = Format.of(request.tokens, handle.header.top_k)
+        self._make_room(handle.header, channel, row, handle.most_rows)
+        counting.room = _ANY_ROOM
 
     def _lower_count(self, cut: Cut, channel: int, stream: Stream, capacity: bool) -> Plan:
         plan, signals = Plan(self.device), self.signals
@@ -202,7 +242,7 @@ class SharedTransport(Hop):
 
     def _make_room(self, header: Header, channel: int, row: Format, rows: int) -> int:
         try:
-            return min(self._room(header, channel, row, rows), 2**31 - 1)
+            return min(self._room(header, channel, row, rows), _ANY_ROOM)
         except DeviceError as error:
             raise _no_room(header, row, rows, error) from error
 
@@ -254,14 +294,15 @@ class SharedTransport(Hop):
             sources = [self.members[source] for source in self._sources[self.rank].tolist()]
             counting.bad_id = find_bad_id(np.array(mine).reshape(self.ranks, -1, width), sources)
 
-    def _fit_to_counts(self, handle: Handle, cut: Cut, channel: int) -> None:
-        """Put the room that the counts ask for into the handle."""
+    def _fit_to_counts(self, handle: Handle, cut: Cut, channel: int) -> Counts:
+        """Put the room that the counts ask for into the handle. Returns what `Runs.of` takes."""
         shape = (self.ranks, self.ranks, cut.pieces, cut.width)
         counts = self.counts[:, channel, : shape[1] * shape[2] * shape[3]].reshape(shape)
-        rows = counts[:, :, :, ROWS].sum(2)
-        first, own = (0, None) if self.to_self else (1, 0)
-        handle.most_rows = int(rows[self._sources, self._records][:, first:].sum(1).max())
+        rows, own = counts[self._sources, self._records, :, ROWS], None if self.to_self else 0
+        rows[:, 0] *= self.to_self
+        handle.most_rows = int(rows.sum((1, 2)).max())
         handle.fit(Arrivals.of(counts[self._sources[self.rank], self._records], own, handle.chunks))
+        return rows
 
     def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
         assert isinstance(exchange, SharedExchange)
@@ -284,6 +325,12 @@ class SharedTransport(Hop):
             exchange.sources = self._reserve(exchange, "send", spec.back)
             exchange.sums = spec.back.empty(handle.tokens, self.device)
         self._allocate(exchange)
+        if handle.runs is not None and spec.out is not None:
+            exchange.packed = spec.out.empty(handle.runs.packed_rows, self.device)
+            exchange.packed_at = Buffers.of([exchange.packed] * self.ranks)
+        if handle.runs is not None and spec.back is not None:
+            exchange.returned = spec.back.empty(handle.runs.packed_rows, self.device)
+            exchange.returned_at = Buffers.of([exchange.returned] * self.ranks)
 
     def finish(self, exchange: Exchange) -> None:
         handle, counting = exchange.handle, exchange.handle.counting
@@ -300,6 +347,9 @@ class SharedTransport(Hop):
         return self.buffers.memories()
 
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         if self.health.captured:  # a replay runs on a stream that we do not know
             torch.cuda.synchronize(self.device)
         self._last_stream.synchronize()

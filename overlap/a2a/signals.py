@@ -25,6 +25,7 @@ from overlap.a2a.faults import ErrorRecord, Fault
 from overlap.a2a.header import Header
 from overlap.a2a.memory import fence, shared_arrays
 from overlap.a2a.ops import Handshake
+from overlap.a2a.ops.base import EPOCH, LEVEL, WRITTEN
 from overlap.a2a.peers import Peers
 from overlap.cuda import Plan, Stream, driver
 
@@ -38,9 +39,8 @@ class Signal(IntEnum):
 
 
 CHANNELS = 2
-#: The words of a signal, which has a cache line to itself. READY's stamp names the counts' call.
-LEVEL, EPOCH, STAMP = 0, 1, 2
 
+#: A signal has a cache line to itself.
 _LINE_WORDS = 16
 #: The words of a rank's first line.
 _FAILED, _CLOSED = 0, 1
@@ -145,6 +145,10 @@ class Signals:
         """A pass is about to raise READY."""
         self._begun[channel] += 1
         self._passes[channel].append((self._begun[channel] % _WRAP, header))
+
+    def epochs(self) -> np.ndarray:
+        """[rank, channel, signal]: how often it has been raised, by kernels and by streams."""
+        return self.words[..., EPOCH] + self.words[..., WRITTEN]
 
     def current_pass(self, channel: int) -> Header | None:
         """The one that this rank's GPU has begun last. The host does not see a graph's."""

@@ -1,7 +1,7 @@
 """Slows one direction of a mirror's link to a stated rate.
 
-Rows move at the real link's rate, and their stream then stands still until the slower one would
-have carried them. So the time is that of the slower link, but the traffic comes in bursts.
+Our kernels keep to the rate row by row (`ops/throttle.cuh`). The copy engines cannot, so their
+stream stands still after a copy until the slower link would have carried it.
 """
 
 import ctypes
@@ -24,6 +24,12 @@ class _Args(ctypes.Structure):
 THROTTLE = Source("a2a/throttle.cu", "throttle", _Args)
 
 
+def hold(started: float, nanoseconds: float, starts: Tensor | None, piece: int) -> None:
+    """Sleep until each row of a piece of `starts`, or else one row, has had its time."""
+    rows = 1 if starts is None else int(starts[piece + 1] - starts[piece])
+    time.sleep(max(0, started + rows * nanoseconds / 1e9 - time.monotonic()))
+
+
 class Throttle:
     """For one stream at a time. With no rate it adds nothing to a plan."""
 
@@ -34,26 +40,26 @@ class Throttle:
 
     def set_rate(self, gb_s: float | None) -> None:
         """For the plans that are lowered from now on. Earlier ones keep theirs."""
-        self._gb_s = gb_s
+        self.gb_s = gb_s
         if gb_s and self._device.type == "cuda" and self._on_device is None:
             self._on_device = torch.empty(1, dtype=torch.int64, device=self._device)
 
     def start(self, plan: Plan, stream: Stream) -> None:
         """A transfer is added next, after its waits."""
-        if self._gb_s and self._on_device is not None:
+        if self.gb_s and self._on_device is not None:
             self._launch(plan, stream, nanoseconds=-1)
-        elif self._gb_s:
+        elif self.gb_s:
             plan.call(stream, lambda: setattr(self, "_started", time.monotonic()))
 
     def finish(
         self, plan: Plan, stream: Stream, row_bytes: int, starts: Any = None, piece: int = 0
     ) -> None:
         """It has been added. It moves the rows of a piece of `starts`, or else one row."""
-        if self._gb_s and self._on_device is not None:
+        if self.gb_s and self._on_device is not None:
             span = None if starts is None else plus(starts, 4 * piece)
-            self._launch(plan, stream, starts=span, rows=1, nanoseconds=row_bytes / self._gb_s)
-        elif self._gb_s:
-            plan.call(stream, self._sleep, row_bytes / self._gb_s, starts, piece)
+            self._launch(plan, stream, starts=span, rows=1, nanoseconds=row_bytes / self.gb_s)
+        elif self.gb_s:
+            plan.call(stream, self._sleep, row_bytes / self.gb_s, starts, piece)
 
     @contextmanager
     def carrying(
@@ -68,8 +74,7 @@ class Throttle:
         plan.launch(THROTTLE, stream, blocks=1, threads=1, started=self._on_device, **fields)
 
     def _sleep(self, nanoseconds: float, starts: Tensor | None, piece: int) -> None:
-        rows = 1 if starts is None else int(starts[piece + 1] - starts[piece])
-        time.sleep(max(0, self._started + rows * nanoseconds / 1e9 - time.monotonic()))
+        hold(self._started, nanoseconds, starts, piece)
 
 
 UNSLOWED = Throttle(None, torch.device("cpu"))

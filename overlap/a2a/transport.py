@@ -15,11 +15,13 @@ import torch
 from overlap.a2a.counters import Counters
 from overlap.a2a.handle import Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header
+from overlap.a2a.link import Link
 from overlap.a2a.ops import Ops
 from overlap.a2a.rows import Format, Rows
 from overlap.config import RuntimeConfig
 from overlap.cuda import Plan, Stream, bucket, capturing
 from overlap.distributed import Health
+from overlap.errors import ConfigError
 from overlap.sm_partition import Lanes
 
 
@@ -80,6 +82,19 @@ class Transport(ABC):
         #: Why this transport was chosen.
         self.reason = ""
 
+    @property
+    def link(self) -> Link | None:
+        """What is known of the link inside a node, if ranks share memory over it."""
+        return None
+
+    def require_mover(self, config: RuntimeConfig) -> None:
+        """Raise if rows would have to move in another way than the one asked for."""
+        if config.mover == "copy_engines" and self.link is None and self.ranks > 1:
+            raise ConfigError(
+                f"mover copy_engines needs the peer or the host transport, but the transport is "
+                f"{self.name}: {self.reason}"
+            )
+
     def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:  # noqa: B027
         """Take over new settings, on all ranks together. The lanes are idle."""
 
@@ -112,6 +127,7 @@ class Transport(ABC):
             counting.cut if counting else None,
             bool(counting and counting.capacity),
             capturing(self.device),
+            handle.runs is not None,
         )
         exchange = self._exchange(handle, header, spec, lanes)
         if tokens is not None:

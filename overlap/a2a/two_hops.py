@@ -22,6 +22,7 @@ from overlap.a2a.collective import CollectiveHandle, CollectiveTransport
 from overlap.a2a.counts import refuse_bad_id
 from overlap.a2a.handle import Exchange, Handle, Request
 from overlap.a2a.header import Header
+from overlap.a2a.link import Link
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.transport import Hop, Lowering, Transport
 from overlap.config import RuntimeConfig
@@ -82,6 +83,10 @@ class TwoHops(Transport):
             places = [order.index(rank) for rank in group.members]
             self._places = torch.tensor(places, device=self.device)
 
+    @property
+    def link(self) -> Link | None:
+        return self.inner.link
+
     def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
         if config.capacity_factor and self.health.rank == 0:
             warnings.warn(
@@ -131,7 +136,7 @@ class TwoHops(Transport):
         assert outer.arrivals is not None
         handle.relayed = self._relay_picks(handle, request, Rows(picks))
         inside = Request(
-            self._inside(header), handle.relayed, lambda _: outer.chunks, outer.chunks,
+            self._inside(header), handle.relayed, lambda _: (1,) * outer.chunks, outer.chunks,
             request.stream, request.channel, request.by_expert, bounds=outer.arrivals.starts,
         )  # fmt: skip
         handle.inner = self.inner.begin(inside)

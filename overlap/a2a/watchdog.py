@@ -8,7 +8,7 @@ import numpy as np
 
 from overlap.a2a.meeting import Meeting
 from overlap.a2a.peers import Peers
-from overlap.a2a.signals import CHANNELS, EPOCH, Signal, Signals, behind
+from overlap.a2a.signals import CHANNELS, Signal, Signals, behind
 from overlap.distributed.rendezvous import named
 
 
@@ -49,7 +49,7 @@ class Watchdog:
     def _look(self) -> None:
         signals, now = self._signals, time.monotonic()
         closed = signals.closed.copy()  # first, so that the epochs below are final
-        every = signals.words[..., EPOCH].copy()
+        every = signals.epochs()
         before, self._stuck = self._stuck, {}
         for channel, signal in (
             product(range(CHANNELS), Signal) if (every != every[0]).any() else ()

@@ -47,8 +47,8 @@ def bench(
 ) -> None:
     """Check the layer against the reference, then time it against its baselines."""
     config = job.begin_experiment("bench", arguments, nproc, out, trace)
-    if trace and not {"step", "blocks"} & set(config.bench.tables):
-        raise ConfigError("--trace: needs step or blocks in bench.tables")
+    if trace and not {"step", "blocks", "links"} & set(config.bench.tables):
+        raise ConfigError("--trace: needs step, links or blocks in bench.tables")
     timelines: dict[str, list[Span]] = {}
     console = Console(markup=False, highlight=False, soft_wrap=True)
     points: list[dict[str, Any]] = []

@@ -100,17 +100,30 @@ class Plan:
 
     def call(self, stream: Stream, function: Callable[..., None], *arguments: Any) -> None:
         """Add Python code that queues its work on `stream`. It gets the values of any `Ref`."""
+        values = self._values(arguments)
+
+        def run() -> None:
+            with stream.use():
+                function(*values())
+
+        self._add(stream, run)
+
+    def call_driver(self, stream: Stream, function: Callable[..., None], *arguments: Any) -> None:
+        """The same for code that calls the driver itself. It gets the stream's handle first."""
+        values, handle = self._values(arguments), self._handle(stream)
+        self._add(stream, lambda: function(handle, *values()))
+
+    def _values(self, arguments: Sequence[Any]) -> Callable[[], list[Any]]:
         frame, given = self._frame, list(arguments)
         getters = [(n, a.getter()) for n, a in enumerate(arguments) if isinstance(a, Ref)]
 
-        def run() -> None:
-            values = given.copy()
+        def values() -> list[Any]:
+            found = given.copy()
             for position, getter in getters:
-                values[position] = getter(frame[0])
-            with stream.use():
-                function(*values)
+                found[position] = getter(frame[0])
+            return found
 
-        self._add(stream, run)
+        return values
 
     def record(self, stream: Stream, event: Event | None = None) -> Event:
         """Mark all that is on `stream` so far."""

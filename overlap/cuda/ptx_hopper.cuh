@@ -3,6 +3,19 @@
 
 #include "cuda/ptx.cuh"
 
+// Adds eight 16-bit numbers to those in memory, rounding to nearest. L2 does it, so nothing waits.
+DEVICE void red_add(BF16, char* to, const Unit<16>& unit) {
+  asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(to),
+               "r"(unit.word[0]), "r"(unit.word[1]), "r"(unit.word[2]), "r"(unit.word[3])
+               : "memory");
+}
+
+DEVICE void red_add(F16, char* to, const Unit<16>& unit) {
+  asm volatile("red.global.add.noftz.v4.f16x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(unit.word[0]),
+               "r"(unit.word[1]), "r"(unit.word[2]), "r"(unit.word[3])
+               : "memory");
+}
+
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Clusters

@@ -83,6 +83,12 @@ class Topology:
         return [other for other, node in enumerate(self.node_of) if node != self.node_of[rank]]
 
     @property
+    def shares_gpus(self) -> bool:
+        """Whether any two ranks take turns on one GPU."""
+        gpus = [seat.gpu for seat in self.seats if seat.gpu is not None]
+        return len(set(gpus)) < len(gpus)
+
+    @property
     def spans_nodes(self) -> bool:
         """Whether any token has to leave its node."""
         return len(self.nodes) > len(self.expert_groups)

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -192,7 +193,10 @@ class Forward(ABC):
 
 
 class Backward(ABC):
-    """A backward pass, for the gradients `grad` of the rows' results, in the form of `x`."""
+    """A backward pass, for the gradients `grad` of the rows' results, in the form of `x`.
+
+    `totals` has, for each of the two matrices, None or a tensor to which its gradient is added.
+    """
 
     def __init__(
         self,
@@ -205,13 +209,17 @@ class Backward(ABC):
         grad_x: Split,
         grad_pick_weights: Split,
         wanted: Sequence[bool],
+        totals: Sequence[Tensor | None] = (None, None),
     ) -> None:
         self.shape, self.weights, self.batch, self.saved = shape, weights, batch, saved
         self.x, self.grad, self.grad_x, self.grad_pick_weights = x, grad, grad_x, grad_pick_weights
-        #: The gradients of `Weights.tensors()`. None if not `wanted`.
-        self.grads = [
-            weight.new_empty(weight.shape) if want and weight is not None else None
-            for weight, want in zip(weights.tensors(), wanted, strict=True)
+        self.adds = [int(total is not None) for total in totals]
+        #: The gradients of `Weights.tensors()`, or their `totals`. None if not `wanted`.
+        self.grads: list[Tensor | None] = [
+            weight.new_empty(weight.shape)
+            if want and weight is not None and total is None
+            else total
+            for weight, want, total in zip_longest(weights.tensors(), wanted, totals)
         ]
         self.grad_gate_up, self.grad_down = self.grads[:2]
         self.allocate()
@@ -219,6 +227,10 @@ class Backward(ABC):
     @abstractmethod
     def allocate(self) -> None:
         """Make any scratch."""
+
+    def returned(self) -> list[Tensor | None]:
+        """The `grads`, without those that have been added to a total."""
+        return [None if added else grad for grad, added in zip_longest(self.grads, self.adds)]
 
     @classmethod
     @abstractmethod

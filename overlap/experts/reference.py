@@ -257,18 +257,24 @@ class TorchBackward(Backward):
             experts, merged = self.saved[2][: sum(counts)].sort(stable=True)
             groups = _Groups(experts, counts, self.weights)
 
+            def outer(matrix: int, left: Tensor, right: Tensor, total: Tensor) -> None:
+                out = torch.empty_like(total) if self.adds[matrix] else total
+                groups.outer(left, right, out, scale)
+                if self.adds[matrix]:
+                    total.add_(out)
+
             by_picks = partial(self.operands.by_picks, counts=counts)
             grad_preactivation = self._grad_preactivation[merged]
             if gate_up is not None or first:
                 x = self._by_pick(self.x, merged)
                 if gate_up is not None:
-                    groups.outer(by_picks(grad_preactivation), by_picks(x), gate_up, scale)
+                    outer(0, by_picks(grad_preactivation), by_picks(x), gate_up)
                 if first:
                     first.weight_grads(groups, x, grad_preactivation, lora[0], lora[1], scale)
                 del x
             grad = self._by_pick(self.grad, merged)
             if down is not None:
-                groups.outer(by_picks(grad), by_picks(self._activation[merged]), down, scale)
+                outer(1, by_picks(grad), by_picks(self._activation[merged]), down)
             if second:
                 second.weight_grads(groups, self._activation[merged], grad, lora[2], lora[3], scale)
             if gate_up_bias is not None:

@@ -1,18 +1,22 @@
-"""What `auto` comes to, for the budget and for each call."""
+"""What `auto` comes to, for the budget and for each call.
+
+A call's chunks decide the order of its weight gradients' sums. So they follow from the kind of
+link, and never from a timing: only the budget does, which changes no bits.
+"""
 
 from typing import NamedTuple
 
 from overlap.a2a import Transport
 from overlap.config import RuntimeConfig
-from overlap.cuda import driver
+from overlap.cuda import Cache, driver
 from overlap.schedulers import costs
-from overlap.sm_partition import Partition, usual_sms
+from overlap.sm_partition import Partition
 
 
 class Choice(NamedTuple):
     """How a call runs."""
 
-    chunks: int = 1
+    shares: costs.Shares = costs.WHOLE
     #: Whether it runs as `serial` does, unless it is paired.
     alone: bool = False
 
@@ -20,12 +24,32 @@ class Choice(NamedTuple):
 _ONE_CHUNK, _ALONE = Choice(), Choice(alone=True)
 
 
-def _link(config: RuntimeConfig, transport: Transport) -> costs.Link:
-    if set(transport.health.peers) & set(transport.health.elsewhere):
+def spans_nodes(transport: Transport) -> bool:
+    """Whether any of its rows cross a network."""
+    return bool(set(transport.health.peers) & set(transport.health.elsewhere))
+
+
+def _nominal(config: RuntimeConfig, transport: Transport) -> costs.Link:
+    if spans_nodes(transport):
         return costs.NETWORK
-    direct = costs.OWN_MEMORY if config.mirror else costs.PEERS
-    link = costs.HOST if transport.staged else direct
+    direct = costs.OWN_MEMORY if config.mirror else costs.NVLINK
+    link = costs.PCIE if transport.link and transport.link.pcie else direct
     return link._replace(rate=min(link.rate, (config.link_gb_s or link.rate) * 1e9))
+
+
+def _measured(transport: Transport) -> costs.Link | None:
+    link = transport.link
+    if link is None or link.rates is None or link.gb_s is None:
+        return None
+    # Beside the copy engines, SMs only pack and sum, in their own GPU's memory.
+    each = costs.OWN_MEMORY.sm if link.mover == "copy_engines" else link.rates.sm * 1e9
+    return costs.Link(link.gb_s * 1e9, each)
+
+
+def _rounded(tokens: int) -> int:
+    """Up to three binary digits, so that a count that changes in every call needs few choices."""
+    dropped = max(tokens.bit_length() - 3, 0)
+    return -(-tokens >> dropped) << dropped
 
 
 class Automatic:
@@ -35,13 +59,15 @@ class Automatic:
         self, config: RuntimeConfig, transport: Transport, partition: Partition, overlaps: bool
     ) -> None:
         self._config, self._partition, self._overlaps = config, partition, overlaps
-        self._link = _link(config, transport)
-        self._chunks = None if config.chunks == "auto" else config.chunks
-        #: A multiple of any call's chunks.
-        self.most_chunks = (self._chunks or costs.CHUNKS[-1]) if overlaps else 1
+        self._link = _nominal(config, transport)
+        self._timed = _measured(transport) or self._link
+        counts = costs.EVEN_CHUNKS if transport.counts_by_collective else costs.CHUNKS
+        self._counts = counts if config.chunks == "auto" else (config.chunks,)
+        self.most_chunks = self._counts[-1] if overlaps else 1
         #: NCCL's share is fixed when it starts.
         self._budget_open = config.comm_sms == "auto" and transport.name in ("peer", "host")
         self._budget: int | None = None
+        self._choices = Cache[tuple[Choice, int]]()
         #: What the last call got, or would have if it had not run alone.
         self.overlapped_chunks = 1
 
@@ -55,14 +81,20 @@ class Automatic:
         """For the `tokens` of the rank that has most. A layer's first call settles the budget."""
         if layer is None or not self._overlaps:
             return _ONE_CHUNK if self._overlaps else _ALONE
-        partition, link, chunks = self._partition, self._link, self._chunks
         if self._budget_open:
-            self._budget_open = False
-            self._budget = costs.best_budget(layer, link, tokens, chunks, partition.sms // 4)
+            self._budget_open, most = False, self._partition.sms // 4
+            self._budget = costs.best_budget(layer, self._timed, tokens, self._counts, most)
             self.divide()
-        sms = partition.asked_sms or usual_sms(partition.sms)
-        self.overlapped_chunks = chunks or costs.best_chunks(layer, link, tokens, sms)
-        may_run_alone = not chunks and self._config.comm_sms == "auto"
-        if may_run_alone and not costs.overlap_pays(layer, link, tokens, sms):
-            return _ALONE
-        return Choice(self.overlapped_chunks)
+        call = (layer, _rounded(tokens))
+        choice, self.overlapped_chunks = self._choices.get(call, self._choose, *call)
+        return choice
+
+    def _choose(self, layer: costs.Layer, tokens: int) -> tuple[Choice, int]:
+        shares = costs.best_shares(layer, self._link, tokens, self._counts)
+        may_run_alone = self._config.chunks == self._config.comm_sms == "auto"
+        alone = may_run_alone and not costs.overlap_pays(layer, self._link, tokens, shares)
+        return _ALONE if alone else Choice(shares), len(shares)
+
+    def link_bound(self, layer: costs.Layer | None) -> bool:
+        """Which order its paired passes take: see `schedulers.pair`."""
+        return layer is not None and costs.link_bound(layer, self._link)

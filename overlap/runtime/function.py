@@ -1,9 +1,10 @@
 """Dispatch, experts and combine as one autograd function, so that a schedule can overlap them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from overlap.a2a import Kind, Rows
 from overlap.cuda import aligned
@@ -15,6 +16,7 @@ from overlap.runtime.layer_passes import BackwardPass, ForwardPass
 from overlap.runtime.passes import Call
 from overlap.runtime.quantized import CallWeights
 from overlap.runtime.spec import LayerSpec
+from overlap.runtime.totals import total_of
 
 
 class Layer(NamedTuple):
@@ -29,6 +31,8 @@ class Layer(NamedTuple):
     #: None unless the routed experts run in FP8.
     quantized: CallWeights | None
     inputs: InputWatch
+    #: For each of the two matrices, the parameter that it was taken from, or None.
+    masters: Sequence[nn.Parameter | None] = (None, None)
 
 
 class ExpertParallel(torch.autograd.Function):
@@ -99,13 +103,17 @@ class ExpertParallel(torch.autograd.Function):
                 shared = shared_expert.backward(
                     spec.shared_path, weights, x, saved, grad, wanted[spec.tensors :]
                 )
+            totals = [
+                total_of(master, matrix) if want and master is not None else None
+                for master, matrix, want in zip(layer.masters, parameters, wanted, strict=False)
+            ]
             this = BackwardPass(
                 spec, shape, batch, Weights.of(parameters[:spec.tensors], layer.gate),
-                Split(own, received), rest[:routed_count], wanted[:spec.tensors], shared,
+                Split(own, received), rest[:routed_count], wanted[:spec.tensors], shared, totals,
             )  # fmt: skip
             this.run(ctx.call, Kind.BACKWARD_DISPATCH, Rows(spec.codec.encode(grad)), spec.grad_row)
 
-        sums, grads = this.exchange.sums, this.routed.grads
+        sums, grads = this.exchange.sums, this.routed.returned()
         if shared is not None:
             sums.x.add_(shared.grad_x.own)
             grads = [*grads, *shared.grads]

@@ -96,7 +96,7 @@ class ForwardPass(_LayerPass):
 
 
 class BackwardPass(_LayerPass):
-    """`wanted` says which of the routed experts' tensors need a gradient."""
+    """`wanted` says which of the routed experts' tensors need a gradient; `totals` is theirs."""
 
     def __init__(
         self,
@@ -108,9 +108,11 @@ class BackwardPass(_LayerPass):
         saved: Sequence[Tensor],
         wanted: tuple[bool, ...],
         shared: experts.Backward | None,
+        totals: Sequence[Tensor | None],
     ) -> None:
         self.spec, self.shape, self.batch, self.shared = spec, shape, batch, shared
         self._weights, self._x, self._saved, self._wanted = weights, x, saved, wanted
+        self._totals = totals
         self.shared_expert, self.weight_grads = shared is not None, any(wanted)
         self.key = (spec, wanted, shared and (shared.shape, shared_expert.wanted_of(shared)))
 
@@ -122,7 +124,7 @@ class BackwardPass(_LayerPass):
             self.shape, self._weights, self.batch, self._saved, self._x, self.taken,
             Split(sums.x, None if results is None else results.x),
             Split(sums.weights, None if results is None else results.weights),
-            self._wanted,
+            self._wanted, self._totals,
         )  # fmt: skip
 
     def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:

@@ -21,6 +21,8 @@ class Call:
     handle: Handle
     #: Whether its passes overlap nothing, unless they are paired.
     alone: bool
+    #: Whether its passes, if they are paired, take one turn each.
+    link_bound: bool
     #: That of its first pass, which has begun with the counting.
     channel: int
     #: The one that the handle belongs to.
@@ -62,7 +64,7 @@ class Call:
         request = Request(
             header,
             tokens,
-            lambda most: automatic.choose(sizes, most).chunks,
+            lambda most: automatic.choose(sizes, most).shares,
             automatic.most_chunks if sizes else 1,
             (engine.lanes if aside else engine.inline).between_nodes,
             interleaver.side,
@@ -74,10 +76,12 @@ class Call:
             assert tokens.ids is not None
             schedulers.tracing.current.begin_call(Routed(engine, layer, tokens.ids, experts))
         handle = transport.begin(request)
-        interleaver.give_way()
+        link_bound = engine.pairs and automatic.link_bound(sizes)
+        if not link_bound:
+            interleaver.give_way()
         transport.agree(handle, request)
         alone = automatic.choose(sizes, handle.most_tokens).alone
-        return cls(engine, handle, alone, request.channel, transport)
+        return cls(engine, handle, alone, link_bound, request.channel, transport)
 
     def lanes(self) -> Lanes:
         """Streams cost the host time, so a pass that runs alone gets them only if it needs them."""
@@ -123,7 +127,13 @@ class Pass:
         lanes, self._transport = lanes or call.lanes(), transport
         self.exchange = exchange = transport.open(handle, header, tokens, back, lanes, channel)
 
-        how = (backward, interleaver.paired, call.alone, exchange.last.handle.sized)
+        how = (
+            backward,
+            interleaver.paired,
+            call.alone,
+            call.link_bound,
+            exchange.last.handle.sized,
+        )
         key = (type(self), self.key, transport.key(exchange), lanes, how)
         program = engine.programs.get(key, self._lower, engine, *how)
         program.run(self, self._allocate, interleaver, header.layer)
@@ -134,12 +144,18 @@ class Pass:
         self.allocate(self.exchange.last)
 
     def _lower(
-        self, engine: Engine, backward: bool, paired: bool, alone: bool, sized: bool
+        self,
+        engine: Engine,
+        backward: bool,
+        paired: bool,
+        alone: bool,
+        link_bound: bool,
+        sized: bool,
     ) -> Program:
         exchange, chunks = self.exchange, self.exchange.spec.chunks
         extras = {"shared": self.shared_expert, "weight_grads": self.weight_grads}
         if paired:
-            schedule = schedulers.side(chunks, backward=backward, **extras)
+            schedule = schedulers.side(chunks, backward=backward, link_bound=link_bound, **extras)
         elif alone:
             schedule = schedulers.serial(**extras)
         else:
@@ -164,7 +180,14 @@ class Pass:
                 on_the_link[step.phase](plan, step.chunk)
             return waiting
 
-        return Program(schedule, exchange.lanes, lower, reads_counts=not sized, backward=backward)
+        return Program(
+            schedule,
+            exchange.lanes,
+            lower,
+            reads_counts=not sized,
+            backward=backward,
+            paired=paired,
+        )
 
     def allocate(self, last: Exchange) -> None:
         """Make the tensors whose sizes follow from the routing. `last` is the experts' hop."""

@@ -91,5 +91,6 @@ def run_experts(
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     with unseen_by_selective_checkpointing():
         quantized = cache.of(module, masters.map(local), spec.path) if cache else None
-        layer = Layer(spec, mark.number, weights.gate, needs_grad, quantized, mark.inputs)
+        leaves = [one if isinstance(one, nn.Parameter) else None for one in masters[:2]]
+        layer = Layer(spec, mark.number, weights.gate, needs_grad, quantized, mark.inputs, leaves)
         return ExpertParallel.apply(layer, *inputs)

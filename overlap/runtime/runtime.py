@@ -96,7 +96,7 @@ class Runtime:
         """Change some settings between steps. Every rank calls it, with the same ones.
 
         It waits for the GPU. These can change: `comm_sms`, `partition`, `schedule`, `chunks`,
-        `bytes_in_flight`, `confine_dense`, `gemm_tile`, `link_gb_s`, `dispatch_dtype`,
+        `mover`, `bytes_in_flight`, `confine_dense`, `gemm_tile`, `link_gb_s`, `dispatch_dtype`,
         `capacity_factor` and `expert_grads`. After a `ConfigError`, which all ranks raise, nothing
         has changed. A CUDA graph keeps the settings that it was captured with.
         """
@@ -109,8 +109,9 @@ class Runtime:
 
         def prepare() -> RuntimeConfig:
             config = engine.config.changed(settings)
+            engine.transport.require_mover(config)
             with driver.context(self.device):
-                self.partition.prepare(config.partition, config.comm_sms)
+                self.partition.prepare(config.partition_mode, config.comm_sms)
             return config
 
         config = engine.group.together(prepare, "change its settings")
@@ -223,6 +224,7 @@ class Runtime:
         return (
             f"{ranks} on {self.device.type}; {self.partition}; "
             f"{transport.name} transport with {transport.ops.name} kernels ({transport.reason})"
+            + (f"; {transport.link}" if transport.link else "")
         )
 
 

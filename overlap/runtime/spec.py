@@ -80,6 +80,7 @@ def _make(
     path = experts.choose(weights, top_k, config.kernels, fp8=fp8, tile=config.gemm_tile)
     # On a CPU nothing runs ahead of the host, so experts lose nothing by counting for themselves.
     waits_anyway = path.forward.wants_counts and engine.device.type == "cuda"
+    waits_anyway |= config.mover == "copy_engines" and engine.transport.ranks > 1
     return LayerSpec(
         engine,
         dtype,

@@ -4,39 +4,50 @@ The constants are an H100's. Only their ratios matter, and the choices lie on fl
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 #: The values that `auto` picks among.
-BUDGETS, CHUNKS = (2, 4, 8, 12, 16, 20, 24, 32), (1, 2, 4)
+BUDGETS, CHUNKS = (2, 4, 8, 12, 16, 20, 24, 32), (1, 2, 3, 4, 6)
+#: For a collective, whose chunks must divide the number that it has counted.
+EVEN_CHUNKS = (1, 2, 4)
 
 _SMS, _FLOPS, _MEMORY_BYTES = 132, 680e12, 2.9e12
 #: The card is limited by its power, so fewer SMs run at a higher clock.
 _SM_EXPONENT = 0.8
 _FP8_GAIN = 1.45
-#: On average an expert's last tile is this many rows too long.
-_PADDING_ROWS = 48
-#: For each pass of each chunk: the ends of its kernels, and the host's time to queue it.
-_CHUNK_SECONDS, _HOST_CHUNK_SECONDS = 0.1e-3, 0.12e-3
-_HOST_PASS_SECONDS = 0.8e-3
+#: On average an expert's last tile is this many rows too long, and a GEMM ends half a tile late.
+_PADDING_ROWS, _TILE_ELEMENTS = 48, 128 * 256
+#: For each pass of each chunk: its small kernels, a transfer's start, and the host's time.
+_CHUNK_SECONDS, _TRANSFER_SECONDS, _HOST_CHUNK_SECONDS = 60e-6, 15e-6, 60e-6
+_HOST_PASS_SECONDS = 0.9e-3
 #: A budget is kept for all later calls, so it is chosen for one that is worth overlapping.
 _BUDGET_TOKENS = 8192
+#: By how much a chunk may be larger than its neighbour nearer the end.
+_GROWTHS = (1, 1.5, 2, 3, 5)
+
+#: The sizes of a call's chunks, in proportion.
+Shares = tuple[int, ...]
+WHOLE: Shares = (1,)
 
 
 class Link(NamedTuple):
     """Bytes a second, each way."""
 
     rate: float
-    #: What each comm SM adds, in a dispatch and in a combine.
-    dispatch: float
-    combine: float
+    #: What each comm SM adds.
+    sm: float
+
+    @property
+    def full_sms(self) -> int:
+        """The smallest of the `BUDGETS` that keeps it busy."""
+        return next((sms for sms in BUDGETS if sms * self.sm >= self.rate), BUDGETS[-1])
 
 
-#: Through host memory half of the SMs read across the link, which its latency limits.
-HOST = Link(34e9, 14e9, 14e9)
-OWN_MEMORY = Link(1.2e12, 52e9, 78e9)
-#: Not measured: the rates that NVLink and a 400 Gb/s port are sold with, less their overheads.
-PEERS = OWN_MEMORY._replace(rate=300e9)
-NETWORK = OWN_MEMORY._replace(rate=45e9)
+#: What is assumed of a kind of link, where timings must not decide or there are none.
+PCIE, OWN_MEMORY = Link(38e9, 14e9), Link(1.2e12, 52e9)
+#: Not measured here: the published rates of NVLink and a 400 Gb/s port, and of an SM on each.
+NVLINK, NETWORK = Link(300e9, 28e9), Link(45e9, 14e9)
 
 
 class Layer(NamedTuple):
@@ -52,60 +63,88 @@ class Layer(NamedTuple):
     bytes_back: int
     fp8: bool
 
-
-def _products(layer: Layer, tokens: int, chunks: int, sms: int) -> tuple[float, float]:
-    """The seconds of the experts in one pass, and of the weight gradients."""
-    picks, weights = tokens * layer.top_k, 3 * layer.hidden * layer.intermediate
-    rate = _FLOPS * (sms / _SMS) ** _SM_EXPONENT * (_FP8_GAIN if layer.fp8 else 1)
-    stream_weights = 2 * weights * layer.local_experts / _MEMORY_BYTES
-    padded = picks / chunks + _PADDING_ROWS * min(layer.local_experts, picks / chunks)
-    summing = 2 * picks * layer.bytes_back / _MEMORY_BYTES
-    chunk = max(2 * weights * padded / rate, stream_weights) + _CHUNK_SECONDS
-    return chunks * chunk + summing, max(2 * weights * picks / rate, stream_weights)
+    @property
+    def rows(self) -> float:
+        """Those that it puts on the link, under even routing."""
+        return (self.ranks - 1) * (1 - (1 - 1 / self.ranks) ** self.top_k)
 
 
-def _transfers(layer: Layer, link: Link, tokens: int, sms: int) -> tuple[float, float]:
-    """The seconds of a dispatch and of a combine, under even routing."""
-    rows = tokens * (layer.ranks - 1) * (1 - (1 - 1 / layer.ranks) ** layer.top_k)
-    out, back = (min(link.rate, sms * each) for each in (link.dispatch, link.combine))
-    return rows * layer.bytes_out / out, rows * layer.bytes_back / back
+def _flops(layer: Layer, sms: int) -> float:
+    return _FLOPS * (sms / _SMS) ** _SM_EXPONENT * (_FP8_GAIN if layer.fp8 else 1)
 
 
-def step_seconds(layer: Layer, link: Link, tokens: int, chunks: int, sms: int | None) -> float:
+def _products(layer: Layer, picks: float, sms: int) -> float:
+    """The seconds of two products over all the weights."""
+    weights = 3 * layer.hidden * layer.intermediate
+    return 2 * weights * max(picks / _flops(layer, sms), layer.local_experts / _MEMORY_BYTES)
+
+
+def _chunk(layer: Layer, tokens: float, sms: int) -> float:
+    """The seconds of a chunk's experts in one pass."""
+    picks = tokens * layer.top_k
+    padded = picks + _PADDING_ROWS * min(layer.local_experts, picks)
+    late = _TILE_ELEMENTS * (layer.hidden + 1.5 * layer.intermediate) * sms / _flops(layer, sms)
+    summing = (picks + tokens * layer.rows) * layer.bytes_back / _MEMORY_BYTES
+    return _products(layer, padded, sms) + late + summing + _CHUNK_SECONDS
+
+
+def _transfers(layer: Layer, link: Link, tokens: float, sms: int) -> tuple[float, float]:
+    """The seconds of a dispatch and of a combine."""
+    per_byte = tokens * layer.rows / min(link.rate, sms * link.sm)
+    out, back = per_byte * layer.bytes_out, per_byte * layer.bytes_back
+    return out + _TRANSFER_SECONDS, back + _TRANSFER_SECONDS
+
+
+def step_seconds(layer: Layer, link: Link, tokens: int, shares: Shares, sms: int | None) -> float:
     """A forward and a backward pass with `sms` comm SMs, or for None the serial schedule."""
-    dispatch, combine = _transfers(layer, link, tokens, sms or _SMS)
-    experts, weight_grads = _products(layer, tokens, chunks, _SMS - (sms or 0))
-    if sms is None:
-        forward = dispatch + experts + combine
-        backward = forward + weight_grads
-    else:
-        # The busier lane never idles, but for the other's first and last chunk.
-        computed = max(dispatch + experts / chunks, dispatch / chunks + experts)
-        forward = max(dispatch + combine, computed + combine / chunks)
-        backward = max(forward, computed + weight_grads)
-    host = _HOST_PASS_SECONDS + chunks * _HOST_CHUNK_SECONDS
-    return max(forward, host) + max(backward, host)
+    compute_sms, sizes = _SMS - (sms or 0), [tokens * share / sum(shares) for share in shares]
+    transfers = [_transfers(layer, link, size, sms or _SMS) for size in sizes]
+    moved, computed, ends = 0.0, 0.0, []
+    for size, (dispatch, _) in zip(sizes, transfers, strict=True):
+        moved += dispatch
+        computed = max(computed, moved) + _chunk(layer, size, compute_sms)
+        ends.append(computed)
+    for end, (_, combine) in zip(ends, transfers, strict=True):
+        moved = max(moved, end) + combine
+    weight_grads = _products(layer, tokens * layer.top_k, compute_sms)
+    backward = max(moved, (moved if sms is None else computed) + weight_grads)
+    host = _HOST_PASS_SECONDS + len(shares) * _HOST_CHUNK_SECONDS
+    return max(moved, host) + max(backward, host)
+
+
+def _tapers(chunks: int) -> Iterator[Shares]:
+    """Nothing hides the first chunk's dispatch, nor in a forward pass the last one's combine."""
+    for growth in _GROWTHS:
+        for last in (1, 2, growth**chunks):
+            sizes = (min(growth**at, last * growth ** (chunks - 1 - at)) for at in range(chunks))
+            yield tuple(round(4 * min(size, 64)) for size in sizes)
 
 
 @functools.lru_cache(maxsize=1024)
-def best_chunks(layer: Layer, link: Link, tokens: int, sms: int) -> int:
-    """The fewest that give the shortest step."""
-    return min(CHUNKS, key=lambda chunks: step_seconds(layer, link, tokens, chunks, sms))
+def best_shares(layer: Layer, link: Link, tokens: int, counts: tuple[int, ...]) -> Shares:
+    """Those that give the shortest step, in one of these numbers of chunks."""
+    candidates = dict.fromkeys(shares for count in counts for shares in _tapers(count))
+    best = min(candidates, key=lambda one: step_seconds(layer, link, tokens, one, link.full_sms))
+    return WHOLE * len(best) if len(set(best)) == 1 else best
 
 
 @functools.lru_cache(maxsize=1024)
-def overlap_pays(layer: Layer, link: Link, tokens: int, sms: int) -> bool:
+def overlap_pays(layer: Layer, link: Link, tokens: int, shares: Shares) -> bool:
     """Whether it should beat the serial schedule by more than the model's error."""
-    overlapped = step_seconds(layer, link, tokens, best_chunks(layer, link, tokens, sms), sms)
-    return 1.03 * overlapped < step_seconds(layer, link, tokens, 1, None)
+    overlapped = step_seconds(layer, link, tokens, shares, link.full_sms)
+    return 1.01 * overlapped < step_seconds(layer, link, tokens, WHOLE, None)
 
 
-def best_budget(layer: Layer, link: Link, tokens: int, chunks: int | None, most: int) -> int:
+@functools.lru_cache(maxsize=64)
+def link_bound(layer: Layer, link: Link) -> bool:
+    """Whether a dispatch takes much longer than the experts that it feeds."""
+    dispatch, _ = _transfers(layer, link, _BUDGET_TOKENS, _SMS)
+    return dispatch > 1.5 * _chunk(layer, _BUDGET_TOKENS, _SMS)
+
+
+def best_budget(layer: Layer, link: Link, tokens: int, counts: tuple[int, ...], most: int) -> int:
     """The fewest SMs, up to `most`, that give the shortest step."""
     tokens = max(tokens, _BUDGET_TOKENS)
-
-    def seconds(sms: int) -> float:
-        count = chunks or best_chunks(layer, link, tokens, sms)
-        return step_seconds(layer, link, tokens, count, sms)
-
-    return min((sms for sms in BUDGETS if sms <= max(2, most)), key=seconds)
+    shares = best_shares(layer, link, tokens, counts)
+    budgets = [sms for sms in BUDGETS if sms <= max(2, most)]
+    return min(budgets, key=lambda sms: step_seconds(layer, link, tokens, shares, sms))

@@ -48,8 +48,9 @@ class Program:
     and that stream continues after the last one ends, even on an error. So tensors that are
     allocated on it, and held until `run` returns, need no further care.
 
-    Beside another micro-batch, the caller's stream also waits for that one's experts, since dense
-    layers would only compete with them for SMs, but not for its traffic.
+    A `paired` pass gives way once more before the caller's stream waits for it. If it has taken
+    several turns, that stream then also waits for the other side's experts, since dense layers
+    would only compete with them for SMs, but not for its traffic.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Program:
         *,
         reads_counts: bool = False,
         backward: bool = False,
+        paired: bool = False,
     ) -> None:
         self._lanes, self._backward, self._device = lanes, backward, lanes.compute.device
         self._caller = Stream.of_caller(self._device)
@@ -78,7 +80,7 @@ class Program:
                 ends[position] = [(stream, plan.record(stream)) for stream in marked]
                 if not streams:  # a step with no work still orders those on either side of it
                     ends[position] = after
-        self._join(paired=schedule[-1].turn > 0)
+        self._join(paired, in_turns=schedule[-1].turn > 0)
 
     def _add(self, step: Step, lower: Lower, after: list[tuple[Stream, Event]]) -> list[Stream]:
         """Only the streams that a step turns out to use wait for anything. Returns those."""
@@ -106,13 +108,14 @@ class Program:
             segment.plan.wait(stream, segment.caller_event)
             segment.following.append(stream)
 
-    def _join(self, *, paired: bool) -> None:
+    def _join(self, paired: bool, *, in_turns: bool) -> None:
         plan = self._segments[-1].plan
         used = _distinct(stream for segment in self._segments for stream in segment.following)
         ends = [plan.record(stream) for stream in used]
         if paired:
             plan = Plan(self._device)
             self._segments.append(_Segment(plan, gives_way=True))
+        if in_turns:
             plan.follow(self._caller, self._lanes.compute)
         for event in ends:
             plan.wait(self._caller, event)

@@ -66,27 +66,40 @@ def _select(steps: Schedule, order: list[int]) -> Schedule:
 
 
 @functools.cache
-def pair(chunks: int, *, shared: bool = False, weight_grads: bool = True) -> Schedule:
-    """One block of a backward pass, which has the first turn, and of a forward pass."""
+def pair(
+    chunks: int, *, shared: bool = False, weight_grads: bool = True, link_bound: bool = False
+) -> Schedule:
+    """One block of a backward pass, which has the first turn, and of a forward pass.
+
+    In DeepSeek-V3's order each transfer runs under one phase of the other side. If the layer is
+    `link_bound`, the experts are too short for that and the link would wait for the dense layers.
+    Each pass then takes a single turn, and runs as a whole beside the other side's dense layers.
+    """
     steps: list[Step] = []
     for backward in (True, False):
         dense = len(steps)
         steps.append(Step(Lane.COMPUTE, Phase.DENSE, None, backward=backward))
         for step in chunked(chunks, shared=shared, weight_grads=backward and weight_grads):
             after = tuple(dense + 1 + other for other in step.after) or (dense,)
-            turn = _TURNS[step.phase][backward]
+            turn = 0 if link_bound else _TURNS[step.phase][backward]
             steps.append(replace(step, after=after, backward=backward, turn=turn))
     return check(_select(tuple(steps), sorted(range(len(steps)), key=lambda at: steps[at].turn)))
 
 
 @functools.cache
 def side(
-    chunks: int, *, backward: bool, shared: bool = False, weight_grads: bool = False
+    chunks: int,
+    *,
+    backward: bool,
+    shared: bool = False,
+    weight_grads: bool = False,
+    link_bound: bool = False,
 ) -> Schedule:
     """One micro-batch's steps of the `pair`. The model queues the dense layers itself.
 
     The two sides share no buffer, so it does no harm if the other has more chunks or fewer.
     """
-    both = pair(chunks, shared=shared, weight_grads=weight_grads or not backward)
+    weight_grads |= not backward
+    both = pair(chunks, shared=shared, weight_grads=weight_grads, link_bound=link_bound)
     ours = [at for at, step in enumerate(both) if step.backward == backward]
     return _select(both, [at for at in ours if both[at].phase is not Phase.DENSE])

@@ -27,22 +27,31 @@ class Lane(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Lanes:
-    """The compute lane has one stream and the comm lane two, or three across nodes.
+    """The compute lane has one stream and the comm lane four, or five across nodes.
 
     `network`, if it is there, has up to half of the comm lane for the hop between nodes. The rest
     moves rows inside the node. Where both directions of that link run at once, `send` and `receive`
     each fill half of it. Otherwise one kernel at a time fills it all, on `comm`: `send`'s queue.
+    `outward` and `inward` hold the copy engines' work, so that no kernel waits behind a copy.
     """
 
     compute: Stream
     comm: Stream
     send: Stream
     receive: Stream
+    outward: Stream
+    inward: Stream
     network: Stream | None = None
 
     @classmethod
     def of(
-        cls, compute: Stream, first: Stream, second: Stream, network: Stream | None = None
+        cls,
+        compute: Stream,
+        first: Stream,
+        second: Stream,
+        outward: Stream,
+        inward: Stream,
+        network: Stream | None = None,
     ) -> Self:
         """Make the lanes from a compute stream and some streams over all the comm SMs."""
         if network is not None:
@@ -50,13 +59,13 @@ class Lanes:
             first = replace(first, sms=first.sms - network.sms)
         half = first.sms // 2
         send, receive = replace(first, sms=first.sms - half), replace(second, sms=half)
-        return cls(compute, first, send, receive, network)
+        return cls(compute, first, send, receive, outward, inward, network)
 
     @classmethod
     def inline(cls, device: torch.device) -> Self:
         """Both lanes on the caller's stream, for work that has nothing to overlap."""
         stream = Stream.of_caller(device)
-        return cls(stream, stream, stream, stream)
+        return cls(*[stream] * 6)
 
     @property
     def comm_sms(self) -> int:
@@ -72,7 +81,8 @@ class Lanes:
         """A lane's distinct queues."""
         if lane is Lane.COMPUTE:
             return (self.compute,)
-        return (self.send, self.receive, *([self.network] if self.network else ()))
+        inside = (self.send, self.receive, self.outward, self.inward)
+        return (*inside, self.network) if self.network else inside
 
     def queues(self) -> list[Stream]:
         """Those of both lanes, apart from the caller's stream."""

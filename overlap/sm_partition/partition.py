@@ -90,7 +90,7 @@ class Partition:
         two_hops: bool = False,
     ) -> None:
         self._device, self.sms = device, driver.sm_count(device)
-        self._queues = 3 if two_hops else 2
+        self._two_hops, self._queues = two_hops, 5 if two_hops else 4
         #: By mode and granted SMs. Launch plans and graphs refer to them, so they are all kept.
         self._divisions: dict[tuple[str, int], _Division] = {}
         self._visited: dict[Lane, torch.Tensor] = {}
@@ -138,7 +138,7 @@ class Partition:
         device, total, count = self._device, self.sms, self._queues
         if mode == "off":
             dense, *streams = _plain_streams(device, total, total, count)
-        elif self._queues > 2 and granted < LEAST_SMS_FOR_TWO_HOPS:
+        elif self._two_hops and granted < LEAST_SMS_FOR_TWO_HOPS:
             raise ConfigError(f"comm_sms must be at least {LEAST_SMS_FOR_TWO_HOPS} for two hops")
         elif mode == "cap":
             dense, *streams = _plain_streams(device, granted, total - granted, count)

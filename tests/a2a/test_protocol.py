@@ -37,8 +37,10 @@ from overlap.runtime.engine import Engine
 from overlap.runtime.passes import Call, Pass
 from overlap.sm_partition import Lanes, green
 
-TOP_K = 3
+TOP_K, SHARES = 3, [(1,), (1,), (1, 1), (1, 4, 2)]
 TRANSPORTS = {"peer": PeerTransport, "host": HostTransport}
+#: With the copy engines, small calls still go by kernels, so the two take turns at the signals.
+NAMES = [*TRANSPORTS, "peer copy_engines", "host copy_engines"]
 
 
 class ThreadGroup(Group):
@@ -65,7 +67,7 @@ def slices(device, ranks):
         return [
             Lanes.of(
                 *green.streams(device, pairs[start + 1 : start + each], 1),
-                *green.streams(device, pairs[start : start + 1], 2),
+                *green.streams(device, pairs[start : start + 1], 4),
             )
             for start in range(0, each * ranks, each)
         ]
@@ -104,9 +106,11 @@ class Rank:
         self.row, self._dice = Format(torch.float32, hidden, TOP_K), random.Random(group.rank)
         self._most_tokens, self._most_cycles = most_tokens, most_cycles
         with self.current():
+            name, _, mover = name.partition(" ")
             self.transport = TRANSPORTS[name](
                 ops, self.device, Peers(group), Counters(group.size, [])
             )
+            self.transport.configure(RuntimeConfig(mover=mover or "sms"), lanes)
             self._wrong = torch.zeros((), dtype=torch.int64, device=self.device)
         group.health.peers, self.transport.least_piece_bytes = group.members, hidden * most_tokens
         partition = SimpleNamespace(lanes=lanes, whole=lanes)
@@ -114,7 +118,8 @@ class Rank:
         self.engine = Engine(
             config, self.device, partition, self.transport, group, group, None, None
         )
-        self.engine.automatic.choose = lambda _, most: Choice(max(1, most % 4), alone=most % 4 == 0)
+        self.engine.automatic.choose = lambda _, most: Choice(SHARES[most % 4], alone=most % 4 == 0)
+        self.engine.automatic.link_bound = lambda _: False
 
         def wait(plan, stream, *signal):
             if self.device.type == "cuda":
@@ -135,7 +140,7 @@ class Rank:
         if self.device.type == "cpu":
             time.sleep(1e-3)
             return
-        with self._dice.choice([self.lanes.compute, self.lanes.send, self.lanes.receive]).use():
+        with self._dice.choice(self.lanes.queues()).use():
             torch.cuda._sleep(self._dice.randrange(self._most_cycles))
 
     def _new_rows(self, count):
@@ -160,7 +165,7 @@ class Rank:
             self.engine, tokens, self.row, layer=0, experts=len(ranks), grad=True, sizes=True,
             by_expert=False, few_picks=few,
         )  # fmt: skip
-        self.seen["worst case" if call.handle.sized else "counted"] += 1
+        self.seen["worst case" if call.handle.sized and not call.handle.runs else "counted"] += 1
         forward = Echo(self)
         forward.run(call, Kind.PLAN, tokens, self.row)
         self._check(forward, tokens.x, copies)
@@ -230,7 +235,7 @@ def play(rank, rounds, everywhere=False):
 GPU, HOPPER = pytest.mark.gpu, pytest.mark.hopper
 
 
-@pytest.mark.parametrize("name", ["peer", "host"])
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("kind", "ops", "ranks", "rounds"),
     [
@@ -291,7 +296,7 @@ def held_bytes(device):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", ["peer", "host"])
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("kind", "ops", "rounds"),
     [

@@ -14,7 +14,8 @@ import torch
 from overlap import config_file
 from overlap.config import Config
 from overlap.errors import OverlapError
-from overlap.experiments.bench.baseline import ExpertParallel
+from overlap.experiments.bench.baseline import RowPerPick
+from overlap.experiments.bench.careful import RowPerRank
 from overlap.experiments.bench.workload import Workload
 from overlap.experiments.train import Trainer
 from tests.ranks import shared_runtime
@@ -213,7 +214,7 @@ def test_bench_reports_every_variant_for_every_point(overlap_command):
     step, transfers, experts = (
         {row["name"]: row["ms"]["median"] for row in table["rows"]} for table in points[0]["tables"]
     )
-    assert list(step) == ["compute", "serial", "overlapped", "pytorch"]
+    assert list(step) == ["compute", "serial", "overlapped", "pytorch", "a row for each pick"]
     assert list(transfers) == ["dispatch", "combine"]
     assert list(experts) == ["ours", "grouped_mm", "ceiling"]
     speed_up = points[0]["tables"][0]["summary"]["speed-up over serial"]
@@ -259,7 +260,8 @@ def bench_check():
         ids[7, 0] = (ids[7, 0] + (runtime.rank == 1)) % 8
         return ours(x, ids, weights, experts)
 
-    workload.check({"ours": ours, "pytorch": ExpertParallel(runtime)})
+    workload.check({"ours": ours, "usual": RowPerPick(runtime)})
+    workload.check({f"{chunks} chunks": RowPerRank(runtime, chunks) for chunks in (1, 3)})
     with pytest.raises(OverlapError, match="faulty is wrong: a row of its output"):
         workload.check({"faulty": one_token_misrouted})
 

@@ -34,7 +34,7 @@ QUICK = [f"{key}={value}" for key, value in TINY.items()]
 PLACES = {
     "timing": (harness, "interleave"),
     "reference": (reference, "experts"),
-    "baseline": (baseline, "_mlp"),
+    "baseline": (baseline, "mlp"),
 }
 
 

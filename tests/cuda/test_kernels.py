@@ -27,7 +27,12 @@ PORTABLE = [
     *(a2a.dispatch_source(False, unit, 8) for unit in (16, 4, 2)),
     *(a2a.combine_source(dtype, unit, 8) for dtype in ELEMENTS for unit in (16, dtype.itemsize)),
 ]
+PORTABLE += [
+    a2a.dispatch_source(False, 16, 8, True),
+    a2a.combine_source(torch.bfloat16, 16, 8, True),
+]
 BULK = [a2a.copy_source(True, 16), a2a.dispatch_source(True, 16, 8)]
+BULK += [a2a.copy_source(True, 16, True), a2a.dispatch_source(True, 16, 8, True)]
 HALVES = (torch.bfloat16, torch.float16)
 GEMMS = [experts.gemm_source(product, dtype) for product in experts.PRODUCTS for dtype in HALVES]
 GEMMS += [experts.gemm_source(product, torch.bfloat16, 128) for product in experts.PRODUCTS[:6]]

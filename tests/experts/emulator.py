@@ -90,7 +90,8 @@ def over_picks(args, product, lora, offsets):
         windows = mapped(args.b)  # the last row of window p + 1 is pick p
         total = gathered(args, picks, args.m, lora).T @ windows[1:, -1][picks].float()
         total = total.T if product == "UpGrad" else total
-        memory(args.out, args.experts, *total.shape)[expert] = total * args.scale
+        out = memory(args.out, args.experts, *total.shape)[expert]
+        (out.add_ if args.adds else out.copy_)((total * args.scale).to(out.dtype))
 
 
 def gemm(args, defines):

@@ -18,19 +18,31 @@ AUTO = {"comm_sms": "auto", "chunks": "auto"}
 HEADLINE = costs.Layer(7168, 2048, 8, 8, 4, 14336, 14336, fp8=False)
 
 
+def budget(layer, link, most=32):
+    return costs.best_budget(layer, link, 8192, costs.CHUNKS, most)
+
+
 def test_only_a_fast_link_and_little_maths_get_many_sms():
-    assert costs.best_budget(HEADLINE, costs.HOST, 8192, None, 32) == 4
     light = HEADLINE._replace(intermediate=256, ranks=8)
-    assert costs.best_budget(light, costs.HOST, 8192, None, 32) == 4
-    assert costs.best_budget(light, costs.PEERS, 8192, None, 32) == 8
-    assert costs.best_budget(light, costs.PEERS, 8192, None, 7) == 4
+    assert budget(HEADLINE, costs.PCIE) == budget(light, costs.PCIE) == 4
+    assert budget(light, costs.NVLINK) == 12
+    assert budget(light, costs.NVLINK._replace(sm=52e9)) == 8
+    assert budget(light, costs.NVLINK, most=7) == 4
+
+
+def pays(link, tokens):
+    shares = costs.best_shares(HEADLINE, link, tokens, costs.CHUNKS)
+    return costs.overlap_pays(HEADLINE, link, tokens, shares)
 
 
 def test_small_calls_and_free_links_do_not_overlap():
-    assert costs.best_chunks(HEADLINE, costs.HOST, 8192, 4) == 4
-    assert costs.overlap_pays(HEADLINE, costs.HOST, 8192, 4)
-    assert not costs.overlap_pays(HEADLINE, costs.HOST, 16, 4)
-    assert not costs.overlap_pays(HEADLINE, costs.OWN_MEMORY, 8192, 8)
+    assert pays(costs.PCIE, 8192)
+    assert not pays(costs.PCIE, 16) and not pays(costs.OWN_MEMORY, 8192)
+
+
+def test_the_ends_are_short_where_the_maths_is_the_longer_part():
+    first, *middle, last = costs.best_shares(HEADLINE, costs.NVLINK, 8192, (4,))
+    assert 2 * first < min(middle) and last < max(middle)
 
 
 @pytest.mark.parametrize("transport", ["host", "peer"])
@@ -61,7 +73,7 @@ def ranks_that_choose_differently(settings, tokens, most, **more):
     case = Case(tokens=tokens, experts=8).on(runtime)
     runtime.engine.programs.clear()
     with (
-        mock.patch.object(costs, "best_chunks", lambda *call: max(1, call[2] // 10)),
+        mock.patch.object(costs, "best_shares", lambda *call: (1,) * max(1, call[2] // 10)),
         mock.patch.object(costs, "best_budget", return_value=4),
         mock.patch.object(costs, "overlap_pays", lambda *call: call[2] >= 20),
         mock.patch.object(schedulers, "chunked", wraps=schedulers.chunked) as chunked,

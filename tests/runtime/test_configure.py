@@ -109,7 +109,10 @@ def test_a_link_gets_its_new_rate():
         layer, x, slept = overlap.MoE(8, 8, 4, 2, runtime), torch.randn(64, 8), []
         for rate in (1, 0.25, None, 1):
             runtime.configure(link_gb_s=rate)
-            with mock.patch("overlap.a2a.throttle.time", **{"monotonic.return_value": 0}) as clock:
+            with (
+                mock.patch("overlap.a2a.throttle.time", **{"monotonic.return_value": 0}) as clock,
+                mock.patch("overlap.a2a.ops.reference.time", clock),
+            ):
                 layer(x)
             slept.append(sum(call.args[0] for call in clock.sleep.call_args_list))
     assert slept[0] > 0 and slept == pytest.approx([slept[0], 4 * slept[0], 0, slept[0]])
@@ -259,7 +262,7 @@ def test_nccl_gets_one_communicator_for_each_number_of_blocks():
     with mock.patch.object(collective, "Network", lambda *made: mock.Mock(sms=made[2])):
         transport, seen = collective.CollectiveTransport(None, cpu, group, None, 20), []
         for sms in (4, 24, 6, 8):
-            transport.configure(RuntimeConfig(), Lanes.of(*[Stream(cpu, sms=sms)] * 3))
+            transport.configure(RuntimeConfig(), Lanes.of(*[Stream(cpu, sms=sms)] * 5))
             seen.append(transport.network)
     assert [network.sms for network in seen] == [4, 20, 4, 8]
     transport.close()

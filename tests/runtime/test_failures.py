@@ -22,6 +22,8 @@ from tests.ranks import new_runtime, shared_runtime
 WAYS = {
     "peer": (2, {"transport": "peer"}),
     "host": (2, {"transport": "host"}),
+    "peer by copy engines": (2, {"transport": "peer", "mover": "copy_engines"}),
+    "host by copy engines": (2, {"transport": "host", "mover": "copy_engines"}),
     "collective": (2, {"transport": "collective"}),
     "two hops": (4, {"transport": "peer", "ranks_per_node": 2}),
 }

@@ -55,7 +55,7 @@ def python_calls(step):
         ({}, True, 12, 17, 220),
         (PEER, False, 20, 30, 290),
         (HOST, False, 20, 30, 290),
-        ({**PEER, "chunks": 4}, False, 65, 133, 290),
+        ({**PEER, "chunks": 4}, False, 65, 133, 300),
         ({**HOST, "chunks": 4}, False, 65, 163, 290),
     ],
     ids=str,

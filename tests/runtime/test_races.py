@@ -8,7 +8,7 @@ import torch
 
 import overlap
 from overlap.a2a.signals import Signals
-from overlap.schedulers import Program
+from overlap.schedulers import Program, costs
 from tests.integrations.loops import batches, make
 from tests.races import Detector
 from tests.ranks import new_runtime, shared_runtime
@@ -37,6 +37,14 @@ def races_on(runtime, reentrant=None, fault=None):
 )
 def test_a_mirror(transport, schedule, reentrant):
     assert races({"mirror": 2, "transport": transport, "schedule": schedule}, reentrant) == []
+
+
+@pytest.mark.parametrize("transport", ["peer", "host"])
+@pytest.mark.parametrize("mover", ["sms", "copy_engines"])
+@pytest.mark.parametrize("link_bound", [False, True])
+def test_each_mover_in_each_order_of_a_pair(transport, mover, link_bound):
+    with mock.patch.object(costs, "link_bound", return_value=link_bound):
+        assert races({"mirror": 2, "transport": transport, "mover": mover}) == []
 
 
 def test_rows_in_fp8():

@@ -37,10 +37,14 @@ def delay_stream(monkeypatch, runtime, slow):
 
 @pytest.mark.gpu
 @LINKS
-@pytest.mark.parametrize("kernels", ["auto", "portable"])
-@pytest.mark.parametrize("slow", ["caller", "compute", "send", "receive", "deterministic"])
-def test_delays_do_not_change_a_bit(monkeypatch, transport, kernels, slow):
-    runtime = shared_runtime(mirror=4, transport=transport, kernels=kernels)
+@pytest.mark.parametrize(
+    ("kernels", "mover"), [("auto", "sms"), ("portable", "sms"), ("auto", "copy_engines")]
+)
+@pytest.mark.parametrize(
+    "slow", ["caller", "compute", "send", "receive", "outward", "inward", "deterministic"]
+)
+def test_delays_do_not_change_a_bit(monkeypatch, transport, kernels, mover, slow):
+    runtime = shared_runtime(mirror=4, transport=transport, kernels=kernels, mover=mover)
     layer = build(CASE, runtime)
     with monkeypatch.context() as patch:
         # The same steps, one after another.
@@ -191,8 +195,9 @@ def test_offsets_past_32_bits(settings):
 def test_a_cold_process_with_blocking_launches_and_the_smallest_budget(tmp_path):
     program = (
         "from tests.cases import *\n"
-        "for link in ('host', 'peer'):\n"
-        "    settings = {'mirror': 8, 'comm_sms': 1, 'transport': link}\n"
+        "from itertools import product\n"
+        "for link, mover in product(('host', 'peer'), ('sms', 'copy_engines')):\n"
+        "    settings = {'mirror': 8, 'comm_sms': 1, 'transport': link, 'mover': mover}\n"
         "    matches(settings, Case(tokens=(300,), experts=16, top_k=4))\n"
     )
     environment = {**os.environ, "CUDA_LAUNCH_BLOCKING": "1", "XDG_CACHE_HOME": str(tmp_path)}

@@ -79,6 +79,6 @@ def test_one_hardware_queue_gets_a_warning(monkeypatch):
 
 @pytest.mark.parametrize(("budget", "nccl"), [(4, 2), (6, 2), (20, 8), (132, 32)])
 def test_two_hops_share_the_comm_lane(budget, nccl):
-    lanes = Lanes.of(*[Stream(torch.device("cpu"), sms=budget)] * 4)
+    lanes = Lanes.of(*[Stream(torch.device("cpu"), sms=budget)] * 6)
     assert lanes.network.sms == nccl
     assert lanes.send.sms + lanes.receive.sms == lanes.comm.sms == budget - nccl

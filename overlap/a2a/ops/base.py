@@ -14,6 +14,9 @@ from overlap.cuda import Plan, Stream
 
 #: A read is a round trip and a bulk store is not, so the same rate takes more bytes in flight.
 READS_PER_WRITE = 8
+#: The words of a signal. A kernel that raises it counts in EPOCH, and a stream in WRITTEN. QUEUED
+#: is the host's own count of the latter. READY's stamp names the counts' call.
+LEVEL, EPOCH, STAMP, WRITTEN, QUEUED = range(5)
 
 
 class Handshake(NamedTuple):
@@ -45,6 +48,8 @@ class Transfer(NamedTuple):
     #: The rank whose rows stay where they are, or -1.
     own: int = -1
     experts_per_rank: int = 0
+    #: The rate to which a mirror's link is slowed. The rows that count are a piece of `starts`.
+    gb_s: float | None = None
 
 
 class Ops(Protocol):
@@ -84,9 +89,30 @@ class Ops(Protocol):
         """Fill `routes` and `starts` from each rank's `counts`; if `cut.packed`, this one's."""
 
     def signal(
-        self, plan: Plan, stream: Stream, handshake: Handshake, starts: Any = None, piece: int = 0
+        self,
+        plan: Plan,
+        stream: Stream,
+        handshake: Handshake,
+        starts: Any = None,
+        pieces: range = range(0),
     ) -> None:
-        """Only make the handshake. After a failure, empty the piece of `starts`."""
+        """Only make the handshake. After a failure, empty those pieces of `starts`."""
+
+    def write_signal(self, plan: Plan, stream: Stream, handshake: Handshake) -> None:
+        """Only raise its signal, once the stream's earlier work is complete. It takes no SM."""
+
+    def carry(
+        self,
+        plan: Plan,
+        stream: Stream,
+        row: Format,
+        here: Any,
+        there: Any,
+        runs: Any,
+        piece: int,
+        outward: bool,
+    ) -> None:
+        """Have the copy engines copy a piece's `runs` between some `Rows` and some `Buffers`."""
 
     def dispatch(
         self,

@@ -5,10 +5,12 @@
 // failure the output is poisoned.
 #include "a2a/ops/handshake.cuh"
 #include "a2a/ops/route.cuh"
+#include "a2a/ops/throttle.cuh"
 #include "cuda/rows.cuh"
 
 struct Args {
   Handshake handshake;
+  Throttle throttle;
   char* x;              // [tokens, row_bytes]
   float* weights;       // [tokens, top_k], or null to sum rows alone
   const Route* routes;  // [tokens, fanout]
@@ -30,10 +32,12 @@ extern "C" __global__ void __launch_bounds__(kSumThreads, 1)
   char* const weights = reinterpret_cast<char*>(args.weights);
   if (args.handshake.acquire(status)) {
     const int warps = gridDim.x * (blockDim.x / 32);
+    args.throttle.start(args.end_token - args.first_token);
     int token = args.first_token + warp_index() * gridDim.x + blockIdx.x;
     for (Route next = route_of(args, token); token < args.end_token; token += warps) {
       const Route route = next;
       next = route_of(args, token + warps);
+      args.throttle.admit(token - args.first_token);
       const auto source = [&](const char* const* buffers, const char* out, int bytes) {
         if (route.rank < 0) return static_cast<const char*>(nullptr);
         return route.rank == args.own ? out : buffers[route.rank] + i64(route.row) * bytes;

@@ -5,6 +5,7 @@
 #include "a2a/ops/handshake.cuh"
 #include "a2a/ops/mover.cuh"
 #include "a2a/ops/route.cuh"
+#include "a2a/ops/throttle.cuh"
 
 // `ids` and `weights` are null where an exchange has none.
 struct Rows {
@@ -15,6 +16,7 @@ struct Rows {
 
 struct Args {
   Handshake handshake;
+  Throttle throttle;
   Rows source, target;
   const int* starts;  // where the run starts and where the next one does; null for all `rows`
   int rows, row_bytes, top_k, slice_bytes, paced, padding;
@@ -57,9 +59,12 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   }
   if (healthy) {
     Mover mover(args.slice_bytes, args.paced, status);
+    const auto slices_before = [&](i64 at) { return u32((at - start) / args.slice_bytes); };
+    args.throttle.start(slices_before(stop + args.slice_bytes - 1));
     const i64 stride = threads / 32 * args.slice_bytes;
     i64 at = start + i64(warp_index() * gridDim.x + blockIdx.x) * args.slice_bytes;
     for (; at < stop; at += stride) {
+      args.throttle.admit(slices_before(at));
       mover.move(lane_index() == 0 ? args.target.x + at : nullptr, args.source.x + at,
                  min(i64(args.slice_bytes), stop - at));
     }

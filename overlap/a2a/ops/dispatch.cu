@@ -5,9 +5,11 @@
 #include "a2a/ops/handshake.cuh"
 #include "a2a/ops/mover.cuh"
 #include "a2a/ops/route.cuh"
+#include "a2a/ops/throttle.cuh"
 
 struct Args {
   Handshake handshake;
+  Throttle throttle;
   const char* x;         // [tokens, row_bytes]
   const i64* ids;        // [tokens, top_k], or null to send rows alone
   const float* weights;  // [tokens, top_k]
@@ -52,12 +54,14 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     Mover mover(args.slice_bytes, args.paced, status);
     const u32 warps = gridDim.x * (blockDim.x / 32);
     const u32 items = u32(args.end_token - args.first_token) * args.slices;
+    args.throttle.start(items);
     u32 item = warp_index() * gridDim.x + blockIdx.x;
     for (Route next = route_of(args, item); item < items; item += warps) {
       const Route route = next;
       next = route_of(args, item + warps);
       const bool goes = route.rank >= 0 && route.rank != args.own;
       const u32 lanes = __ballot_sync(kAllLanes, goes);
+      args.throttle.admit(item);
       if (lanes == 0) continue;
 
       const int token = args.first_token + item / args.slices;

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from ctypes import c_int, c_uint32, c_void_p
+from ctypes import c_float, c_int, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from overlap.a2a.counts import Cut
 from overlap.a2a.faults import ErrorRecord
+from overlap.a2a.ops import engines
 from overlap.a2a.ops.base import READS_PER_WRITE, Handshake, Transfer
 from overlap.a2a.rows import Format
 from overlap.config import MAX_CHUNKS
@@ -41,6 +42,7 @@ _HANDSHAKE = (
         *fields_of(c_int, "ranks stride level"),
     ),
 )
+_THROTTLE = ("throttle", _struct(("starts", c_void_p), ("nanoseconds", c_float)))
 _ERRORS = ("errors", _struct(*fields_of(c_void_p, "fields failed posted")))
 _PICKS = (
     "picks",
@@ -67,8 +69,10 @@ _PlaceArgs = _struct(
     ("stamp", c_uint32),
     ("layer", c_int),
 )
+_SignalArgs = _struct(_HANDSHAKE, ("starts", c_void_p), ("pieces", c_int))
 _CopyArgs = _struct(
     _HANDSHAKE,
+    _THROTTLE,
     *fields_of(c_void_p * 3, "source target"),
     ("starts", c_void_p),
     *fields_of(c_int, "rows row_bytes top_k slice_bytes paced"),
@@ -76,40 +80,47 @@ _CopyArgs = _struct(
 
 COUNT = Source("a2a/ops/count.cu", "count", _CountArgs)
 PLACE = Source("a2a/ops/place.cu", "place", _PlaceArgs)
-SIGNAL = Source("a2a/ops/signal.cu", "signal", _struct(_HANDSHAKE, ("starts", c_void_p)))
+SIGNAL = Source("a2a/ops/signal.cu", "signal", _SignalArgs)
 
 
 @functools.cache
-def copy_source(bulk: bool, unit: int) -> Source:
+def copy_source(bulk: bool, unit: int, throttled: bool = False) -> Source:
     """The variant of `copy.cu`."""
-    return Source("a2a/ops/copy.cu", "copy", _CopyArgs, (("BULK", int(bulk)), ("UNIT", unit)))
+    defines = (("BULK", int(bulk)), ("UNIT", unit), ("THROTTLED", int(throttled)))
+    return Source("a2a/ops/copy.cu", "copy", _CopyArgs, defines)
 
 
 @functools.cache
-def dispatch_source(bulk: bool, unit: int, ranks: int) -> Source:
+def dispatch_source(bulk: bool, unit: int, ranks: int, throttled: bool = False) -> Source:
     """The variant of `dispatch.cu`."""
     arguments = _struct(
         _HANDSHAKE,
+        _THROTTLE,
         *fields_of(c_void_p, "x ids weights routes"),
         *fields_of(c_int, "first_token end_token fanout top_k experts_per_rank row_bytes"),
         *fields_of(c_int, "slice_bytes slices paced own"),
         *fields_of(c_void_p * ranks, "to_x to_ids to_weights"),
     )
     defines = (("BULK", int(bulk)), ("UNIT", unit), ("RANKS", ranks))
-    return Source("a2a/ops/dispatch.cu", "dispatch", arguments, defines)
+    return Source(
+        "a2a/ops/dispatch.cu", "dispatch", arguments, (*defines, ("THROTTLED", int(throttled)))
+    )
 
 
 @functools.cache
-def combine_source(dtype: torch.dtype, unit: int, ranks: int) -> Source:
+def combine_source(dtype: torch.dtype, unit: int, ranks: int, throttled: bool = False) -> Source:
     """The variant of `combine.cu`."""
     arguments = _struct(
         _HANDSHAKE,
+        _THROTTLE,
         *fields_of(c_void_p, "x weights routes"),
         *fields_of(c_int, "first_token end_token fanout top_k row_bytes own"),
         *fields_of(c_void_p * ranks, "from_x from_weights"),
     )
     defines = (("ELEMENT", ELEMENTS[dtype]), ("UNIT", unit), ("RANKS", ranks))
-    return Source("a2a/ops/combine.cu", "combine", arguments, defines)
+    return Source(
+        "a2a/ops/combine.cu", "combine", arguments, (*defines, ("THROTTLED", int(throttled)))
+    )
 
 
 def _picks(cut: Cut, counting: Any) -> dict[str, Any]:
@@ -118,8 +129,15 @@ def _picks(cut: Cut, counting: Any) -> dict[str, Any]:
     return {"ids": counting.ids, "bounds": bounds, **{name: getattr(cut, name) for name in sizes}}
 
 
+def _throttle(job: Transfer, starts: Any, piece: int) -> dict[str, Any] | None:
+    if not job.gb_s:
+        return None
+    return {"starts": plus(starts, 4 * piece), "nanoseconds": job.row.bytes / job.gb_s}
+
+
 def _routes(job: Transfer, handle: Any, piece: int) -> dict[str, Any]:
     return {
+        "throttle": _throttle(job, handle.starts, piece),
         "routes": handle.routes,
         "first_token": handle.bounds[piece],
         "end_token": handle.bounds[piece + 1],
@@ -224,10 +242,23 @@ class Kernels:
         )  # fmt: skip
 
     def signal(
-        self, plan: Plan, stream: Stream, handshake: Handshake, starts: Any = None, piece: int = 0
+        self,
+        plan: Plan,
+        stream: Stream,
+        handshake: Handshake,
+        starts: Any = None,
+        pieces: range = range(0),
     ) -> None:
-        span = None if starts is None else plus(starts, 4 * piece)
-        plan.launch(SIGNAL, stream, blocks=1, threads=32, handshake=handshake, starts=span)
+        plan.launch(
+            SIGNAL, stream, blocks=1, threads=32, handshake=handshake,
+            starts=None if starts is None else plus(starts, 4 * pieces.start), pieces=len(pieces),
+        )  # fmt: skip
+
+    def write_signal(self, plan: Plan, stream: Stream, handshake: Handshake) -> None:
+        plan.call_driver(stream, engines.write_signal, handshake.raised, handshake.level)
+
+    def carry(self, plan: Plan, stream: Stream, *arguments: Any) -> None:
+        plan.call_driver(stream, engines.carry, *arguments)
 
     def dispatch(
         self,
@@ -251,8 +282,8 @@ class Kernels:
         blocks, warps = _spread(stream, most_warps, job.rows * slices, allowed)
         x, ids, weights = _parts(tokens, row)
         plan.launch(
-            dispatch_source(bulk, unit, job.ranks), stream, blocks=blocks, threads=32 * warps,
-            shared_bytes=bulk * warps * slice_bytes, handshake=handshake,
+            dispatch_source(bulk, unit, job.ranks, bool(job.gb_s)), stream, blocks=blocks,
+            threads=32 * warps, shared_bytes=bulk * warps * slice_bytes, handshake=handshake,
             x=x, ids=ids, weights=weights, **_routes(job, handle, piece),
             experts_per_rank=job.experts_per_rank, slice_bytes=slice_bytes, slices=slices,
             paced=job.in_flight > 0, to_x=_addresses(targets.x, job),
@@ -279,8 +310,9 @@ class Kernels:
         allowed = _warps_for(_writes(job.in_flight, bulk) if writes else job.in_flight, slice_bytes)
         blocks, warps = _spread(stream, _WARPS, -(-job.rows * row.x_bytes // slice_bytes), allowed)
         plan.launch(
-            copy_source(bulk, unit), stream, blocks=blocks, threads=32 * warps,
+            copy_source(bulk, unit, bool(job.gb_s)), stream, blocks=blocks, threads=32 * warps,
             shared_bytes=bulk * warps * slice_bytes, handshake=handshake,
+            throttle=_throttle(job, starts, piece),
             source=_parts(source, row), target=_parts(target, row),
             starts=None if starts is None else plus(starts, 4 * piece), rows=rows,
             row_bytes=row.x_bytes, top_k=row.top_k, slice_bytes=slice_bytes,
@@ -302,8 +334,9 @@ class Kernels:
         allowed = _warps_for(job.in_flight, min(_SUM_UNITS * unit, row.x_bytes * routes["fanout"]))
         blocks, warps = _spread(stream, _SUM_WARPS, job.rows, allowed)
         plan.launch(
-            combine_source(row.dtype, unit, job.ranks), stream, blocks=blocks, threads=32 * warps,
-            handshake=handshake, x=sums.x, weights=sums.weights if row.weights else None, **routes,
+            combine_source(row.dtype, unit, job.ranks, bool(job.gb_s)), stream, blocks=blocks,
+            threads=32 * warps, handshake=handshake,
+            x=sums.x, weights=sums.weights if row.weights else None, **routes,
             from_x=_addresses(sources.x, job),
             from_weights=_addresses(sources.weights, job) if row.weights else None,
         )  # fmt: skip

@@ -1,5 +1,6 @@
 """The operations in plain PyTorch: the CPU path, the fallback, and the kernels' test oracle."""
 
+import time
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -13,8 +14,10 @@ from overlap.a2a.faults import ErrorRecord, Fault, Problem
 from overlap.a2a.handle import Counting, Handle
 from overlap.a2a.header import FLOATS
 from overlap.a2a.memory import fence
-from overlap.a2a.ops.base import Handshake, Transfer
-from overlap.a2a.rows import Buffers, Rows
+from overlap.a2a.ops.base import EPOCH, LEVEL, Handshake, Transfer
+from overlap.a2a.rows import Buffers, Format, Rows
+from overlap.a2a.runs import Run
+from overlap.a2a.throttle import hold
 from overlap.cuda import Plan, Stream
 
 
@@ -25,11 +28,11 @@ def _acquire(handshake: Handshake) -> bool:
 
 def _release(handshake: Handshake) -> None:
     if handshake.lowered is not None:
-        handshake.lowered[0] = 0
+        handshake.lowered[LEVEL] = 0
     if handshake.raised is not None:
-        handshake.raised[1:2] += 1
+        handshake.raised[EPOCH : EPOCH + 1] += 1
         fence()
-        handshake.raised[0] = handshake.level
+        handshake.raised[LEVEL] = handshake.level
 
 
 def _report(errors: ErrorRecord, fault: Fault) -> None:
@@ -145,15 +148,39 @@ def _place(
     _release(handshake)
 
 
-def _signal(handshake: Handshake, starts: Tensor | None, piece: int) -> None:
+def _signal(handshake: Handshake, starts: Tensor | None, pieces: range) -> None:
     if not _acquire(handshake) and starts is not None:
-        starts[piece + 1] = starts[piece]
+        starts[pieces.start + 1 : pieces.stop + 1] = int(starts[pieces.start])
     _release(handshake)
+
+
+def _write_signal(handshake: Handshake) -> None:
+    _release(handshake)
+
+
+def _carry(
+    row: Format, here: Rows, there: Buffers, runs: list[list[Run]], piece: int, outward: bool
+) -> None:
+    for run in runs[piece]:
+        near = _parts(here, row)[run.here : run.here + run.rows].tensors()
+        far = there.rows(run.rank, row)[run.there : run.there + run.rows].tensors()
+        for source, target in zip(*((near, far) if outward else (far, near)), strict=True):
+            target.copy_(source)
+
+
+def _parts(rows: Rows, row: Format) -> Rows:
+    return Rows(rows.x, rows.ids if row.ids else None, rows.weights if row.weights else None)
+
+
+def _throttle(job: Transfer, starts: Tensor | None, piece: int, started: float) -> None:
+    if job.gb_s:
+        hold(started, job.row.bytes / job.gb_s, starts, piece)
 
 
 def _dispatch(
     handshake: Handshake, job: Transfer, tokens: Rows, handle: Handle, piece: int, targets: Buffers
 ) -> None:
+    started = time.monotonic()
     for rank in range(job.ranks) if _acquire(handshake) else ():
         chosen, rows = _routed(handle, piece, rank)
         if rank == job.own or not len(chosen):
@@ -166,6 +193,7 @@ def _dispatch(
             theirs = (local >= 0) & (local < job.experts_per_rank)
             target.ids[rows] = torch.where(theirs, local, -1).int()
             target.weights[rows] = torch.where(theirs, sent.weights, 0)
+    _throttle(job, handle.starts, piece, started)
     _release(handshake)
 
 
@@ -178,16 +206,14 @@ def _copy(
     piece: int,
     rows: int,
 ) -> None:
-    healthy, row = _acquire(handshake), job.row
+    healthy, started = _acquire(handshake), time.monotonic()
     run = slice(rows) if starts is None else slice(*starts[piece : piece + 2].tolist())
-    source, target = (
-        Rows(part.x, part.ids if row.ids else None, part.weights if row.weights else None)[run]
-        for part in (source, target)
-    )
+    source, target = (_parts(rows, job.row)[run] for rows in (source, target))
     for to, part in zip(target.tensors(), source.tensors(), strict=True):
         to.copy_(part)
     if not healthy:
         _poison(target)
+    _throttle(job, starts, piece, started)
     _release(handshake)
 
 
@@ -195,7 +221,7 @@ def _combine(
     handshake: Handshake, job: Transfer, sums: Rows, handle: Handle, piece: int, sources: Buffers
 ) -> None:
     first, end = handle.bounds[piece : piece + 2]
-    out, healthy = sums[first:end], _acquire(handshake)
+    out, healthy, started = sums[first:end], _acquire(handshake), time.monotonic()
     totals = [torch.zeros_like(part, dtype=job.row.weight_dtype) for part in out.tensors()]
     for rank in range(job.ranks) if healthy else ():
         chosen, rows = _routed(handle, piece, rank)
@@ -207,6 +233,7 @@ def _combine(
         part.copy_(total)
     if not healthy:
         _poison(out)
+    _throttle(job, handle.starts, piece, started)
     _release(handshake)
 
 
@@ -225,6 +252,7 @@ class Reference:
     name = "torch"
     dtypes = FLOATS
     dispatch, combine = _adding(_dispatch), _adding(_combine)
+    carry, write_signal = _adding(_carry), _adding(_write_signal)
 
     def count(
         self,
@@ -254,9 +282,14 @@ class Reference:
         plan.call(stream, _place, handshake, errors, cut, counting, routes, starts, counts, stamps)
 
     def signal(
-        self, plan: Plan, stream: Stream, handshake: Handshake, starts: Any = None, piece: int = 0
+        self,
+        plan: Plan,
+        stream: Stream,
+        handshake: Handshake,
+        starts: Any = None,
+        pieces: range = range(0),
     ) -> None:
-        plan.call(stream, _signal, handshake, starts, piece)
+        plan.call(stream, _signal, handshake, starts, pieces)
 
     def copy(
         self,

@@ -11,7 +11,7 @@ import torch
 from overlap.config import CHANGEABLE, KNOBS, BenchConfig, RuntimeConfig
 from overlap.distributed import Group, Health
 from overlap.errors import ConfigError, ExchangeError, OverlapError
-from overlap.experiments.bench.step import SERIAL, serial_paces
+from overlap.experiments.bench.step import SERIAL, serial_movers
 from overlap.experiments.bench.subject import Subject
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.bench.timing import Variant, interleave
@@ -128,9 +128,9 @@ class Harness:
         return times
 
     def serial(self, settings: RuntimeConfig) -> RuntimeConfig:
-        """The serial schedule at its best pace. The subject takes its baselines under it."""
+        """The serial schedule with its best mover. The subject takes its baselines under it."""
         plain, step = self.plain_serial(settings), self.subject.step
-        paced = [plain.changed({"bytes_in_flight": pace}) for pace in serial_paces(self.runtime)]
+        paced = [plain.changed(mover) for mover in serial_movers(self.runtime)]
         best = paced[0]
         if len(paced) > 1:
             self.check(best)

@@ -1,6 +1,7 @@
 """The step over `local`: the same maths with no traffic, and with no host in the way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -24,20 +25,33 @@ def _alone(config: Config, workload: Workload, runtime: Runtime) -> Workload:
     return alone
 
 
-def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
-    """`local` is replayed from a CUDA graph, and the step is eager."""
+def replayed(config: Config, workload: Workload, stack: ExitStack) -> dict[str, Variant]:
+    """`local`, and its forward pass alone. Both are checked, and replayed from CUDA graphs."""
+    runtime = workload.runtime
     if runtime.device.type != "cuda" or runtime.world_size > 1:
-        raise ConfigError("bench.tables: the local table is for one process on a GPU")
+        raise ConfigError("bench.tables: the local and links tables are for one process on a GPU")
+    settings = {"mirror": None, "link_gb_s": None, "capacity_factor": 1, "mover": "auto"}
+    one_rank = stack.enter_context(Runtime(**runtime.config.keywords(**settings, partition="off")))
+    alone = _alone(config, workload, one_rank)
+    layer = alone.ours(one_rank)
+    alone.check({"local": layer})
+
+    def forward() -> list[torch.Tensor]:
+        return [layer(alone.x, alone.ids, alone.weights, alone.local_weights()).detach()]
+
+    steps: dict[str, Callable[[], list[torch.Tensor]]] = {"local": partial(alone.step, layer)}
+    steps["local forward"] = forward
+    stack.callback(steps.clear)  # the graphs need the weights that these hold
+    return {name: captured(step, one_rank) for name, step in steps.items()}
+
+
+def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
+    """The step is eager."""
     workload = Workload(config, runtime)
-    workload.check({"step": workload.ours(runtime)})
-    settings = runtime.config.keywords(mirror=None, link_gb_s=None, capacity_factor=1)
-    with Runtime(**settings) as one_rank:
-        alone = _alone(config, workload, one_rank)
-        alone.check({"local": alone.ours(one_rank)})
-        variants: dict[str, Variant] = {
-            "local": captured(partial(alone.step, alone.ours(one_rank)), one_rank),
-            "step": partial(workload.step, workload.ours(runtime)),
-        }
+    with ExitStack() as stack:
+        variants = {"local": replayed(config, workload, stack)["local"]}
+        workload.check({"step": workload.ours(runtime)})
+        variants["step"] = partial(workload.step, workload.ours(runtime))
         times = interleave(variants, config.bench, runtime)
     summary = {"step / local": times["step"].median / times["local"].median}
     yield Table("local", "Forward and backward", [Row(*pair) for pair in times.items()], summary)

@@ -1,14 +1,14 @@
-"""A forward and backward step of the layer: compute, serial, overlapped and pytorch."""
+"""A forward and backward step of the layer: compute, serial, overlapped and the baselines."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
-from overlap.a2a.host import HOST_BYTES_IN_FLIGHT
 from overlap.config import BenchConfig, Config
 from overlap.cuda import Stream
 from overlap.experiments import timeline
-from overlap.experiments.bench import baseline
+from overlap.experiments.bench import baseline, careful
 from overlap.experiments.bench.parts import Compute
 from overlap.experiments.bench.table import Row, Table, Timing, hidden_share
 from overlap.experiments.bench.timing import Variant, interleave
@@ -16,35 +16,44 @@ from overlap.experiments.bench.workload import Workload
 from overlap.runtime import Runtime
 
 #: With no budget to hold NCCL back.
-SERIAL = {"schedule": "serial", "partition": "off"}
+SERIAL = {"schedule": "serial", "partition": "off", "mover": "auto", "bytes_in_flight": None}
 
 
-def serial_paces(runtime: Runtime) -> list[int | None]:
-    """With no GEMM to disturb, the link may be faster with more in flight. Serial gets the best."""
-    if not runtime.transport.staged or runtime.device.type != "cuda":
-        return [None]
-    return [HOST_BYTES_IN_FLIGHT * 2 // 3, HOST_BYTES_IN_FLIGHT, 2 * HOST_BYTES_IN_FLIGHT, 0]
-
-
-def _serial_runtimes(runtime: Runtime, stack: ExitStack) -> dict[str, Runtime]:
-    """One for each pace. Their names start with `serial`."""
-    paced = [
-        runtime.config.keywords(**SERIAL, bytes_in_flight=pace) for pace in serial_paces(runtime)
-    ]
-    return {f"serial {n}": stack.enter_context(Runtime(**one)) for n, one in enumerate(paced)}
+def serial_movers(runtime: Runtime) -> list[dict[str, Any]]:
+    """Serial gets the best. With no GEMM to disturb, a slow link may gain by more in flight."""
+    link = runtime.transport.link
+    if link is None or link.rates is None or not (usual := link.rates.bytes_in_flight):
+        return [{}]
+    paces = (usual * 2 // 3, usual, 2 * usual, 0)
+    engines = [{"mover": "copy_engines"}] * (not runtime.config.capacity_factor)
+    return [*({"mover": "sms", "bytes_in_flight": pace} for pace in paces), *engines]
 
 
 def fastest_serial(workload: Workload, config: BenchConfig, stack: ExitStack) -> Runtime:
-    """The serial runtime at the pace that gives the layer its fastest step."""
-    runtimes = _serial_runtimes(workload.runtime, stack)
-    best = next(iter(runtimes))
-    if len(runtimes) > 1:
-        steps = {name: partial(workload.step, workload.ours(one)) for name, one in runtimes.items()}
-        times = interleave(steps, config, workload.runtime)
-        best = min(times, key=lambda name: times[name].median)
-    for name in sorted(runtimes.keys() - {best}):
-        runtimes[name].close()
-    return runtimes[best]
+    """A serial runtime, with the mover and the pace that give the layer its fastest step."""
+    serial = stack.enter_context(Runtime(**workload.runtime.config.keywords(**SERIAL)))
+    movers = {str(one): one for one in serial_movers(serial)}
+    if len(movers) > 1:
+        steps = dict.fromkeys(movers, partial(workload.step, workload.ours(serial)))
+        brief = config.model_copy(update={"rounds": 2})
+        times = interleave(steps, brief, serial, lambda name: serial.configure(**movers[name]))
+        serial.configure(**movers[min(times, key=lambda name: times[name].median)])
+    return serial
+
+
+def rivals(
+    workload: Workload, config: BenchConfig, stack: ExitStack
+) -> tuple[dict[str, Variant], list[str]]:
+    """The checked steps `serial`, `overlapped` and `pytorch`, and notes on how they run."""
+    runtime, serial = workload.runtime, fastest_serial(workload, config, stack)
+    layers = {"serial": workload.ours(serial), "overlapped": workload.ours(runtime)}
+    workload.check(layers)
+    steps: dict[str, Variant] = {name: partial(workload.step, one) for name, one in layers.items()}
+    notes = [f"In serial, {serial.transport.link}."] * bool(serial.transport.link)
+    if not baseline.can_run(workload.local_weights()):
+        return steps, [*notes, "pytorch is left out: grouped_mm cannot take these sizes."]
+    chunks, steps["pytorch"] = careful.fastest(workload, config)
+    return steps, [*notes, f"pytorch is fastest in {chunks} chunk{'s' * (chunks > 1)}."]
 
 
 def fastest_of_each_kind(measured: dict[str, Timing]) -> dict[str, Timing]:
@@ -57,23 +66,18 @@ def fastest_of_each_kind(measured: dict[str, Timing]) -> dict[str, Timing]:
 
 
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
-    """The four variants, and how much of the traffic is hidden."""
-    workload, notes = Workload(config, runtime), []
+    """The variants, and how much of the traffic is hidden."""
+    workload = Workload(config, runtime)
     with ExitStack() as stack:
-        serials = _serial_runtimes(runtime, stack)
-        layers = {name: workload.ours(one) for name, one in serials.items()}
-        layers["overlapped"] = workload.ours(runtime)
-        if not baseline.can_run(workload.local_weights()):
-            notes.append("pytorch is left out: grouped_mm cannot take these sizes.")
-        else:
-            layers["pytorch"] = baseline.ExpertParallel(runtime)
-        workload.check(layers)
-
+        steps, notes = rivals(workload, config.bench, stack)
+        if "pytorch" in steps and runtime.transport.ranks > 1:
+            usual = baseline.RowPerPick(runtime)
+            workload.check({"a row for each pick": usual})
+            steps["a row for each pick"] = partial(workload.step, usual)
         compute = Compute(workload)
-        variants: dict[str, Variant] = {"compute": partial(compute, Stream.current(runtime.device))}
-        variants.update({name: partial(workload.step, layer) for name, layer in layers.items()})
-        times = fastest_of_each_kind(interleave(variants, config.bench, runtime))
-        traced = timeline.of(variants["overlapped"], runtime)
+        maths: Variant = partial(compute, Stream.current(runtime.device))
+        times = interleave({"compute": maths, **steps}, config.bench, runtime)
+        traced = timeline.of(steps["overlapped"], runtime)
 
     serial, overlapped = times["serial"].median, times["overlapped"].median
     summary = {"speed-up over serial": serial / overlapped}

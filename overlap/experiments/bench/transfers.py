@@ -25,7 +25,7 @@ def _check(tokens: Tokens, runtime: Runtime, experts: int) -> None:
         raise OverlapError("dispatch and combine did not bring the tokens back")
 
 
-def _both_ways(size: int, device: torch.device) -> Variant:
+def both_ways(size: int, device: torch.device) -> Variant:
     """Copy engines that move `size` bytes each way at once, neither waiting for the other."""
     here = torch.randint(256, (2, size), dtype=torch.uint8, device=device)
     there = torch.empty(2, size, dtype=torch.uint8, pin_memory=True)
@@ -65,7 +65,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         and runtime.transport.name == "host"
         and not runtime.config.link_gb_s
     ):
-        variants["copy engines"] = _both_ways(transfers.bytes["combine"], runtime.device)
+        variants["copy engines"] = both_ways(transfers.bytes["combine"], runtime.device)
     times = interleave(variants, config.bench, runtime)
 
     rows, summary, sms = [], {}, runtime.engine.lanes.comm_sms

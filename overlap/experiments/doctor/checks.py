@@ -84,6 +84,7 @@ def _together(config: Config, runtime: Runtime, own: list[Finding]) -> Iterator[
     yield from everyones(
         Finding("partition", str(runtime.partition)),
         Finding("transport", f"{transport.name}, {transport.ops.name} kernels: {transport.reason}"),
+        *([Finding("link", str(transport.link))] if transport.link else ()),
     )
     yield from trials.links(runtime)
     yield from everyones(trials.layer(config, runtime), _budget(runtime))

@@ -72,7 +72,7 @@ def _predict(config: Config, size: int) -> Prediction:
 
     loads = owners.flatten().bincount(minlength=size).double()
     relayed = int(outer.sum(1).max()) * (nodes > 1)
-    chunks = costs.CHUNKS[-1] if config.runtime.chunks == "auto" else config.runtime.chunks
+    chunks = costs.EVEN_CHUNKS[-1] if config.runtime.chunks == "auto" else config.runtime.chunks
     leaving = int(_busiest(outer)) // chunks
     to_self = nodes > 1 and each > 1  # with two hops
     received = int((inner if to_self else inner * (1 - torch.eye(each))).sum(1).max())

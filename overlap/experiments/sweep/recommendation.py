@@ -123,7 +123,7 @@ def caveats(result: Result) -> list[str]:
             f"The ranks are mirrored over {link}. A mirror has one hop, never waits for a slower "
             "peer and receives as much as it sends: confirm its budget on the cluster."
         )
-    too_fast = (result.config["runtime"].get("link_gb_s") or 0) * 1e9 > costs.HOST.rate
+    too_fast = (result.config["runtime"].get("link_gb_s") or 0) * 1e9 > costs.PCIE.rate
     if too_fast and "PCIe" in result.setting.get("mirrored_link", ""):
         notes.append(
             "link_gb_s only slows a link down, and PCIe may be slower than the rate that was asked "

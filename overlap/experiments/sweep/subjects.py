@@ -10,7 +10,8 @@ from overlap.config import BenchConfig, Config
 from overlap.cuda import Stream
 from overlap.distributed import Group
 from overlap.errors import ConfigError
-from overlap.experiments.bench import baseline
+from overlap.experiments.bench import baseline, careful
+from overlap.experiments.bench.all_to_all import CannotRun
 from overlap.experiments.bench.blocks import Blocks, require_same_gradients
 from overlap.experiments.bench.harness import Harness
 from overlap.experiments.bench.model_step import ModelStep
@@ -48,14 +49,11 @@ class LayerStep(Subject):
         self._pytorch_ms = None
         if not baseline.can_run(self._workload.local_weights()):
             return
-        layer = baseline.ExpertParallel(self.runtime)
-        step = partial(self._workload.step, layer)
         try:  # it holds a row for each pick, and so runs out of memory before we do
-            layer.rehearse(step)
-        except baseline.CannotRun as error:
+            _, step = careful.fastest(self._workload, bench)
+        except CannotRun as error:
             warnings.warn(f"plain PyTorch is left out: {error}", stacklevel=2)
             return
-        self._workload.check({"pytorch": layer})
         self._pytorch_ms = interleave({"pytorch": step}, bench, self.runtime)["pytorch"].median
 
     def parts(self) -> dict[str, Variant]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from overlap.a2a.host import HOST_BYTES_IN_FLIGHT
 from overlap.config import RuntimeConfig
 from overlap.errors import ConfigError
 from overlap.experiments.bench.harness import Broken, Failed, Harness
@@ -57,11 +56,12 @@ def _ladders(runtime: Runtime, pairs: bool) -> Iterator[Ladder]:
         yield from tiles
         return
     yield from budgets
-    yield "chunks", [1, 2, 4, 8, 16]
+    yield "chunks", [1, 2, 3, 4, 6, 8, 12, 16]
     if on_gpu:
         yield "partition", ["green", "cap"]
-    if on_gpu and transport.staged:
-        usual = HOST_BYTES_IN_FLIGHT
+    if on_gpu and (link := transport.link) and link.bytes_in_flight:
+        yield "mover", ["sms" if link.mover == "copy_engines" else "copy_engines"]
+        usual = link.bytes_in_flight
         yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
     if on_gpu and pairs:
         yield "confine_dense", [not runtime.engine.confines_dense]

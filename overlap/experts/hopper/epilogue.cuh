@@ -30,6 +30,15 @@ struct Strip {
   }
 };
 
+// A tile is rounded before it is added, so the sum has the bits that autograd's would have.
+DEVICE void put(const Args& args, char* to, const Unit<16>& unit) {
+  if (kOverPicks && args.adds) {
+    red_add(Element(), to, unit);
+  } else {
+    st_global(to, unit);
+  }
+}
+
 // Each writer below takes the slices of a half of a tile, in order. `fetch` starts the loads of the
 // `write` that follows it. They cannot start a step earlier: the assembler would wait for them in
 // front of the next step's barrier, with the tensor cores idle.
@@ -53,7 +62,7 @@ struct PlainWriter : Strip {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (first_row + top + 2 * i < tile.rows && column < args.n) {
-        st_global(to + i64(i) * args.n * 4, units[i]);
+        put(args, to + i64(i) * args.n * 4, units[i]);
       }
     }
   }
@@ -87,7 +96,7 @@ struct TransposingWriter {
     for (int i = 0; i < 4; ++i) units[i] = ld_shared(at(top + 4 * i, unit));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (row + 4 * i < args.n && column < tile.rows) st_global(to + i64(i) * args.m * 8, units[i]);
+      if (row + 4 * i < args.n && column < tile.rows) put(args, to + i64(i) * args.m * 8, units[i]);
     }
   }
 };

@@ -69,8 +69,8 @@ class _GemmArgs(ctypes.Structure):
         ("scale", c_float),
         ("row_bytes", c_int),
         ("tokens", c_uint32),
-        ("out_of_chunk", c_int),
-        ("padding", c_int * 15),
+        *fields_of(c_int, "out_of_chunk adds"),
+        ("padding", c_int * 14),
     )
 
 

@@ -162,13 +162,13 @@ class HopperBackward(_Extensible, Backward):
             ("UpGrad", this.x, this.gate_grad, 2 * shape.intermediate, this.grad_gate_up),
             ("DownGrad", this.grad, this.padded_activation, shape.intermediate, this.grad_down),
         )
-        for want, (product, rows, wide, width, out) in zip(wanted, products, strict=False):
-            if want:
+        for number, (product, rows, wide, width, out) in enumerate(products):
+            if wanted[number]:
                 gemm(
                     plan, stream, shape, product, this.sorted, None, cls.tile,
                     **gathering(rows, this.batch, this.sorted, 2 * shape.hidden),
                     b=windows(wide, this.batch.picks, 2 * width), m=shape.hidden, n=width,
-                    out=out, scale=scale,
+                    out=out, scale=scale, adds=this.adds[number],
                 )  # fmt: skip
 
 

@@ -111,8 +111,8 @@ class Fp8Backward(Backward):
             (this.x, this.gate_grad_slots, 2 * width, rows, hidden, this.grad_gate_up),
             (this.grad, rows, hidden, this.activation_slots, width, this.grad_down),
         )
-        for want, (arrived, left, m, right, n, out) in zip(wanted, products, strict=False):
-            if not want:
+        for number, (arrived, left, m, right, n, out) in enumerate(products):
+            if not wanted[number]:
                 continue
             quantize_picks(
                 plan, stream, shape, "Arrived", this.sorted, None, channels=hidden,
@@ -123,5 +123,5 @@ class Fp8Backward(Backward):
                 plan, stream, shape, "Fp8Picks", this.sorted, None,
                 a=matrices(left.values, this.slots, m, TILE), a_scales=left.scales, m=m,
                 b=matrices(right.values, this.slots, n, TILE), b_scales=right.scales, n=n,
-                out=out, scale=scale,
+                out=out, scale=scale, adds=this.adds[number],
             )  # fmt: skip

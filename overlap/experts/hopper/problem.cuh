@@ -81,7 +81,8 @@ struct Args {
   int row_bytes;
   u32 tokens;        // the rows of `own`
   int out_of_chunk;  // whether `out` begins at the chunk's first pick
-  int padding[15];
+  int adds;          // over picks: whether the result is added to what `out` holds
+  int padding[14];
 #if LORA
   TensorMap shrunk, factor;
   int rank, lora_padding[15];

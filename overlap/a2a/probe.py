@@ -1,0 +1,107 @@
+"""Times the link inside a node. All its ranks do so together, each towards the next."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from overlap.a2a.link import FAST, PCIE_BYTES_IN_FLIGHT, Rates
+from overlap.a2a.memory import SharedMemory
+from overlap.a2a.ops import NO_HANDSHAKE, READS_PER_WRITE, Transfer
+from overlap.a2a.rows import Buffers, Format, Rows
+from overlap.a2a.runs import Run
+from overlap.a2a.shared import SharedTransport
+from overlap.cuda import Plan, Stream
+
+_ROW = Format(torch.bfloat16, 4096, 1)
+#: What each direction moves at once, through host memory and between GPUs.
+_STAGED_ROWS, _DIRECT_ROWS = 2048, 8192
+_PACES = tuple(PCIE_BYTES_IN_FLIGHT * sixths // 6 for sixths in (3, 6, 9, 12))
+#: A pace that reaches this share of the best one's rate fills the link.
+_FULL = 0.9
+_TRIES = 3
+
+#: Adds one direction's transfer, which goes outward or not, to a plan.
+_Adder = Callable[[Plan, Stream, bool], None]
+_known: dict[object, Rates] = {}
+
+
+def measure(transport: SharedTransport) -> Rates:
+    """As this rank saw them. A process times each link once."""
+    key = (transport.name, transport.device, transport.ops.name, *transport.peers.group.members)
+    if key not in _known:
+        rows, group = _STAGED_ROWS if transport.staged else _DIRECT_ROWS, transport.peers.group
+        memory = transport.share(2 * rows * _ROW.x_bytes)
+        try:
+            _known[key] = _Probe(transport, memory, rows).rates()
+        finally:
+            group.attempt(memory.unmap, "end the timing of the link")
+            memory.free()
+    return _known[key]
+
+
+class _Probe:
+    """Rows are written to the first half of the next rank's block, and read from its second."""
+
+    def __init__(self, transport: SharedTransport, memory: SharedMemory, rows: int) -> None:
+        self._transport, self._group, self._rows = transport, transport.peers.group, rows
+        self._device, self._next = transport.device, (self._group.rank + 1) % self._group.size
+        self._there = Buffers(memory.blocks(transport.peers))
+        self._here = self._group.attempt(
+            partial(_ROW.empty, 2 * rows, self._device), "allocate rows to time the link"
+        )
+        self._queues = [torch.cuda.Stream(self._device) for _ in range(2)]
+
+    def rates(self) -> Rates:
+        sms = Stream.of_caller(self._device).sms
+        kernels, pace = self._time(partial(self._by_kernel, 0), sms), 0
+        if kernels < FAST:
+            paced = {one: self._time(partial(self._by_kernel, one), sms) for one in _PACES}
+            enough = _FULL * max(paced.values())
+            pace, kernels = next(item for item in paced.items() if item[1] >= enough)
+        two_sms = self._time(partial(self._by_kernel, 0), 2)
+        return Rates(kernels, self._time(self._by_engines, sms), two_sms / 2, pace)
+
+    def _by_kernel(self, pace: int, plan: Plan, stream: Stream, outward: bool) -> None:
+        first = 0 if outward else self._rows
+        here = self._here[first:]
+        there = Rows(self._there.x.addresses[self._next] + first * _ROW.x_bytes)  # type: ignore[arg-type]
+        job = Transfer(_ROW, self._rows, pace if outward else READS_PER_WRITE * pace)
+        ends = (here, there) if outward else (there, here)
+        self._transport.ops.copy(
+            plan, stream, NO_HANDSHAKE, job, *ends, rows=self._rows, writes=outward
+        )
+
+    def _by_engines(self, plan: Plan, stream: Stream, outward: bool) -> None:
+        first = 0 if outward else self._rows
+        runs = [[Run(self._next, first, first, self._rows)]]
+        self._transport.ops.carry(plan, stream, _ROW, self._here, self._there, runs, 0, outward)
+
+    def _time(self, add: _Adder, sms: int) -> float:
+        """The slowest rank's best try. A staged row crosses twice, both ways at once."""
+        plan, caller, staged = (
+            Plan(self._device),
+            Stream.of_caller(self._device),
+            self._transport.staged,
+        )
+        queues = self._queues if staged else self._queues[:1] * 2
+        streams = [Stream(self._device, queue, sms // 2 if staged else sms) for queue in queues]
+        for stream in streams:
+            plan.follow(stream, caller)
+        for _ in range(2):
+            for stream, outward in zip(streams, (True, False), strict=True):
+                add(plan, stream, outward)
+        for stream in streams:
+            plan.follow(caller, stream)
+
+        def once() -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record(queue := torch.cuda.current_stream(self._device))
+            plan.run(None)
+            end.record(queue)
+            end.synchronize()
+            return start.elapsed_time(end)
+
+        ms = min(self._group.attempt(once, "time the link") for _ in range(_TRIES))
+        ms = max(self._group.gather(ms, "agree on the link's rate"))
+        return (2 if staged else 4) * self._rows * _ROW.x_bytes / ms / 1e6
