@@ -9,6 +9,7 @@ from torch import Tensor
 
 from overlap.a2a.counters import Traffic
 from overlap.a2a.counts import Arrivals, Cut
+from overlap.a2a.forecast import Room
 from overlap.a2a.header import Header
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.runs import Runs
@@ -37,6 +38,8 @@ class Request(NamedTuple):
     few_picks: int = -1
     #: The first token of each chunk, and then their number. It goes before the shares.
     bounds: list[int] | None = None
+    #: Whether the caller can repeat the call. Its room may then be a forecast.
+    repeatable: bool = False
 
 
 @dataclass(slots=True)
@@ -96,6 +99,12 @@ class Handle:
     traffic: Traffic | None = None
     #: If the copy engines move the rows. The `routes` then lead into this rank's packed rows.
     runs: Runs | None = None
+    #: If its room is, or might have been, a forecast: the tokens of all ranks.
+    all_tokens: int = 0
+    #: That forecast. Once the first pass has ended, the sizes above are the call's own.
+    forecast: Room | None = None
+    #: Whether it fell short on any rank. The results are then void, and all repeat the call.
+    overflowed: bool = False
 
     @property
     def tokens(self) -> int:

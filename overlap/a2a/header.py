@@ -46,16 +46,20 @@ class Header(NamedTuple):
     dtype: int
     hidden: int
     top_k: int
+    #: Whether it is part of a step of several paired micro-batches, whose calls get other chunks.
+    in_pairs: int = 0
 
     @classmethod
-    def first(cls, layer: int, call: int, needs_grad: bool, experts: int, row: Format) -> Self:
+    def first(
+        cls, layer: int, call: int, grad: bool, experts: int, row: Format, in_pairs: bool = False
+    ) -> Self:
         """That of a call's first pass."""
-        dtype = _DTYPES.index(row.dtype)
-        return cls(Kind.PLAN, layer, call, int(needs_grad), experts, dtype, row.hidden, row.top_k)
+        sizes = (_DTYPES.index(row.dtype), row.hidden, row.top_k)
+        return cls(Kind.PLAN, layer, call, int(grad), experts, *sizes, int(in_pairs))
 
     def then(self, kind: Kind, row: Format) -> Self:
         """That of a later pass of the same call."""
-        return type(self)(kind, *self[1:5], _DTYPES.index(row.dtype), row.hidden, self.top_k)
+        return type(self)(kind, *self[1:5], _DTYPES.index(row.dtype), row.hidden, *self[7:])
 
     def __str__(self) -> str:
         kind = Kind(self.kind).name.lower().replace("_", " ")
@@ -67,7 +71,7 @@ class Header(NamedTuple):
         row = f"{self.hidden} bytes of FP8" if dtype == fp8.PACKED else f"{self.hidden} x {dtype}"
         return (
             f"{self} {'with' if self.needs_grad else 'without'} gradients, {self.experts} experts, "
-            f"top-{self.top_k}, rows of {row}"
+            f"top-{self.top_k}, rows of {row}{', among several micro-batches' * self.in_pairs}"
         )
 
 

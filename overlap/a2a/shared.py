@@ -2,9 +2,10 @@
 
 A call's rows are placed on the device, and sent before the host has seen any count. The host only
 decides how much room to make. For a small call that is the worst case, and under a
-`capacity_factor` what that allows. Otherwise the rows go into the room that there is, and the host
-reads the counts while they travel. If they did not fit, all ranks grow and send them again.
-Only the copy engines need the counts before a row leaves.
+`capacity_factor` what that allows. On a fast link it is a forecast, which the host checks once the
+whole pass is queued. Otherwise the rows go into the room that there is, and the host reads the
+counts while they travel. If they did not fit, all ranks grow and send them again. Only the copy
+engines need the counts before a row leaves.
 """
 
 import time
@@ -20,6 +21,7 @@ from overlap.a2a.counters import Counters, Traffic
 from overlap.a2a.counts import (
     BAD_ID,
     COLUMNS,
+    PICKS,
     ROWS,
     Arrivals,
     Counts,
@@ -31,6 +33,7 @@ from overlap.a2a.counts import (
     refuse_bad_id,
 )
 from overlap.a2a.faults import NO_RECORD
+from overlap.a2a.forecast import Forecast
 from overlap.a2a.handle import Counting, Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header
 from overlap.a2a.link import Link, Rates
@@ -89,7 +92,7 @@ class SharedTransport(Hop):
         self.peers, self._closed = peers, False
         self._link = Link(pcie or self.staged).under(RuntimeConfig())
         self.buffers = BufferSet(peers, device, self.share)
-        self._plans = Cache[Plan]()
+        self._plans, self._forecast = Cache[Plan](), Forecast()
         self._counted = [Event(device) for _ in range(CHANNELS)]
         self._last_caller: int | None = None
         self._last_stream = Stream.current(device)
@@ -191,7 +194,9 @@ class SharedTransport(Hop):
         blocks = blocks_for(most, pieces)
         picks = sum(tokens) * header.top_k
         sized = bool(request.capacity_factor) or picks <= request.few_picks
-        by_expert = request.by_expert and not sized
+        # Over PCIe the first chunk's rows take longer than the host does to read the counts.
+        forecasts = request.repeatable and not (sized or self._link.pcie)
+        by_expert = request.by_expert and not (sized or forecasts)
         sizes = (header.top_k, header.experts, self.ranks, self.rank, pieces, blocks)
         cut = Cut(*sizes, by_expert, to_self=self.to_self)
         counting = Counting(cut, ids, bounds, header.layer, self._own_counts[channel])
@@ -209,7 +214,17 @@ class SharedTransport(Hop):
             handle.most_rows = min(sum(tokens) - (0 if self.to_self else min(tokens)), picks)
             handle.picks, handle.chunk_picks, handle.sized = picks, min(picks, in_chunk), True
         row = Format.of(request.tokens, header.top_k)
-        counting.room = self._make_room(header, channel, row, handle.most_rows)
+        if forecasts:
+            handle.all_tokens = sum(tokens)
+        if forecasts and self._link.mover == "sms":
+            handle.forecast = self._forecast.room(header.layer, handle.all_tokens, header.top_k)
+        if (forecast := handle.forecast) is None:
+            counting.room = self._make_room(header, channel, row, handle.most_rows)
+        else:
+            rows = min(self._make_room(header, channel, row, forecast.rows), forecast.most_rows)
+            handle.forecast, handle.sized = forecast._replace(most_rows=rows), True
+            counting.room = handle.rows = handle.most_rows = rows
+            handle.picks = handle.chunk_picks = forecast.picks[self.rank]
 
         self.signals.note_pass(channel, header)
         key = (cut, channel, request.stream, bool(counting.capacity))
@@ -298,10 +313,15 @@ class SharedTransport(Hop):
         """Put the room that the counts ask for into the handle. Returns what `Runs.of` takes."""
         shape = (self.ranks, self.ranks, cut.pieces, cut.width)
         counts = self.counts[:, channel, : shape[1] * shape[2] * shape[3]].reshape(shape)
-        rows, own = counts[self._sources, self._records, :, ROWS], None if self.to_self else 0
+        arriving, own = counts[self._sources, self._records], None if self.to_self else 0
+        rows = arriving[..., ROWS].copy()
         rows[:, 0] *= self.to_self
         handle.most_rows = int(rows.sum((1, 2)).max())
-        handle.fit(Arrivals.of(counts[self._sources[self.rank], self._records], own, handle.chunks))
+        handle.fit(Arrivals.of(arriving[self.rank], own, handle.chunks))
+        if handle.all_tokens:
+            picks, forecast = arriving[..., PICKS].sum((1, 2)).tolist(), handle.forecast
+            self._forecast.note(handle.header.layer, handle.all_tokens, picks, handle.most_rows)
+            handle.overflowed = not (forecast is None or forecast.holds(picks, handle.most_rows))
         return rows
 
     def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
@@ -336,6 +356,8 @@ class SharedTransport(Hop):
         handle, counting = exchange.handle, exchange.handle.counting
         if counting is not None and not counting.capacity and handle.traffic is None:
             self._check_counts(handle, exchange.spec.channel)
+            if handle.forecast is not None:
+                self._fit_to_counts(handle, counting.cut, exchange.spec.channel)
         super().finish(exchange)
         if counting is not None:  # such picks were left out, so the ranks are still in step
             refuse_bad_id(*counting.bad_id, handle.header.experts)

@@ -147,7 +147,7 @@ class Transport(ABC):
         """The pass is queued. A call's first pass raises here for a bad id, at the latest."""
         handle, spec = exchange.handle, exchange.spec
         handle.counting = None
-        if handle.traffic is not None:  # else the counts have stayed on the device
+        if handle.traffic is not None and not handle.overflowed:  # a capacity's is not known
             out, back = spec.out.bytes if spec.out else 0, spec.back.bytes if spec.back else 0
             self.counters.add_pass(handle.traffic, out, back)
 

@@ -135,6 +135,8 @@ class Batch(NamedTuple):
     #: If the host knows them: `starts`, and for each chunk how often each expert is picked.
     known_starts: list[int] | None = None
     counts: list[list[int]] | None = None
+    #: If the room is, or might have been, a forecast: the tokens of all ranks.
+    all_tokens: int = 0
 
     def slices(self, shape: Shape, chunk: int) -> tuple[slice, slice]:
         """A chunk's tokens and its received rows. It waits for the device if it has to."""
@@ -185,6 +187,13 @@ class Forward(ABC):
     @abstractmethod
     def allocate(self) -> None:
         """Make `saved`, and any scratch."""
+
+    @abstractmethod
+    def saved_for(self, batch: Batch) -> tuple[Tensor, ...]:
+        """Views of `saved` that are as it would have been for the same call with less room.
+
+        A recomputation may get another forecast, and must save tensors of the same shapes.
+        """
 
     @classmethod
     @abstractmethod

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from overlap._torch_private import sm_carveout
 from overlap.cuda import Plan, Stream, driver
-from overlap.experts.base import Backward, Forward, Shape, Split, Weights
+from overlap.experts.base import Backward, Batch, Forward, Shape, Split, Weights
 
 
 class _Groups:
@@ -127,6 +127,9 @@ class TorchForward(Forward):
             like.new_empty(picks, dtype=torch.int64),
             like.new_empty((self.shape.chunks, self.shape.experts), dtype=torch.int64),
         )
+
+    def saved_for(self, batch: Batch) -> tuple[Tensor, ...]:
+        return *(part[: batch.picks] for part in self.saved[:4]), *self.saved[4:]
 
     @classmethod
     def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:

@@ -60,7 +60,7 @@ def dualpipev(
     @contextmanager
     def stepping() -> Iterator[None]:
         try:
-            with runtime.engine.group.naming_absent_ranks(), pairing.dense_layers():
+            with runtime.engine.group.naming_absent_ranks(), pairing.step():
                 yield
         except BaseException as error:
             failed(error)

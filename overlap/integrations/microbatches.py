@@ -80,10 +80,10 @@ def forward_backward(
     loss = None
     steps = [_Step(engine) for engine in pairing.engines]
     try:
-        with accumulation, pairing.dense_layers():
-            several = length_hint(microbatches) > 1
+        count = length_hint(microbatches)
+        with accumulation, pairing.step(several=count != 1):
             for batch in microbatches:
-                if pairing.enabled and (several or loss is not None):
+                if pairing.enabled and (count > 1 or loss is not None):
                     accumulation.keep_weights()
                 if loss is None:
                     loss = forward(batch)

@@ -17,6 +17,7 @@ from overlap._torch_private import (
     sm_carveout,
 )
 from overlap.cuda import Stream
+from overlap.patching import changed
 from overlap.runtime.engine import Engine
 from overlap.runtime.sharding import Sharded
 from overlap.schedulers import tracing
@@ -133,7 +134,15 @@ class Pairing:
             return interleaver.run(_like_caller(backward, device), second, swap, failed)
 
     @contextmanager
-    def dense_layers(self) -> Iterator[None]:
+    def step(self, *, several: bool = True) -> Iterator[None]:
+        """Surrounds all of a step's micro-batches, of which there may be `several`."""
+        in_pairs = self.enabled and several
+        marks = [(engine.automatic, "in_pairs", in_pairs) for engine in self.engines]
+        with changed(marks), self._dense_layers():
+            yield
+
+    @contextmanager
+    def _dense_layers(self) -> Iterator[None]:
         """If they are confined, make a stream on the compute SMs the current one."""
         engine = self.engines[0] if self.enabled else None
         if engine is None or not engine.confines_dense:

@@ -70,6 +70,8 @@ class Automatic:
         self._choices = Cache[tuple[Choice, int]]()
         #: What the last call got, or would have if it had not run alone.
         self.overlapped_chunks = 1
+        #: Set for a whole step of paired micro-batches, so that a recomputation is cut as its call.
+        self.in_pairs = False
 
     def divide(self) -> None:
         """Give the partition the budget, if a call has settled one."""
@@ -85,16 +87,18 @@ class Automatic:
             self._budget_open, most = False, self._partition.sms // 4
             self._budget = costs.best_budget(layer, self._timed, tokens, self._counts, most)
             self.divide()
-        call = (layer, _rounded(tokens))
+        call = (layer, tokens, self.in_pairs)
         choice, self.overlapped_chunks = self._choices.get(call, self._choose, *call)
         return choice
 
-    def _choose(self, layer: costs.Layer, tokens: int) -> tuple[Choice, int]:
-        shares = costs.best_shares(layer, self._link, tokens, self._counts)
+    def _choose(self, layer: costs.Layer, tokens: int, in_pairs: bool) -> tuple[Choice, int]:
+        tokens = _rounded(tokens)
+        in_pairs &= self._config.chunks == "auto"  # a given number gives a plain loop's bits
+        shares = costs.best_shares(layer, self._link, tokens, self._counts, in_pairs)
         may_run_alone = self._config.chunks == self._config.comm_sms == "auto"
         alone = may_run_alone and not costs.overlap_pays(layer, self._link, tokens, shares)
         return _ALONE if alone else Choice(shares), len(shares)
 
-    def link_bound(self, layer: costs.Layer | None) -> bool:
+    def one_turn(self, layer: costs.Layer | None) -> bool:
         """Which order its paired passes take: see `schedulers.pair`."""
-        return layer is not None and costs.link_bound(layer, self._link)
+        return layer is not None and costs.one_turn(layer, self._link)

@@ -35,6 +35,21 @@ class Layer(NamedTuple):
     masters: Sequence[nn.Parameter | None] = (None, None)
 
 
+def _forward(
+    layer: Layer, tokens: Rows, weights: Weights, shared: Weights | None, x: Tensor
+) -> tuple[Call, ForwardPass]:
+    spec = layer.spec
+    call = Call.begin(
+        spec.engine, tokens, spec.row, layer=layer.number, experts=spec.num_experts,
+        grad=layer.needs_grad, sizes=spec.sizes, by_expert=spec.path.forward.wants_counts,
+        few_picks=spec.few_picks, repeatable=spec.few_picks >= 0,
+    )  # fmt: skip
+    assert tokens.ids is not None
+    this = ForwardPass(spec, weights, shared, x, tokens.ids)
+    this.run(call, Kind.PLAN, tokens, spec.row)
+    return call, this
+
+
 class ExpertParallel(torch.autograd.Function):
     """Every rank must run the backward pass if any does, whichever gradients it needs.
 
@@ -52,13 +67,11 @@ class ExpertParallel(torch.autograd.Function):
         shared = Weights.of(parameters[spec.tensors :], layer.gate) if spec.shared_path else None
         with spec.engine.running():
             tokens = Rows(spec.codec.encode(x), ids, pick_weights)
-            call = Call.begin(
-                spec.engine, tokens, spec.row, layer=layer.number, experts=spec.num_experts,
-                grad=layer.needs_grad, sizes=spec.sizes,
-                by_expert=spec.path.forward.wants_counts, few_picks=spec.few_picks,
-            )  # fmt: skip
-            this = ForwardPass(spec, weights, shared, x, ids)
-            this.run(call, Kind.PLAN, tokens, spec.row)
+            call, this = _forward(layer, tokens, weights, shared, x)
+            if call.handle.overflowed:  # the forecast now knows this call
+                del call, this
+                call, this = _forward(layer, tokens, weights, shared, x)
+                assert not call.handle.overflowed
 
         y = this.exchange.sums.x
         if this.shared is not None:
@@ -70,16 +83,15 @@ class ExpertParallel(torch.autograd.Function):
             parameters = (*shapes, *parameters[2:])
             layer = layer._replace(quantized=quantized._replace(tensors=()))
         # Unlike saved tensors, attributes last for as long as somebody keeps the loss.
-        ctx.layer, ctx.call, ctx.sizes = (
-            layer,
-            call,
-            (this.shape, this.batch, len(this.routed.saved)),
-        )
+        batch, (own, received), saved = this.kept()
+        ctx.layer, ctx.call, ctx.sizes = layer, call, (this.shape, batch, len(saved))
         for_shared = () if this.shared is None else (x, *this.shared.saved)
-        (own, received), ctx.watched = this.taken, None
+        ctx.watched = None
         if own is x and received is not None and layer.inputs.copies:
             own, ctx.watched = x.clone(), layer.inputs.watch(x)
-        ctx.save_for_backward(own, received, *parameters, *this.routed.saved, *for_shared)
+        # Activation checkpointing compares shapes, and so refuses a recomputation in other chunks.
+        cut = None if received is None else ids.new_empty((0, len(batch.bounds), batch.bounds[1]))
+        ctx.save_for_backward(own, received, *parameters, *saved, *for_shared, cut)
         return y
 
     @staticmethod
@@ -91,7 +103,7 @@ class ExpertParallel(torch.autograd.Function):
         if ctx.watched:
             layer.inputs.judge(*ctx.watched)
         # Before anything is announced: under activation checkpointing this runs a forward pass.
-        own, received, *rest = ctx.saved_tensors
+        own, received, *rest, _ = ctx.saved_tensors
         parameters, rest = rest[: len(wanted)], rest[len(wanted) :]
         with spec.engine.running():
             if layer.quantized:

@@ -22,7 +22,7 @@ def shape_and_batch(spec: LayerSpec, last: Exchange) -> tuple[Shape, Batch]:
     batch = Batch(
         handle.tokens, handle.bounds, handle.starts,
         handle.rows, max(1, handle.picks), max(1, handle.chunk_picks),
-        arrivals and arrivals.starts, arrivals and arrivals.by_expert,
+        arrivals and arrivals.starts, arrivals and arrivals.by_expert, handle.all_tokens,
     )  # fmt: skip
     return _shape(spec, last.spec), batch
 
@@ -64,7 +64,7 @@ class _LayerPass(Pass):
 
 
 class ForwardPass(_LayerPass):
-    """Its backward pass needs `taken`, `routed.saved` and `shared.saved`."""
+    """Its backward pass needs what is `kept`, and `shared.saved`."""
 
     def __init__(
         self, spec: LayerSpec, weights: Weights, shared: Weights | None, x: Tensor, ids: Tensor
@@ -87,6 +87,14 @@ class ForwardPass(_LayerPass):
             Split(own.weights, None if received is None else received.weights),
             Split(last.sums.x, None if results is None else results.x),
         )  # fmt: skip
+
+    def kept(self) -> tuple[Batch, Split, tuple[Tensor, ...]]:
+        """The batch, the rows and the experts' tensors for backward, cut to the call's need."""
+        last, (own, received) = self.exchange.last, self.taken
+        if last.handle.forecast is None or received is None:
+            return self.batch, self.taken, self.routed.saved
+        _, batch = shape_and_batch(self.spec, last)
+        return batch, Split(own, received[: batch.rows]), self.routed.saved_for(batch)
 
     def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
         self._lower_experts(self.spec.path.forward, plan, stream, this, chunk)

@@ -22,7 +22,7 @@ class Call:
     #: Whether its passes overlap nothing, unless they are paired.
     alone: bool
     #: Whether its passes, if they are paired, take one turn each.
-    link_bound: bool
+    one_turn: bool
     #: That of its first pass, which has begun with the counting.
     channel: int
     #: The one that the handle belongs to.
@@ -41,6 +41,7 @@ class Call:
         sizes: costs.Layer | None = None,
         by_expert: bool = True,
         few_picks: int = -1,
+        repeatable: bool = False,
     ) -> "Call":
         """Count the picks. The pass that dispatches the `tokens` must follow.
 
@@ -57,7 +58,7 @@ class Call:
                     "capacity_factor, the fused experts, and one rank or the peer or host transport"
                 )
             transport.health.captured = True
-        header = Header.first(layer, engine.number_call(), grad, experts, row)
+        header = Header.first(layer, engine.number_call(), grad, experts, row, automatic.in_pairs)
         transport.health.begin(header)
         # NCCL would hold the caller's stream back behind the other micro-batch's rows.
         aside = interleaver.paired and transport.counts_by_collective
@@ -71,17 +72,18 @@ class Call:
             by_expert and not factor,
             factor,
             few_picks,
+            repeatable=repeatable,
         )
         if schedulers.tracing.current is not None:
             assert tokens.ids is not None
             schedulers.tracing.current.begin_call(Routed(engine, layer, tokens.ids, experts))
         handle = transport.begin(request)
-        link_bound = engine.pairs and automatic.link_bound(sizes)
-        if not link_bound:
+        one_turn = automatic.in_pairs and automatic.one_turn(sizes)
+        if not one_turn:
             interleaver.give_way()
         transport.agree(handle, request)
         alone = automatic.choose(sizes, handle.most_tokens).alone
-        return cls(engine, handle, alone, link_bound, request.channel, transport)
+        return cls(engine, handle, alone, one_turn, request.channel, transport)
 
     def lanes(self) -> Lanes:
         """Streams cost the host time, so a pass that runs alone gets them only if it needs them."""
@@ -131,7 +133,7 @@ class Pass:
             backward,
             interleaver.paired,
             call.alone,
-            call.link_bound,
+            call.one_turn,
             exchange.last.handle.sized,
         )
         key = (type(self), self.key, transport.key(exchange), lanes, how)
@@ -149,13 +151,13 @@ class Pass:
         backward: bool,
         paired: bool,
         alone: bool,
-        link_bound: bool,
+        one_turn: bool,
         sized: bool,
     ) -> Program:
         exchange, chunks = self.exchange, self.exchange.spec.chunks
         extras = {"shared": self.shared_expert, "weight_grads": self.weight_grads}
         if paired:
-            schedule = schedulers.side(chunks, backward=backward, link_bound=link_bound, **extras)
+            schedule = schedulers.side(chunks, backward=backward, one_turn=one_turn, **extras)
         elif alone:
             schedule = schedulers.serial(**extras)
         else:

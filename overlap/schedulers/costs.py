@@ -5,6 +5,7 @@ The constants are an H100's. Only their ratios matter, and the choices lie on fl
 
 import functools
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 #: The values that `auto` picks among.
@@ -24,7 +25,13 @@ _HOST_PASS_SECONDS = 0.9e-3
 #: A budget is kept for all later calls, so it is chosen for one that is worth overlapping.
 _BUDGET_TOKENS = 8192
 #: By how much a chunk may be larger than its neighbour nearer the end.
-_GROWTHS = (1, 1.5, 2, 3, 5)
+_GROWTHS = (1.5, 2, 3, 6)
+#: Uneven chunks are made of this many parts, so that the usual token counts give full tiles.
+_PARTS = 16
+#: The share of a step's passes that have a partner, with a usual number of micro-batches.
+_PAIRED_SHARE = 5 / 6
+#: Experts that take less do not cover the host's time between two turns of a pair.
+_SHORT_SECONDS = 3e-3
 
 #: The sizes of a call's chunks, in proportion.
 Shares = tuple[int, ...]
@@ -114,18 +121,37 @@ def step_seconds(layer: Layer, link: Link, tokens: int, shares: Shares, sms: int
 
 def _tapers(chunks: int) -> Iterator[Shares]:
     """Nothing hides the first chunk's dispatch, nor in a forward pass the last one's combine."""
-    for growth in _GROWTHS:
-        for last in (1, 2, growth**chunks):
-            sizes = (min(growth**at, last * growth ** (chunks - 1 - at)) for at in range(chunks))
-            yield tuple(round(4 * min(size, 64)) for size in sizes)
+    yield WHOLE * chunks
+    for growth, last in product(_GROWTHS, (1, 2, _PARTS)) if 1 < chunks <= _PARTS // 2 else ():
+        sizes = [min(growth**at, last * growth ** (chunks - 1 - at)) for at in range(chunks)]
+        shares = [max(1, round(_PARTS * size / sum(sizes))) for size in sizes]
+        shares[shares.index(max(shares))] += _PARTS - sum(shares)
+        if min(shares) > 0:
+            yield tuple(shares)
+
+
+def _link_bound(layer: Layer, link: Link) -> bool:
+    """Whether a dispatch takes much longer than the experts that it feeds."""
+    dispatch, _ = _transfers(layer, link, _BUDGET_TOKENS, _SMS)
+    return dispatch > 1.5 * _chunk(layer, _BUDGET_TOKENS, _SMS)
 
 
 @functools.lru_cache(maxsize=1024)
-def best_shares(layer: Layer, link: Link, tokens: int, counts: tuple[int, ...]) -> Shares:
-    """Those that give the shortest step, in one of these numbers of chunks."""
-    candidates = dict.fromkeys(shares for count in counts for shares in _tapers(count))
-    best = min(candidates, key=lambda one: step_seconds(layer, link, tokens, one, link.full_sms))
-    return WHOLE * len(best) if len(set(best)) == 1 else best
+def best_shares(
+    layer: Layer, link: Link, tokens: int, counts: tuple[int, ...], in_pairs: bool = False
+) -> Shares:
+    """Those that give the shortest step, in one of these numbers of chunks.
+
+    A paired pass hides its traffic without chunks, unless the link has to be busy all the time.
+    """
+    sms, paired = link.full_sms, _PAIRED_SHARE * (in_pairs and not _link_bound(layer, link))
+
+    def seconds(shares: Shares) -> float:
+        sizes = (tokens * share / sum(shares) for share in shares)
+        work = 2 * sum(_chunk(layer, size, _SMS - sms) + _HOST_CHUNK_SECONDS for size in sizes)
+        return paired * work + (1 - paired) * step_seconds(layer, link, tokens, shares, sms)
+
+    return min(dict.fromkeys(shares for count in counts for shares in _tapers(count)), key=seconds)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -136,10 +162,9 @@ def overlap_pays(layer: Layer, link: Link, tokens: int, shares: Shares) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def link_bound(layer: Layer, link: Link) -> bool:
-    """Whether a dispatch takes much longer than the experts that it feeds."""
-    dispatch, _ = _transfers(layer, link, _BUDGET_TOKENS, _SMS)
-    return dispatch > 1.5 * _chunk(layer, _BUDGET_TOKENS, _SMS)
+def one_turn(layer: Layer, link: Link) -> bool:
+    """Whether the experts are too short for DeepSeek-V3's order of a pair."""
+    return _link_bound(layer, link) or _chunk(layer, _BUDGET_TOKENS, _SMS) < _SHORT_SECONDS
 
 
 def best_budget(layer: Layer, link: Link, tokens: int, counts: tuple[int, ...], most: int) -> int:

@@ -67,13 +67,13 @@ def _select(steps: Schedule, order: list[int]) -> Schedule:
 
 @functools.cache
 def pair(
-    chunks: int, *, shared: bool = False, weight_grads: bool = True, link_bound: bool = False
+    chunks: int, *, shared: bool = False, weight_grads: bool = True, one_turn: bool = False
 ) -> Schedule:
     """One block of a backward pass, which has the first turn, and of a forward pass.
 
-    In DeepSeek-V3's order each transfer runs under one phase of the other side. If the layer is
-    `link_bound`, the experts are too short for that and the link would wait for the dense layers.
-    Each pass then takes a single turn, and runs as a whole beside the other side's dense layers.
+    In DeepSeek-V3's order each transfer runs under one phase of the other side. Where the experts
+    are short, that leaves the link waiting for the dense layers, and the GPU for the host's many
+    turns. With `one_turn` each pass is queued whole, and runs beside the other side's dense layers.
     """
     steps: list[Step] = []
     for backward in (True, False):
@@ -81,7 +81,7 @@ def pair(
         steps.append(Step(Lane.COMPUTE, Phase.DENSE, None, backward=backward))
         for step in chunked(chunks, shared=shared, weight_grads=backward and weight_grads):
             after = tuple(dense + 1 + other for other in step.after) or (dense,)
-            turn = 0 if link_bound else _TURNS[step.phase][backward]
+            turn = 0 if one_turn else _TURNS[step.phase][backward]
             steps.append(replace(step, after=after, backward=backward, turn=turn))
     return check(_select(tuple(steps), sorted(range(len(steps)), key=lambda at: steps[at].turn)))
 
@@ -93,13 +93,13 @@ def side(
     backward: bool,
     shared: bool = False,
     weight_grads: bool = False,
-    link_bound: bool = False,
+    one_turn: bool = False,
 ) -> Schedule:
     """One micro-batch's steps of the `pair`. The model queues the dense layers itself.
 
     The two sides share no buffer, so it does no harm if the other has more chunks or fewer.
     """
     weight_grads |= not backward
-    both = pair(chunks, shared=shared, weight_grads=weight_grads, link_bound=link_bound)
+    both = pair(chunks, shared=shared, weight_grads=weight_grads, one_turn=one_turn)
     ours = [at for at, step in enumerate(both) if step.backward == backward]
     return _select(both, [at for at in ours if both[at].phase is not Phase.DENSE])

@@ -140,7 +140,7 @@ def test_rows_that_were_offloaded_come_back(runtime):
 
 
 def routing_jumps(settings):
-    """Returns how often the rows were sent again."""
+    """Returns how often the rows were sent again, by themselves or with their whole call."""
     with new_runtime(**settings) as runtime:
         transport, repeats = runtime.transport, []
         even = Case(tokens=(3000,) * 4, hidden=512, experts=8, top_k=1).on(runtime)
@@ -150,10 +150,10 @@ def routing_jumps(settings):
             allocate(exchange, lambda: (repeats.append(1), send_again()))
 
         for picks in (None, None, ((5,),), ((0,), (1,)), None):
-            case, before = replace(even, picks=picks), len(repeats)
+            case, before = replace(even, picks=picks), len(repeats) + runtime.engine.calls + 1
             with mock.patch.object(transport, "allocate", counting):
                 assert_matches(forward(case, layer)(), case, runtime)
-            yield len(repeats) - before
+            yield len(repeats) + runtime.engine.calls - before
 
 
 def repeats(settings):
@@ -162,7 +162,8 @@ def repeats(settings):
 
 def test_routing_that_jumps_from_even_to_one_rank(on_ranks, settings):
     shared = settings["transport"] != "collective"
-    assert on_ranks(4, repeats) == [[shared, 0, shared, 0, 0]] * 4
+    forecast_by_rank = settings["transport"] == "peer"
+    assert on_ranks(4, repeats) == [[shared, 0, shared, forecast_by_rank, 0]] * 4
 
 
 def test_a_caller_may_add_the_result_to_the_input_in_place(runtime):

@@ -95,15 +95,15 @@ def with_uneven_chunks(settings):
 
 @LINKS
 @pytest.mark.parametrize("mover", ["sms", "copy_engines"])
-@pytest.mark.parametrize("link_bound", [False, True])
-def test_paired_in_either_order(pools, device, transport, mover, link_bound):
+@pytest.mark.parametrize("one_turn", [False, True])
+def test_paired_in_either_order(pools, device, transport, mover, one_turn):
     pools(2, device).run(
-        paired, {"device": device, "transport": transport, "mover": mover}, link_bound
+        paired, {"device": device, "transport": transport, "mover": mover}, one_turn
     )
 
 
-def paired(settings, link_bound):
-    with mock.patch.object(costs, "link_bound", return_value=link_bound):
+def paired(settings, one_turn):
+    with mock.patch.object(costs, "one_turn", return_value=one_turn):
         like_the_loop(settings, SIZES[:4], reentrant=False)
 
 

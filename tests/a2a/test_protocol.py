@@ -119,7 +119,6 @@ class Rank:
             config, self.device, partition, self.transport, group, group, None, None
         )
         self.engine.automatic.choose = lambda _, most: Choice(SHARES[most % 4], alone=most % 4 == 0)
-        self.engine.automatic.link_bound = lambda _: False
 
         def wait(plan, stream, *signal):
             if self.device.type == "cuda":

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import overlap
 from overlap.errors import ExchangeError, InputError
-from overlap.schedulers import Phase, Program, pair
+from overlap.schedulers import Phase, Program, costs, pair
 from tests.integrations import models
 from tests.integrations.families import stock
 from tests.integrations.loops import (
@@ -154,23 +154,27 @@ def test_dispatch_and_combine_of_the_users_own(on_ranks):
     on_ranks(2, own_experts)
 
 
-def test_a_pair_runs_the_schedule_that_was_checked(device):
+@pytest.mark.parametrize("one_turn", [False, True])
+def test_a_pair_runs_the_schedule_that_was_checked(device, one_turn):
     order, add = [], Program._add
 
     def add_with_a_note(program, step, lower, after):
         def noting(plan, step):
-            plan.call(program._caller, order.append, step)
+            plan.call(program._caller, lambda: interleaver.paired and order.append(step))
             lower(plan, step)
 
         return add(program, step, noting, after)
 
     with new_runtime(device=device, mirror=2, chunks=2) as runtime:
-        model = make(runtime, layers=2)
-        with mock.patch.object(Program, "_add", add_with_a_note):
+        model, interleaver = make(runtime, layers=2), runtime.engine.interleaver
+        with (
+            mock.patch.object(Program, "_add", add_with_a_note),
+            mock.patch.object(costs, "one_turn", return_value=one_turn),
+        ):
             overlap.forward_backward(model, lambda x: square(model, x), batches(runtime, (4, 4)))
-    checked = pair(2, shared=True)
+    checked = pair(2, shared=True, one_turn=one_turn)
     block = [str(step) for step in checked if step.phase not in (Phase.DENSE, Phase.ALLOCATE)]
-    assert [str(step) for step in order if step.backward or step.turn] == 2 * block
+    assert list(map(str, order)) == 2 * block
 
 
 def test_each_side_has_the_callers_settings(device):

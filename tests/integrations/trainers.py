@@ -61,6 +61,8 @@ def make_trainer(kind, folder, out, wrapper, settings, extras=None, subclass=Non
     """`wrapper` is "stock" for an unconverted model under accelerate's DDP."""
     os.environ["OMP_NUM_THREADS"] = "1"  # or accelerate starts a thread for each core
     runtime = shared_runtime(**settings)
+    if runtime.device.type == "cuda":  # accelerate takes it for the GPU, which ranks may share
+        os.environ["LOCAL_RANK"] = str(runtime.device.index)
     trainer_class, arguments_class = classes(kind)
     trainer_class = subclass(trainer_class) if subclass else trainer_class
     dtype = arguments.pop("dtype", torch.float32)

@@ -53,7 +53,7 @@ def python_calls(step):
     [
         ({}, False, 10, 13, 180),
         ({}, True, 12, 17, 220),
-        (PEER, False, 20, 30, 290),
+        (PEER, False, 20, 30, 300),
         (HOST, False, 20, 30, 290),
         ({**PEER, "chunks": 4}, False, 65, 133, 300),
         ({**HOST, "chunks": 4}, False, 65, 163, 290),
@@ -90,7 +90,8 @@ def test_token_counts_share_a_few_plans_and_so_do_layers(stub, settings):
         dice, programs = random.Random(0), runtime.engine.programs
         for _ in range(200):
             step_of(runtime, dice.randrange(1025, 4096), layer=dice.choice(layers))()
-        assert programs.misses == len(programs) == 4  # two buckets, forward and backward
+        # Two buckets, forward and backward. Over peer, a layer's first call has no forecast.
+        assert programs.misses == len(programs) == 4 + 2 * (settings == PEER)
 
 
 def test_the_cache_is_bounded():

@@ -41,9 +41,9 @@ def test_a_mirror(transport, schedule, reentrant):
 
 @pytest.mark.parametrize("transport", ["peer", "host"])
 @pytest.mark.parametrize("mover", ["sms", "copy_engines"])
-@pytest.mark.parametrize("link_bound", [False, True])
-def test_each_mover_in_each_order_of_a_pair(transport, mover, link_bound):
-    with mock.patch.object(costs, "link_bound", return_value=link_bound):
+@pytest.mark.parametrize("one_turn", [False, True])
+def test_each_mover_in_each_order_of_a_pair(transport, mover, one_turn):
+    with mock.patch.object(costs, "one_turn", return_value=one_turn):
         assert races({"mirror": 2, "transport": transport, "mover": mover}) == []
 
 

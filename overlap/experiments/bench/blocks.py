@@ -78,9 +78,7 @@ class Blocks:
         stream = Stream.current(self._device)
         totals = self._compute(stream)
         for _ in range(len(self._batches) * len(self._dense) - 1):
-            for total, grad in zip(totals, self._compute(stream), strict=True):
-                if total is not None and grad is not None:
-                    total.add_(grad)
+            self._compute(stream, totals[:2])
 
     def check(self, runtimes: dict[str, Runtime]) -> None:
         """Raise unless all give the first one's gradients."""

@@ -1,5 +1,6 @@
 """The halves of a step on their own: the experts without transfers, and the reverse."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -61,7 +62,10 @@ class Compute:
         return forward, backward
 
     @torch.no_grad()
-    def __call__(self, stream: Stream) -> list[Tensor | None]:
+    def __call__(
+        self, stream: Stream, totals: Sequence[Tensor | None] = (None, None)
+    ) -> list[Tensor | None]:
+        """Gives the weights' gradients, which are added to any `totals`."""
         call, shape = (self._shape, self._weights, self._batch), self._shape
         plans = self._plans.get((self.path, stream.queue, stream.sms), self._lower, stream)
         with stream.use():
@@ -71,7 +75,7 @@ class Compute:
             saved, grad_weights = this.saved, Split(torch.empty_like(self._picks[1].own))
             del this
             this = self.path.backward(
-                *call, saved, self._x, self._grad, out, grad_weights, _MATRICES
+                *call, saved, self._x, self._grad, out, grad_weights, _MATRICES, totals
             )
             plans[1].run(this)
         return this.grads

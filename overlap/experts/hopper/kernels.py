@@ -113,10 +113,12 @@ class Sorted(NamedTuple):
 
 
 def sorted_bytes(shape: Shape, batch: Batch) -> tuple[int, ...]:
-    """The sizes of a call's `Sorted`."""
+    """The sizes of a call's `Sorted`. They do not depend on a forecast."""
     words = shape.chunks * (shape.experts + 1) + _COUNTER_WORDS
-    places = (batch.tokens + batch.rows) * shape.top_k
-    return 4 * words, 4 * batch.picks, 4 * batch.picks, 4 * places
+    picks = places = batch.all_tokens * shape.top_k
+    if not picks:
+        picks, places = batch.picks, (batch.tokens + batch.rows) * shape.top_k
+    return 4 * words, 4 * picks, 4 * picks, 4 * places
 
 
 def offsets_of(picks: Any, shape: Shape, chunk: int) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from overlap.cuda import Plan, Stream, plus
 from overlap.experts.base import Backward, Batch, Forward, Shape
 from overlap.experts.hopper import kernels, workspace
@@ -35,13 +37,14 @@ def _weights(shape: Shape, weights: Any) -> tuple[Any, Any]:
 
 
 def _kept(shape: Shape, batch: Batch) -> Sequence[int]:
+    """The pre-activation comes last, so that less room only cuts the end off."""
     preactivation = 4 * batch.picks * shape.intermediate
-    return workspace.layout(preactivation, *kernels.sorted_bytes(shape, batch))
+    return workspace.layout(*kernels.sorted_bytes(shape, batch), preactivation)
 
 
 def find_kept(this: Backward) -> tuple[int, Sorted]:
     """The pre-activation and the sort, wherever the forward pass's first saved tensor is now."""
-    preactivation, *picks = workspace.addresses(this.saved[0], _kept(this.shape, this.batch))
+    *picks, preactivation = workspace.addresses(this.saved[0], _kept(this.shape, this.batch))
     return preactivation, Sorted(*picks)
 
 
@@ -64,7 +67,7 @@ class HopperForward(_Extensible, Forward):
 
     def allocate(self) -> None:
         shape, batch, like = self.shape, self.batch, self.weights.down
-        kept, (self.preactivation, *picks) = workspace.allocate(like, _kept(shape, batch))
+        kept, (*picks, self.preactivation) = workspace.allocate(like, _kept(shape, batch))
         self.sorted, self.saved = Sorted(*picks), (kept, *self.weights.quantized)
         scratch = workspace.layout(
             4 * kernels.SORT_BLOCKS * shape.experts,
@@ -74,6 +77,9 @@ class HopperForward(_Extensible, Forward):
         self._scratch, (self.tallies, self.activation, self.results) = workspace.allocate(
             like, scratch
         )
+
+    def saved_for(self, batch: Batch) -> tuple[Tensor, ...]:
+        return self.saved[0][: _kept(self.shape, batch)[-1]], *self.saved[1:]
 
     def _activation_bytes(self) -> int:
         return 2 * self.shape.intermediate

@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from overlap.cuda import Plan, Stream, plus
 from overlap.experts.base import Batch, Shape
-from overlap.experts.hopper import workspace
 from overlap.experts.hopper.kernels import gathering, gemm, in_order
 from overlap.experts.hopper.passes import HopperBackward, HopperForward
 from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
@@ -36,14 +36,14 @@ class _Factors(NamedTuple):
 
 
 class _Shrunk(NamedTuple):
-    """The address of a [P, r] for each adapter, with the spare rows that `windows` needs."""
+    """A flat [P, r] for each adapter, with the spare rows that `windows` needs."""
 
-    first: int
-    second: int
+    first: Tensor
+    second: Tensor
 
 
-def _shrunk_layout(shape: Shape, batch: Batch) -> Sequence[int]:
-    return workspace.layout(*(2 * rank * (BOX + batch.picks) for rank in shape.lora_ranks))
+def _shrunk_sizes(shape: Shape, batch: Batch) -> list[int]:
+    return [rank * (BOX + batch.picks) for rank in shape.lora_ranks]
 
 
 def _rows(padded: Any, rank: int) -> Any:
@@ -69,10 +69,14 @@ class LoraForward(HopperForward):
 
     def allocate(self) -> None:
         super().allocate()
-        layout = _shrunk_layout(self.shape, self.batch)
-        kept, addresses = workspace.allocate(self.weights.down, layout)
-        self.saved, self.shrunk = (*self.saved, kept), _Shrunk(*addresses)
-        self.factors = _Factors(*self.weights.lora)
+        self.shrunk = _Shrunk(
+            *map(self.weights.down.new_empty, _shrunk_sizes(self.shape, self.batch))
+        )
+        self.saved, self.factors = (*self.saved, *self.shrunk), _Factors(*self.weights.lora)
+
+    def saved_for(self, batch: Batch) -> tuple[Tensor, ...]:
+        sizes = zip(self.shrunk, _shrunk_sizes(self.shape, batch), strict=True)
+        return super().saved_for(batch)[0], *(shrunk[:size] for shrunk, size in sizes)
 
     @classmethod
     def _before(
@@ -110,10 +114,8 @@ class LoraBackward(HopperBackward):
 
     def allocate(self) -> None:
         super().allocate()
-        layout = _shrunk_layout(self.shape, self.batch)
-        self.shrunk = _Shrunk(*workspace.addresses(self.saved[1], layout))
-        self._shrunk_scratch, addresses = workspace.allocate(self.weights.down, layout)
-        self.shrunk_grad = _Shrunk(*addresses)
+        self.shrunk = _Shrunk(*self.saved[1:])
+        self.shrunk_grad = _Shrunk(*map(torch.empty_like, self.shrunk))
         self.factors, self.factor_grads = _Factors(*self.weights.lora), _Factors(*self.grads[4:])
 
     @classmethod
