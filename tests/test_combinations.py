@@ -54,6 +54,8 @@ def draw(seed, device):
     wrapper = pick(list(WRAPPERS)) if size > 1 else "none"
     settings |= pick([{}, {}, {"comm_sms": "auto", "chunks": "auto"}])
     settings |= pick([{}, {}, {"capacity_factor": 4}])  # which no routing on four ranks exceeds
+    if settings["transport"] != "collective" and "capacity_factor" not in settings:
+        settings["mover"] = pick(["sms", "copy_engines"])
     return size, settings, microbatches, wrapper
 
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
+from overlap.cuda import rounded_up
+
 #: The room beyond the largest recent need. The heap's slots have the same for rows.
 _MORE_PICKS, _MORE_ROWS = 9 / 8, 17 / 16
 #: What is left, with each call, of a need that has not come again.
@@ -44,5 +46,7 @@ class Forecast:
         if (needs := self._needs.get(layer)) is None:
             return None
         rows = min(ceil(needs[0] * tokens), tokens)
-        picks = [min(ceil(need * tokens * _MORE_PICKS), tokens * top_k) for need in needs[1:]]
+        # PyTorch's allocator serves sizes that come again from the blocks that it has.
+        wanted = [rounded_up(ceil(need * tokens * _MORE_PICKS), 6) for need in needs[1:]]
+        picks = [min(count, tokens * top_k) for count in wanted]
         return Room(picks, rows, min(ceil(rows * _MORE_ROWS), tokens))

@@ -16,9 +16,11 @@ from overlap.cuda import Plan, Stream
 _ROW = Format(torch.bfloat16, 4096, 1)
 #: What each direction moves at once, through host memory and between GPUs.
 _STAGED_ROWS, _DIRECT_ROWS = 2048, 8192
-_PACES = tuple(PCIE_BYTES_IN_FLIGHT * sixths // 6 for sixths in (3, 6, 9, 12))
+#: A larger pace gains a little on the link, and costs the GEMMs beside it much more. So only a link
+#: that is faster than PCIe 5, in GB/s, may get one.
+_PACES, _PCIE_5 = [PCIE_BYTES_IN_FLIGHT * sixths // 6 for sixths in (3, 4, 6, 9, 12)], 64
 #: A pace that reaches this share of the best one's rate fills the link.
-_FULL = 0.9
+_FULL = 0.97
 _TRIES = 3
 
 #: Adds one direction's transfer, which goes outward or not, to a plan.
@@ -56,7 +58,8 @@ class _Probe:
         sms = Stream.of_caller(self._device).sms
         kernels, pace = self._time(partial(self._by_kernel, 0), sms), 0
         if kernels < FAST:
-            paced = {one: self._time(partial(self._by_kernel, one), sms) for one in _PACES}
+            paces = [one for one in _PACES if one <= PCIE_BYTES_IN_FLIGHT or kernels > _PCIE_5]
+            paced = {one: self._time(partial(self._by_kernel, one), sms) for one in paces}
             enough = _FULL * max(paced.values())
             pace, kernels = next(item for item in paced.items() if item[1] >= enough)
         two_sms = self._time(partial(self._by_kernel, 0), 2)

@@ -3,7 +3,7 @@
 from overlap.cuda.arguments import FRAME, EncodedMap, TensorMap, fields_of, plus
 from overlap.cuda.compiler import Source
 from overlap.cuda.kernel import ELEMENTS, aligned, host_words, raise_if_stalled
-from overlap.cuda.plan import Cache, Event, Plan, at_once, bucket
+from overlap.cuda.plan import Cache, Event, Plan, at_once, bucket, rounded_up
 from overlap.cuda.stream import Stream, capturing
 
 __all__ = [
@@ -24,4 +24,5 @@ __all__ = [
     "host_words",
     "plus",
     "raise_if_stalled",
+    "rounded_up",
 ]

@@ -221,6 +221,12 @@ class Cache(Generic[T]):
         self._entries.clear()
 
 
+def rounded_up(count: int, digits: int) -> int:
+    """To so many binary digits, so that a count that changes in every call takes few values."""
+    dropped = max(count.bit_length() - digits, 0)
+    return -(-count >> dropped) << dropped
+
+
 def bucket(count: int) -> int:
     """The power of two for which grids are sized. A kernel takes any count with any grid."""
     return 1 << max(count - 1, 31).bit_length()

@@ -4,13 +4,14 @@ A call's chunks decide the order of its weight gradients' sums. So they follow f
 link, and never from a timing: only the budget does, which changes no bits.
 """
 
+import warnings
 from typing import NamedTuple
 
 from overlap.a2a import Transport
 from overlap.config import RuntimeConfig
-from overlap.cuda import Cache, driver
+from overlap.cuda import Cache, driver, rounded_up
 from overlap.schedulers import costs
-from overlap.sm_partition import Partition
+from overlap.sm_partition import Lanes, Partition, nccl_blocks
 
 
 class Choice(NamedTuple):
@@ -24,13 +25,12 @@ class Choice(NamedTuple):
 _ONE_CHUNK, _ALONE = Choice(), Choice(alone=True)
 
 
-def spans_nodes(transport: Transport) -> bool:
-    """Whether any of its rows cross a network."""
+def _spans_nodes(transport: Transport) -> bool:
     return bool(set(transport.health.peers) & set(transport.health.elsewhere))
 
 
 def _nominal(config: RuntimeConfig, transport: Transport) -> costs.Link:
-    if spans_nodes(transport):
+    if _spans_nodes(transport):
         return costs.NETWORK
     direct = costs.OWN_MEMORY if config.mirror else costs.NVLINK
     link = costs.PCIE if transport.link and transport.link.pcie else direct
@@ -46,10 +46,18 @@ def _measured(transport: Transport) -> costs.Link | None:
     return costs.Link(link.gb_s * 1e9, each)
 
 
-def _rounded(tokens: int) -> int:
-    """Up to three binary digits, so that a count that changes in every call needs few choices."""
-    dropped = max(tokens.bit_length() - 3, 0)
-    return -(-tokens >> dropped) << dropped
+def warn_of_a_small_budget(transport: Transport, lanes: Lanes) -> None:
+    """NCCL gets a power of two of the SMs that the hop between nodes has."""
+    sms, link = lanes.between_nodes.sms, costs.NETWORK
+    if not sms or not _spans_nodes(transport) or transport.health.rank:
+        return
+    if (blocks := nccl_blocks(sms)) < link.full_sms:
+        warnings.warn(
+            f"comm_sms leaves NCCL {blocks} SM{'s' * (blocks > 1)}, for about "
+            f"{blocks * link.sm / 1e9:.0f} GB/s between nodes. A 400 Gb/s port needs comm_sms of "
+            f"{link.full_sms * (2 if lanes.network else 1)} or more",
+            stacklevel=2,
+        )
 
 
 class Automatic:
@@ -92,7 +100,7 @@ class Automatic:
         return choice
 
     def _choose(self, layer: costs.Layer, tokens: int, in_pairs: bool) -> tuple[Choice, int]:
-        tokens = _rounded(tokens)
+        tokens = rounded_up(tokens, 3)
         in_pairs &= self._config.chunks == "auto"  # a given number gives a plain loop's bits
         shares = costs.best_shares(layer, self._link, tokens, self._counts, in_pairs)
         may_run_alone = self._config.chunks == self._config.comm_sms == "auto"

@@ -16,7 +16,7 @@ from overlap.config import MAX_EXPERTS, RuntimeConfig
 from overlap.cuda import Cache, Stream, aligned, capturing, driver, raise_if_stalled
 from overlap.distributed import Group, Topology, world
 from overlap.errors import ConfigError, DeviceError, ExchangeError, InputError, OverlapError
-from overlap.runtime.automatic import Automatic
+from overlap.runtime.automatic import Automatic, warn_of_a_small_budget
 from overlap.schedulers import Interleaver, Program
 from overlap.sm_partition import Lanes, Partition
 
@@ -73,6 +73,7 @@ class Engine:
 
     def _adopt(self, config: RuntimeConfig) -> None:
         self.config = config
+        warn_of_a_small_budget(self.transport, self.partition.lanes)
         self.overlaps = self.transport.ranks > 1 and config.schedule != "serial"
         #: Whether micro-batches may be paired.
         self.pairs = self.overlaps and config.schedule == "paired"

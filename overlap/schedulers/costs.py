@@ -14,8 +14,8 @@ BUDGETS, CHUNKS = (2, 4, 8, 12, 16, 20, 24, 32), (1, 2, 3, 4, 6)
 EVEN_CHUNKS = (1, 2, 4)
 
 _SMS, _FLOPS, _MEMORY_BYTES = 132, 680e12, 2.9e12
-#: The card is limited by its power, so fewer SMs run at a higher clock.
-_SM_EXPONENT = 0.8
+#: The card is limited by its power, so fewer SMs run at a higher clock. Four cost nothing.
+_FULL_SPEED_SMS, _SM_EXPONENT = 128, 0.8
 _FP8_GAIN = 1.45
 #: On average an expert's last tile is this many rows too long, and a GEMM ends half a tile late.
 _PADDING_ROWS, _TILE_ELEMENTS = 48, 128 * 256
@@ -29,7 +29,7 @@ _GROWTHS = (1.5, 2, 3, 6)
 #: Uneven chunks are made of this many parts, so that the usual token counts give full tiles.
 _PARTS = 16
 #: The share of a step's passes that have a partner, with a usual number of micro-batches.
-_PAIRED_SHARE = 5 / 6
+_PAIRED_SHARE = 3 / 4
 #: Experts that take less do not cover the host's time between two turns of a pair.
 _SHORT_SECONDS = 3e-3
 
@@ -77,7 +77,7 @@ class Layer(NamedTuple):
 
 
 def _flops(layer: Layer, sms: int) -> float:
-    return _FLOPS * (sms / _SMS) ** _SM_EXPONENT * (_FP8_GAIN if layer.fp8 else 1)
+    return _FLOPS * min(1, sms / _FULL_SPEED_SMS) ** _SM_EXPONENT * (_FP8_GAIN if layer.fp8 else 1)
 
 
 def _products(layer: Layer, picks: float, sms: int) -> float:

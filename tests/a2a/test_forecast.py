@@ -26,11 +26,11 @@ def test_a_peak_is_remembered_and_fades():
     forecast = Forecast()
     assert forecast.room(0, 100, 2) is None
     forecast.note(0, 100, [160, 40], 32)
-    assert forecast.room(0, 1000, 2) == ([1800, 450], 320, 340) and forecast.room(1, 9, 2) is None
+    assert forecast.room(0, 1000, 2) == ([1824, 456], 320, 340) and forecast.room(1, 9, 2) is None
     for _ in range(200):
         forecast.note(0, 100, [80, 120], 16)
         assert forecast.room(0, 100, 2).holds([80, 120], 16)
-    assert forecast.room(0, 1000, 2) == ([900, 1350], 160, 170)
+    assert forecast.room(0, 1000, 2) == ([912, 1376], 160, 170)
 
 
 def attempts(settings, order, change):
