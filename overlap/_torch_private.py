@@ -324,6 +324,23 @@ def unseen_by_selective_checkpointing() -> AbstractContextManager[Any]:
     return _python_dispatch._pop_mode_temporarily() if isinstance(top, caches) else nullcontext()
 
 
+@contextmanager
+def autograd_inside_an_op() -> Iterator[None]:
+    """A custom op runs below autograd, where `enable_grad` alone records no built-in operation."""
+    with ExitStack() as undo:
+        for name in ("AutogradFunctionality", "ADInplaceOrView"):
+            key = getattr(torch._C.DispatchKey, name)
+            undo.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        undo.enter_context(torch.enable_grad())
+        yield
+
+
+def saved_tensors_are_offloaded() -> bool:
+    """Whether `save_on_cpu` is in effect. Hooks can be set in public, but not read."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and "save_on_cpu" in getattr(hooks[0], "__qualname__", "")
+
+
 def reduce_next_backward(ddp: nn.parallel.DistributedDataParallel, loss: torch.Tensor) -> None:
     """What DDP does at the end of a forward pass outside `no_sync`, and PyTorch's pipelines too."""
     ddp.require_forward_param_sync = True

@@ -19,8 +19,10 @@ from overlap.moe import balancing
 from overlap.moe.init import draw_like_linear
 from overlap.moe.router import Router
 from overlap.runtime import Runtime
+from overlap.runtime.address import Address
+from overlap.runtime.compiled import ADDRESS, call_experts
 from overlap.runtime.engine import Engine
-from overlap.runtime.run import check_input, run_experts
+from overlap.runtime.run import check_input
 from overlap.runtime.sharding import Sharded, local, spread
 from overlap.runtime.tensor_parallel import Share
 
@@ -92,6 +94,7 @@ class Experts(_Projections):
         super().__init__(hidden_size, intermediate_size, activation, bias, make)
         self.num_experts, self.runtime = num_experts, runtime
         Sharded.mark(self, runtime.engine, num_experts, expert_dtype)
+        setattr(self, ADDRESS, Address(self))
         self.reset_parameters()
 
     @property
@@ -126,7 +129,6 @@ class Experts(_Projections):
             if bias is not None:
                 local(bias).zero_()
 
-    @torch.compiler.disable
     def forward(
         self,
         x: Tensor,
@@ -146,7 +148,7 @@ class Experts(_Projections):
             share: Internal: under tensor parallelism, the tokens are this rank's share already.
         """
         extra = None if shared is None else shared.weights().map(lambda weight: weight[None])
-        return run_experts(self, x, topk_ids, topk_weights, self.weights(), extra, share)
+        return call_experts(self, x, topk_ids, topk_weights, self.weights(), extra, share)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x {super().extra_repr()}"
@@ -270,10 +272,11 @@ class MoE(nn.Module):
         if real is not None:
             tokens = torch.where(real[:, None], tokens, 0)  # padding may hold anything, even NaN
         ids, weights = self.router(tokens, real, **share)
-        load = self.router.last_load  # now: another micro-batch may be recomputed in between
+        # Now: another micro-batch may be recomputed in between.
+        load = None if weights.requires_grad else self.router.load_of(ids)
         y = self.experts(tokens, ids, weights, shared=self.shared_experts, **share)
-        if not weights.requires_grad:  # so the router could not count the pass by them
-            self.router.count_in_backward(y, load)
+        if load is not None:  # the router could not count the pass by the weights
+            y = self.router.count_in_backward(y, load)
         return y if x.dim() == 2 else y.view(x.shape)
 
     def _check(self, x: Tensor, mask: Tensor | None) -> None:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from overlap._torch_private import in_backward_pass
 from overlap.config import RouterConfig
 from overlap.errors import InputError
+from overlap.moe.compiled import record_load
 from overlap.moe.init import draw_like_linear
 from overlap.router import Rule, can_fuse, route, route_fused
 from overlap.runtime import Runtime
+from overlap.runtime.address import Address
 from overlap.runtime.tensor_parallel import Share
 
 
@@ -51,6 +53,7 @@ class Router(nn.Module):
         self.load: Tensor | None = None
         self.last_load: Tensor | None = None
         self._loss: Tensor | None = None
+        self._address = Address(self)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -89,8 +92,12 @@ class Router(nn.Module):
         fuses = self._has_kernels and not torch.compiler.is_compiling() and can_fuse(*arguments)
         ids, weights, scores, load = (route_fused if fuses else route)(*arguments)
         loss = self._balance_loss(scores, load, mask, share) if config.balance_loss else None
-        self._record(weights, load, loss)
-        return ids, weights
+        if not torch.compiler.is_dynamo_compiling():
+            self._record(weights, load, loss)
+            return ids, weights
+        if loss is not None:
+            self._loss = loss
+        return ids, record_load(weights, load, self._address.number, self.training)
 
     def _balance_loss(
         self, scores: Tensor, load: Tensor, mask: Tensor | None, share: Share | None
@@ -128,14 +135,22 @@ class Router(nn.Module):
             )
         return loss
 
-    @torch.compiler.disable
-    def count_in_backward(self, output: Tensor, load: Tensor | None) -> None:
-        """Add a call's picks to `load` when its `output` gets its gradient.
+    def load_of(self, ids: Tensor) -> Tensor | None:
+        """`last_load`, given the last call's picks. A compiled graph cannot read the attribute."""
+        if not torch.compiler.is_dynamo_compiling():
+            return self.last_load
+        return (ids[:, :, None] == torch.arange(len(self.weight), device=ids.device)).sum((0, 1))
+
+    def count_in_backward(self, output: Tensor, load: Tensor) -> Tensor:
+        """Add a call's picks to `load` when the result, which is `output`, gets its gradient.
 
         That happens once for each training pass, recomputed or not, and never in evaluation.
         """
-        if self.training and output.requires_grad and load is not None:
+        if self.training and output.requires_grad:
+            if torch.compiler.is_dynamo_compiling():
+                return record_load(output, load, self._address.number, True)
             output.register_hook(lambda _: self._add_load(load))
+        return output
 
     def _add_load(self, load: Tensor) -> None:
         """In place, so that a graph's replays count too."""

@@ -1,5 +1,6 @@
 """`Runtime.experts`: the layer's call, on weights that no module of ours holds."""
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -7,6 +8,8 @@ from overlap import experts
 from overlap.a2a.header import CALLERS_WEIGHTS
 from overlap.config import not_one_of
 from overlap.errors import InputError
+from overlap.runtime.address import Address
+from overlap.runtime.compiled import traced
 from overlap.runtime.engine import Engine
 from overlap.runtime.run import run_experts
 from overlap.runtime.sharding import Sharded
@@ -17,17 +20,30 @@ class CallersWeights:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._layers = engine, dict[int, nn.Module]()
+        self._address = Address(self)
 
     def run(
         self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, weights: experts.Weights
     ) -> Tensor:
         """For weights from `checked`."""
+        if torch.compiler.is_dynamo_compiling() and not isinstance(x, DTensor):
+            return traced(self._address, x, topk_ids, topk_weights, weights)
+        return self._run(x, topk_ids, topk_weights, weights)
+
+    @torch.compiler.disable
+    def _run(
+        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, weights: experts.Weights
+    ) -> Tensor:
+        return run_experts(self.layer_of(weights), x, topk_ids, topk_weights, weights)
+
+    def layer_of(self, weights: experts.Weights) -> nn.Module:
+        """The module whose mark such a call has."""
         count = len(weights.down) * self._engine.transport.ranks
         if (layer := self._layers.get(count)) is None:
             self._engine.local_experts(count)
             layer = self._layers[count] = nn.Module()
             Sharded(self._engine, count, CALLERS_WEIGHTS).attach(layer)
-        return run_experts(layer, x, topk_ids, topk_weights, weights)
+        return layer
 
 
 def checked(activation: str, **tensors: Tensor | None) -> experts.Weights:

@@ -21,7 +21,8 @@ from overlap.integrations.hf.peft_hook import watch_for_adapters
 from overlap.integrations.hf.saving import save_pretrained_method
 from overlap.integrations.joining import joined
 from overlap.runtime import Runtime
-from overlap.runtime.run import run_experts
+from overlap.runtime.address import Address
+from overlap.runtime.compiled import ADDRESS, call_experts
 from overlap.runtime.sharding import (
     Sharded,
     count_experts,
@@ -83,7 +84,6 @@ def _activation(module: Any) -> experts.Activation:
     return experts.Gated("silu") if plain and silu else module._apply_gate
 
 
-@torch.compiler.disable
 def _forward(
     module: Any,
     hidden_states: Tensor,
@@ -102,7 +102,7 @@ def _forward(
     if adapters:
         lora = tuple(factor for name in names[:2] for factor in adapters.get(name, (None, None)))
         weights = weights._replace(lora=lora)
-    y = run_experts(module, hidden_states, top_k_index, top_k_weights, weights)
+    y = call_experts(module, hidden_states, top_k_index, top_k_weights, weights)
     return y.to(hidden_states.dtype)
 
 
@@ -183,7 +183,7 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
         # On the instance, not in the config: models share configs, and transformers switches the
         # implementation that a config names while it generates.
         vars(module)["forward"] = MethodType(_forward, module)
-        vars(module)[_RUNTIME] = runtime
+        vars(module)[_RUNTIME], vars(module)[ADDRESS] = runtime, Address(module)
     watch_for_adapters()
     adapt_frameworks()
     transformers = require_transformers()
