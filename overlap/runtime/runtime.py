@@ -5,7 +5,6 @@ import os
 import weakref
 from typing import Any, NoReturn, Self
 
-import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
@@ -119,7 +118,6 @@ class Runtime:
         with engine.running():  # if a new communicator fails, so does the runtime
             engine.configure(config)
 
-    @torch.compiler.disable
     def experts(
         self,
         x: Tensor,
