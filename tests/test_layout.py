@@ -10,7 +10,7 @@ ROWS = [
     ["__init__", "__main__"],
     ["cli"],
     ["experiments"],
-    ["integrations"],
+    ["integrations", "deep_ep"],
     ["moe"],
     ["runtime"],
     ["schedulers"],

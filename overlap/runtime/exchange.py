@@ -51,16 +51,26 @@ class _Routed:
     own: Tensor | None = None
 
 
+def own_picks(call: Call, last: Exchange) -> tuple[Tensor, Tensor]:
+    """In a call's first pass: its last hop's tokens that have a pick here, and all tokens' ids.
+
+    Those count from this rank's first expert, and are -1 for other ranks' picks.
+    """
+    transport, arrivals = call.engine.transport, last.handle.arrivals
+    assert arrivals is not None and last.tokens.ids is not None
+    count = call.handle.header.experts // transport.ranks
+    ids = last.tokens.ids - transport.last_rank * count
+    here = (ids >= 0) & (ids < count)
+    own = here.any(1).argsort(descending=True, stable=True)[: arrivals.own]
+    return own, torch.where(here, ids, -1).int()
+
+
 def _gather(routed: _Routed, last: Exchange, like: Tensor) -> Rows:
     """Copy a dispatch's rows out of the transport's memory, with the rank's own after them."""
-    handle, tokens, transport = last.handle, last.tokens, routed.call.engine.transport
-    if tokens.ids is not None and tokens.weights is not None:
-        assert handle.arrivals is not None
-        count = routed.call.handle.header.experts // transport.ranks
-        ids = tokens.ids - transport.last_rank * count
-        here = (ids >= 0) & (ids < count)
-        routed.own = here.any(1).argsort(descending=True, stable=True)[: handle.arrivals.own]
-        tokens = Rows(tokens.x, torch.where(here, ids, -1).int(), tokens.weights)
+    handle, tokens = last.handle, last.tokens
+    if tokens.ids is not None:
+        routed.own, ids = own_picks(routed.call, last)
+        tokens = Rows(tokens.x, ids, tokens.weights)
     assert routed.own is not None
     first = handle.rows
     out = Format.of(tokens, handle.header.top_k).empty(first + len(routed.own), like.device)
