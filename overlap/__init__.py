@@ -3,9 +3,12 @@
 The public API is what docs/api.md lists: these names and `overlap.errors`. The rest is internal.
 """
 
+from overlap import deep_ep
 from overlap.errors import OverlapError
 from overlap.experiments.api import sweep, trace, tune
 from overlap.integrations import (
+    adapt_megatron,
+    adapt_torchtitan,
     adapt_trainer,
     clip_grad_norm_,
     dualpipev,
@@ -29,8 +32,11 @@ __all__ = [
     "MoE",
     "OverlapError",
     "Runtime",
+    "adapt_megatron",
+    "adapt_torchtitan",
     "adapt_trainer",
     "clip_grad_norm_",
+    "deep_ep",
     "dualpipev",
     "forward_backward",
     "from_pretrained",

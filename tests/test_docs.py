@@ -33,6 +33,7 @@ def test_the_api_page_lists_what_is_public_and_all_of_it_has_a_docstring():
         for owner, rest in re.findall(r"^\| `(.+?)` \|(.*)", page, re.M)
     }
     assert sorted(listed["overlap"]) == sorted(overlap.__all__)
+    assert sorted(listed["overlap.deep_ep"]) == sorted(overlap.deep_ep.__all__)
     with overlap.Runtime(device="cpu") as runtime:
         moe = overlap.MoE(8, 8, 4, 2, runtime)
         names = {"overlap": overlap, "runtime": runtime, "moe": moe}
