@@ -28,11 +28,11 @@ from overlap.experiments.bench.model_step import ModelStep
 from overlap.experiments.bench.timing import interleave
 from overlap.experiments.trace.summary import Summary
 from overlap.runtime.sharding import expert_modules
-from overlap.schedulers.costs import BUDGETS, CHUNKS
+from overlap.schedulers.costs import BUDGETS, EVEN_CHUNKS
 
 GRID: dict[str, Any] = {
     "comm_sms": BUDGETS,
-    "chunks": CHUNKS,
+    "chunks": EVEN_CHUNKS,
     "partition": ["green", "cap"],
     "confine_dense": [False, True],
 }
@@ -52,7 +52,7 @@ class Checks:
         self.subject = ModelStep(config, runtime)
         self.step = self.subject.step
         self.single_steps = config.updated({"bench.seconds": 0}).bench
-        self.grid = GRID if runtime.device.type == "cuda" else {"chunks": CHUNKS}
+        self.grid = GRID if runtime.device.type == "cuda" else {"chunks": EVEN_CHUNKS}
 
     def search(self, rate: float) -> Iterator[Check]:
         """`tune` goes first, and so pays for whatever the process does only once."""

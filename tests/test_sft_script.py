@@ -23,8 +23,10 @@ def fine_tune(model, folder, probe, *options):
         trainers.append(trainer)
         return train(trainer, *args, **kwargs)
 
+    # accelerate takes the local rank for the GPU, which ranks may share.
+    gpu = {"LOCAL_RANK": str(torch.cuda.current_device())} if torch.cuda.is_initialized() else {}
     with (
-        mock.patch.dict(os.environ, OMP_NUM_THREADS="1"),
+        mock.patch.dict(os.environ, OMP_NUM_THREADS="1", **gpu),
         mock.patch("datasets.config.HF_DATASETS_CACHE", folder / "cache"),
         mock.patch.object(transformers.Trainer, "train", spy),
     ):

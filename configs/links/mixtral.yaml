@@ -1,6 +1,6 @@
-# A Mixtral 8x7B layer as one of eight ranks, mirrored at the rate of NVLink.
+# A Mixtral 8x7B layer as one of eight ranks, mirrored at the rates of NVLink.
 model: {hidden_size: 4096, intermediate_size: 14336, num_experts: 8, top_k: 2}
 runtime: {mirror: 8, transport: peer}
 bench: {tables: links, tokens: 4096}
 sweep:
-  runtime.link_gb_s: [160]
+  runtime.link_gb_s: [350, 160]

@@ -3,4 +3,4 @@ model: {hidden_size: 2048, intermediate_size: 768, num_experts: 128, top_k: 8}
 runtime: {mirror: 8, transport: peer}
 bench: {tables: links, tokens: 8192}
 sweep:
-  runtime.link_gb_s: [350, 160]
+  runtime.link_gb_s: [350, 250, 160]

@@ -8,7 +8,7 @@ import typer
 from overlap.cli import job
 from overlap.config import LINKS, Config
 from overlap.experiments.sweep import session
-from overlap.schedulers.costs import BUDGETS, CHUNKS
+from overlap.schedulers.costs import BUDGETS, EVEN_CHUNKS
 
 
 def sweep(
@@ -28,7 +28,7 @@ def _default(config: Config, arguments: list[str] | None) -> dict[str, list[Any]
     """The first knob that is not set by hand; for a named model in a mirror, on every link."""
     runtime = config.runtime
     on_gpu = torch.cuda.is_available() and runtime.device != "cpu"
-    knobs = [*[("runtime.comm_sms", BUDGETS)] * on_gpu, ("runtime.chunks", CHUNKS)]
+    knobs = [*[("runtime.comm_sms", BUDGETS)] * on_gpu, ("runtime.chunks", EVEN_CHUNKS)]
     free = [(key, list(values)) for key, values in knobs if not job.sets(arguments, key)]
     open_link = runtime.transport == "peer" and not job.sets(arguments, "runtime.link_gb_s")
     if (

@@ -232,8 +232,8 @@ def test_a_hundred_changes_leak_no_streams_plans_or_threads(stub):
             if number in (20, 100):
                 gc.collect()
                 held.append(len(plans))
-        # Four plain streams, and four for each green budget. A plan counts for each new cut.
-        assert len(stub.streams) == 4 + 4 * 4 and held[1] <= held[0] + 4
+        # Six plain streams, and six for each green budget. A plan counts for each new cut.
+        assert len(stub.streams) == 6 + 4 * 6 and held[1] <= held[0] + 4
         assert threading.active_count() <= threads
 
         before = runtime.config, runtime.partition.lanes

@@ -11,7 +11,7 @@ from overlap.experiments import named_model, timeline
 from overlap.experiments.bench.harness import Harness
 from overlap.experiments.bench.subject import Subject
 from overlap.experiments.bench.table import Row, Table, hidden_share
-from overlap.experiments.bench.timing import interleave
+from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.wrappers import Wrappers
 from overlap.experiments.trace.account import account_on
 from overlap.integrations import forward_backward, fully_shard, replicate
@@ -50,6 +50,12 @@ class ModelStep(Subject):
         """Gives the micro-batches' losses."""
         self.model.zero_grad()
         return forward_backward(self.model, self._loss, self._text.unbind())
+
+    def plain_loop(self) -> None:
+        """The same step without `forward_backward`, for one process."""
+        self.model.zero_grad()
+        for text in self._text:
+            self._loss(text).backward()
 
     def sizes(self) -> dict[str, float]:
         """Run a step. Gives its loss, and the norm of this rank's part of each gradient."""
@@ -118,12 +124,15 @@ def measure_local(config: Config, runtime: Runtime) -> Iterator[Table]:
         alone = ModelStep(config, one_rank, folded=runtime.transport.ranks)
         ours = ModelStep(config, runtime)
         ours.require_sizes(alone.sizes(), "on one rank")
-        times = interleave({"local": alone.step, "step": ours.step}, config.bench, runtime)
+        variants: dict[str, Variant] = {"local": alone.step, "step": ours.step}
+        variants["plain loop"] = ours.plain_loop
+        times = interleave(variants, config.bench, runtime)
     traces = [timeline.of(ours.step, runtime) for _ in range(3)]
     _, exposed, _ = sorted(account_on(runtime.engine, spans).exposed_total for spans in traces)
     step, maths = times["step"].median, times["local"].median
     summary = {
         "step / local": step / maths,
+        "step / plain loop": step / times["plain loop"].median,
         "(step - local) / step": 1 - maths / step,
         "exposed in a trace / step": exposed / step,
     }

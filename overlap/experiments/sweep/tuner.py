@@ -56,7 +56,7 @@ def _ladders(runtime: Runtime, pairs: bool) -> Iterator[Ladder]:
         yield from tiles
         return
     yield from budgets
-    yield "chunks", [1, 2, 3, 4, 6, 8, 12, 16]
+    yield "chunks", [1, 2, 4, 8, 16]
     if on_gpu:
         yield "partition", ["green", "cap"]
     if on_gpu and (link := transport.link) and link.bytes_in_flight:
