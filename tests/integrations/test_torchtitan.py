@@ -6,12 +6,10 @@ the few operations that a CPU lacks.
 
 import importlib.util
 import json
-import re
+import random
 import sys
-from collections import Counter
 from contextlib import chdir
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -26,8 +24,6 @@ from overlap.errors import ConfigError
 from overlap.patching import around
 from tests.ranks import Pool
 
-ROOT = Path(__file__).parents[2]
-
 
 def real(test):
     absent = importlib.util.find_spec("torchtitan") is None
@@ -36,17 +32,16 @@ def real(test):
 
 @pytest.fixture(scope="module")
 def assets(tmp_path_factory):
-    """A text and a tokenizer, where the recipe looks for them. The text is our docs."""
-    folder = tmp_path_factory.mktemp("torchtitan")
-    texts = [page.read_text() for page in sorted(ROOT.glob("docs/*.md"))]
+    """A made-up text and its tokenizer, where the recipe looks for them."""
+    folder, draw = tmp_path_factory.mktemp("torchtitan"), random.Random(0)
     for name in ("c4_test", "tokenizer"):
         (folder / "tests/assets" / name).mkdir(parents=True)
-    parts = [part for text in texts for part in text.split("\n\n")]
-    lines = [json.dumps({"text": part}) for part in parts if part]
+    common, shares = [f"w{n}" for n in range(2000)], [1 / (n + 1) for n in range(2000)]
+    texts = [" ".join(draw.choices(common, shares, k=draw.randint(5, 60))) for _ in range(400)]
+    lines = [json.dumps({"text": text}) for text in texts]
     (folder / "tests/assets/c4_test/data.json").write_text("\n".join(lines))
     special = {"bos_token": "<s>", "eos_token": "</s>"}
-    common = Counter(re.findall(r"\w+", " ".join(texts))).most_common(2000)
-    words = ["?", *special.values(), *(word for word, _ in common)]
+    words = ["?", *special.values(), *common]
     model = {"type": "WordLevel", "unk_token": "?", "vocab": {w: n for n, w in enumerate(words)}}
     tokenizer = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}}
     for name, content in (("tokenizer", tokenizer), ("tokenizer_config", special)):
@@ -117,7 +112,7 @@ def recipe(steps=20, remat="default", lr=1e-4, **degrees):
 
 
 def curve(config):
-    """Each step's loss, gradient norm and norm of this rank's experts' gradients; their runtimes.
+    """Each step's loss, gradient norm and the norm of the experts' gradients; their runtimes.
 
     Adam would hide a wrong factor in the experts' gradients, and they add little to the whole norm.
     """
@@ -126,8 +121,9 @@ def curve(config):
     experts = [p for name, p in model.named_parameters() if "routed_experts" in name]
 
     def note(step, loss, worst, norm, *args, **kwargs):
-        own = torch.stack([parameter.grad.to_local().norm() for parameter in experts]).norm()
-        logged.append((float(loss), float(norm), float(own)))
+        squares = sum(parameter.grad.to_local().square().sum() for parameter in experts)
+        dist.all_reduce(squares)
+        logged.append((float(loss), float(norm), float(squares.sqrt())))
         log(step, loss, worst, norm, *args, **kwargs)
 
     trainer.metrics_processor.log = note
