@@ -47,12 +47,16 @@ Check = tuple[bool, str]
 class Checks:
     """Each starts from the config's own settings."""
 
-    def __init__(self, config: Config, runtime: overlap.Runtime, out: Path) -> None:
+    def __init__(
+        self, config: Config, runtime: overlap.Runtime, out: Path, keys: list[str]
+    ) -> None:
         self.config, self.runtime, self.out = config, runtime, out
         self.subject = ModelStep(config, runtime)
         self.step = self.subject.step
         self.single_steps = config.updated({"bench.seconds": 0}).bench
-        self.grid = GRID if runtime.device.type == "cuda" else {"chunks": EVEN_CHUNKS}
+        self.grid = {
+            key: GRID[key] for key in (keys if runtime.device.type == "cuda" else ["chunks"])
+        }
 
     def search(self, rate: float) -> Iterator[Check]:
         """`tune` goes first, and so pays for whatever the process does only once."""
@@ -151,6 +155,7 @@ parser.add_argument("config")
 parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 parser.add_argument("--rates", nargs="+", type=float, default=[160, 50], metavar="GB/S")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--keys", nargs="+", choices=GRID, default=list(GRID), help="of the sweep")
 args = parser.parse_args()
 
 make_room_for_streams()
@@ -158,7 +163,7 @@ config, results = config_file.load(args.config, args.settings), list[Check]()
 if not (config.model.transformers and config.runtime.mirror):
     parser.error("the config needs model.transformers and runtime.mirror")
 with overlap.Runtime(**config.runtime.keywords()) as runtime:
-    checks = Checks(config, runtime, args.out)
+    checks = Checks(config, runtime, args.out, args.keys)
     for part in args.only:
         for rate in args.rates[: 1 if part in ("faults", "leaks") else None]:
             runtime.configure(**config.runtime.keywords(link_gb_s=rate))

@@ -392,15 +392,15 @@ class Fsdp:
         """Whether any unit does."""
         return any(group._reshard_after_forward for group in self._groups)
 
-    def abandon_forward(self) -> None:
-        """Undo a forward pass that has raised, after which FSDP2 would lose gradients in silence.
+    def abandon_pass(self) -> None:
+        """Undo a pass that has raised, after which FSDP2 would lose gradients in silence.
 
         The public `reset_iter_state` is missing from torch 2.11, and drops accumulated gradients.
         """
         for owner in (*self._states, *self._groups):
             owner._training_state = type(owner._training_state).IDLE
         for context in self._contexts:
-            context.iter_forward_root = None
+            context.iter_forward_root, context.post_backward_final_callback_queued = None, False
         for group in self._groups:
             group.wait_for_unshard()  # a prefetch
             group.reshard()

@@ -197,11 +197,6 @@ class RuntimeConfig(Section):
             raise _Conflict("transport", "a mirror needs host or peer")
         return self
 
-    @property
-    def partition_mode(self) -> str:
-        """`partition`, but a budget of no SMs leaves nothing to divide."""
-        return "off" if self.comm_sms == 0 else self.partition
-
     def keywords(self, **changes: Any) -> dict[str, Any]:
         """For a `Runtime` with these settings, but for the changes."""
         return self.model_dump() | changes

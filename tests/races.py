@@ -162,7 +162,8 @@ class Detector(TorchDispatchMode):
     @contextmanager
     def watching(self, runtime):
         """Give the runtime's lanes our queues. Only this rank's own signals order anything."""
-        streams = [Stream(CPU, queue, 8) for queue in self.queues[1:]]
+        compute = Stream(CPU, self.queues[1], 8 if runtime.partition.mode == "off" else 24)
+        streams = [compute, *(Stream(CPU, queue, 8) for queue in self.queues[2:])]
         lanes = Lanes.of(*streams[: 6 if "two-hop" in runtime.transport.name else 5])
         poll, release = Signals.poll, reference._release
         self._heap = getattr(getattr(runtime.transport, "inner", runtime.transport), "heap", None)

@@ -32,9 +32,15 @@ class DirectCopies(SharedLowering):
         super().__init__(transport, spec, lanes, this)
         self.summing = replace(lanes.receive, sms=lanes.comm.sms)
         self.outward = self.inward = lanes.outward
+        # With no SMs of its own, each launch waits for a gap between other kernels, but is then
+        # over at once. So one packs all the tokens that are there, and one sums a whole chunk.
+        in_gaps = lanes.comm.sms >= lanes.compute.sms
+        self._sums = spec.pieces_each if in_gaps else 1
+        self._packs = self._sums * (spec.chunks if in_gaps and not transport.is_second else 1)
 
-    def _at_home(self, row: Format) -> Transfer:
-        return self.transfer(row, writes=True)._replace(in_flight=0, gb_s=None)
+    def _at_home(self, row: Format, pieces: int) -> Transfer:
+        job = self.transfer(row, writes=True)
+        return job._replace(rows=job.rows * pieces, in_flight=0, gb_s=None, pieces=pieces)
 
     def carry(
         self, plan: Plan, row: Format, here: Any, there: Any, runs: Any, piece: int, outward: bool
@@ -62,17 +68,22 @@ class DirectCopies(SharedLowering):
                 np.broadcast_to(own, (transport.ranks, len(own))),
             )  # fmt: skip
 
-    def send_piece(self, plan: Plan, piece: int) -> None:
+    def _pack(self, plan: Plan, piece: int) -> None:
         this, row, stream = self.this, self.spec.out, self.sending
         ready = self.signals.handshake(self.spec.channel, awaits=Signal.READY, lowers=piece == 0)
         if row is None:
             self.ops.signal(plan, stream, ready)
         else:
-            job = self._at_home(row)
+            job = self._at_home(row, self._packs)
             self.ops.dispatch(
                 plan, stream, ready, job, this.tokens, this.handle, piece, this.packed_at
             )
         plan.follow(self.outward, stream)
+
+    def send_piece(self, plan: Plan, piece: int) -> None:
+        this, row = self.this, self.spec.out
+        if piece % self._packs == 0:
+            self._pack(plan, piece)
         if row is not None:
             self.carry(plan, row, this.packed, this.targets, this.handle.runs.sent, piece, True)
         self.write_signal(plan, self.outward, Signal.SENT, piece)
@@ -82,13 +93,15 @@ class DirectCopies(SharedLowering):
         handshake = self.awaiting(plan, self.inward, Signal.PUBLISHED, piece)
         if row is not None:
             self.carry(plan, row, this.returned, this.sources, this.handle.runs.sent, piece, False)
+        if (piece + 1) % self._sums:
+            return
         plan.follow(stream, self.inward)
         if row is None:
             self.ops.signal(plan, stream, handshake)
             return
-        job = self._at_home(row)
+        job, first = self._at_home(row, self._sums), piece + 1 - self._sums
         self.ops.combine(
-            plan, stream, handshake, job, this.sums, this.handle, piece, this.returned_at
+            plan, stream, handshake, job, this.sums, this.handle, first, this.returned_at
         )
 
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, Self
 
 from overlap.config import RuntimeConfig
 
-#: What keeps PCIe 5 x16 busy. More would queue up and slow the GEMMs.
+#: For PCIe that has not been timed.
 PCIE_BYTES_IN_FLIGHT = 42 * 1024
 #: GB/s. It lies between any PCIe and any NVLink switch. A slower link has to be paced.
 FAST = 100.0
@@ -21,7 +21,7 @@ class Rates(NamedTuple):
     engines: float
     #: What one SM adds.
     sm: float
-    #: The fewest with which the kernels reach their rate; 0 on a fast link.
+    #: What keeps it busy; 0 on a fast link.
     bytes_in_flight: int
 
     def engines_win(self) -> bool:

@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
-from overlap.a2a.link import FAST, PCIE_BYTES_IN_FLIGHT, Rates
+from overlap.a2a.link import FAST, Rates
 from overlap.a2a.memory import SharedMemory
 from overlap.a2a.ops import NO_HANDSHAKE, READS_PER_WRITE, Transfer
+from overlap.a2a.ops.kernels import BULK_SLICE_BYTES
 from overlap.a2a.rows import Buffers, Format, Rows
 from overlap.a2a.runs import Run
 from overlap.a2a.shared import SharedTransport
@@ -16,16 +17,21 @@ from overlap.cuda import Plan, Stream
 _ROW = Format(torch.bfloat16, 4096, 1)
 #: What each direction moves at once, through host memory and between GPUs.
 _STAGED_ROWS, _DIRECT_ROWS = 2048, 8192
-#: A larger pace gains a little on the link, and costs the GEMMs beside it much more. So only a link
-#: that is faster than PCIe 5, in GB/s, may get one.
-_PACES, _PCIE_5 = [PCIE_BYTES_IN_FLIGHT * sixths // 6 for sixths in (3, 4, 6, 9, 12)], 64
-#: A pace that reaches this share of the best one's rate fills the link.
-_FULL = 0.97
+#: A slow link is full with what it carries in this many nanoseconds, in whole slices of a row.
+_LATENCY = 1450
+#: More in flight costs the GEMMs much. So only a link that is faster than PCIe 5, in GB/s, gets it.
+_LEAST_SLICES, _MOST_SLICES, _PCIE_5 = 3, 8, 64
 _TRIES = 3
 
 #: Adds one direction's transfer, which goes outward or not, to a plan.
 _Adder = Callable[[Plan, Stream, bool], None]
 _known: dict[object, Rates] = {}
+
+
+def pace_for(gb_s: float) -> int:
+    """The bytes in flight for a slow link."""
+    slices = max(_LEAST_SLICES, round(gb_s * _LATENCY / BULK_SLICE_BYTES))
+    return BULK_SLICE_BYTES * (slices if gb_s > _PCIE_5 else min(slices, _MOST_SLICES))
 
 
 def measure(transport: SharedTransport) -> Rates:
@@ -58,10 +64,8 @@ class _Probe:
         sms = Stream.of_caller(self._device).sms
         kernels, pace = self._time(partial(self._by_kernel, 0), sms), 0
         if kernels < FAST:
-            paces = [one for one in _PACES if one <= PCIE_BYTES_IN_FLIGHT or kernels > _PCIE_5]
-            paced = {one: self._time(partial(self._by_kernel, one), sms) for one in paces}
-            enough = _FULL * max(paced.values())
-            pace, kernels = next(item for item in paced.items() if item[1] >= enough)
+            kernels = max(kernels, self._time(partial(self._by_kernel, pace_for(_PCIE_5)), sms))
+            pace = pace_for(kernels)
         two_sms = self._time(partial(self._by_kernel, 0), 2)
         return Rates(kernels, self._time(self._by_engines, sms), two_sms / 2, pace)
 

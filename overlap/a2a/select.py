@@ -64,7 +64,7 @@ def why_one_hop(config: RuntimeConfig, topology: Topology, device: torch.device)
         return f"the nodes are uneven, with {topology.uneven} ranks"
     if not topology.has_two_hops:
         return "each rank is alone on its node"
-    budgeted = device.type == "cuda" and config.partition_mode != "off"
+    budgeted = device.type == "cuda" and config.partition != "off" and config.comm_sms != 0
     asked = config.comm_sms
     if budgeted and asked != "auto" and asked + asked % 2 < LEAST_SMS_FOR_TWO_HOPS:
         return f"two hops need {LEAST_SMS_FOR_TWO_HOPS} comm SMs"

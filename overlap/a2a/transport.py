@@ -177,6 +177,8 @@ class Hop(Transport):
 
     #: Whether a rank's own tokens are delivered like any others, and not read in place.
     to_self = False
+    #: Whether its tokens arrive from another hop, a chunk at a time.
+    is_second = False
 
     @abstractmethod
     def gather(self, request: Request, numbers: Sequence[int]) -> Sequence[Sequence[int]]:

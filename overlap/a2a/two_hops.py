@@ -78,7 +78,7 @@ class TwoHops(Transport):
         )
         self.outer, self.inner, self.last_rank = outer, inner, inner.rank
         self.name, self.staged = f"two-hop {inner.name}", inner.staged
-        inner.to_self, self._places = not inner.staged, None
+        inner.is_second, inner.to_self, self._places = True, not inner.staged, None
         if order != group.members:  # as when a launcher deals ranks to the nodes in turn
             places = [order.index(rank) for rank in group.members]
             self._places = torch.tensor(places, device=self.device)

@@ -47,7 +47,7 @@ class Accumulation:
 
     def abandon_forward(self) -> None:
         """Call it outside the context, if the first forward pass has raised."""
-        self._fsdp.abandon_forward()
+        self._fsdp.abandon_pass()
 
     def __exit__(self, *_: Any) -> None:
         self._undo.close()

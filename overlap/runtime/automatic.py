@@ -41,9 +41,7 @@ def _measured(transport: Transport) -> costs.Link | None:
     link = transport.link
     if link is None or link.rates is None or link.gb_s is None:
         return None
-    # Beside the copy engines, SMs only pack and sum, in their own GPU's memory.
-    each = costs.OWN_MEMORY.sm if link.mover == "copy_engines" else link.rates.sm * 1e9
-    return costs.Link(link.gb_s * 1e9, each)
+    return costs.Link(link.gb_s * 1e9, link.rates.sm * 1e9)
 
 
 def warn_of_a_small_budget(transport: Transport, lanes: Lanes) -> None:
@@ -75,6 +73,10 @@ class Automatic:
         #: NCCL's share is fixed when it starts.
         self._budget_open = config.comm_sms == "auto" and transport.name in ("peer", "host")
         self._budget: int | None = None
+        link = transport.link
+        if self._budget_open and link and link.mover == "copy_engines" and not link.slowed_to:
+            # Packing and summing take less from the other kernels than reserved SMs would.
+            self._budget_open, self._budget = False, 0
         self._choices = Cache[tuple[Choice, int]]()
         #: What the last call got, or would have if it had not run alone.
         self.overlapped_chunks = 1
@@ -82,7 +84,7 @@ class Automatic:
         self.in_pairs = False
 
     def divide(self) -> None:
-        """Give the partition the budget, if a call has settled one."""
+        """Give the partition the budget, if it is settled."""
         if self._budget is not None:
             with driver.context(self._partition.lanes.compute.device):
                 self._partition.divide(self._budget)

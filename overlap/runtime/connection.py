@@ -50,8 +50,7 @@ class Connection:
             self.pp_rank, self.pp_size = self._stages.index(self.stage.members), len(self._stages)
 
             two_hops = why_one_hop(config, self.topology, device) is None
-            mode = config.partition_mode
-            self.partition = Partition(device, mode, config.comm_sms, two_hops=two_hops)
+            self.partition = Partition(device, config.partition, config.comm_sms, two_hops=two_hops)
             self._open_transport(cleanup, None)
             if self.pp_size > 1:
                 world.stage_mesh(device, self.mesh)  # now, while all ranks are at the same place

@@ -59,6 +59,7 @@ class Engine:
         self.inline = Lanes.inline(device)
         self.attach(transport, group, stage)
         self._adopt(config)
+        self.automatic.divide()
         _engines.add(self)
 
     def attach(self, transport: Transport, group: Group, stage: Group) -> None:
@@ -90,7 +91,7 @@ class Engine:
     def configure(self, config: RuntimeConfig) -> None:
         """Run later passes with settings on which all ranks have agreed. The lanes are idle."""
         with driver.context(self.device):
-            self.partition.configure(config.partition_mode, config.comm_sms)
+            self.partition.configure(config.partition, config.comm_sms)
             self.transport.configure(config, self.partition.lanes)
         self._adopt(config)
         self.automatic.divide()
@@ -125,7 +126,7 @@ class Engine:
         """
         asked = self.config.confine_dense
         wanted = self.transport.name != "peer" if asked == "auto" else asked
-        return wanted and self.device.type == "cuda" and self.config.partition_mode != "off"
+        return wanted and self.device.type == "cuda" and self.partition.mode != "off"
 
     def note_groups(self, mesh: DeviceMesh) -> None:
         """Add a mesh's to `process_groups`."""

@@ -110,7 +110,7 @@ class Runtime:
             config = engine.config.changed(settings)
             engine.transport.require_mover(config)
             with driver.context(self.device):
-                self.partition.prepare(config.partition_mode, config.comm_sms)
+                self.partition.prepare(config.partition, config.comm_sms)
             return config
 
         config = engine.group.together(prepare, "change its settings")

@@ -13,7 +13,7 @@ from overlap.sm_partition import Lane, Lanes
 
 #: The track of all that the program itself queues between our layers.
 OTHER = "other layers"
-COMM_TRACKS = ("comm", "comm: receive", "comm: network")
+COMM_TRACKS = ("comm", "comm: receive", "comm: copies", "comm: inward copies", "comm: network")
 
 
 class Span(NamedTuple):

@@ -78,7 +78,8 @@ class Partition:
     """How the GPU is divided.
 
     `green` gives each lane SMs of its own. `cap` only limits the lanes' grids, on plain streams.
-    `off` lets both use the whole GPU. On a CPU the lanes exist, but the budget has no effect.
+    `off`, like a budget of 0, lets both use the whole GPU. On a CPU the lanes exist, but the budget
+    has no effect.
     """
 
     def __init__(
@@ -119,16 +120,22 @@ class Partition:
 
     def configure(self, mode: str, comm_sms: int | Literal["auto"]) -> None:
         """Take over these settings. The caller's stream has waited for any earlier lanes."""
-        self.mode, self._automatic = usable_mode(mode, self._device), comm_sms == "auto"
+        self._mode, self._automatic = usable_mode(mode, self._device), comm_sms == "auto"
         self.divide(self._first_budget(comm_sms))
 
     def divide(self, comm_sms: int) -> None:
         """The same for the budget alone."""
         if self._device.type == "cuda":
-            self.lanes, self.dense, self._visited = self._division(self.mode, comm_sms)
+            self.lanes, self.dense, self._visited = self._division(self._mode, comm_sms)
         self.asked_sms = comm_sms
 
+    @property
+    def mode(self) -> str:
+        """The one in effect."""
+        return self._mode if self.asked_sms else "off"
+
     def _division(self, mode: str, comm_sms: int) -> _Division:
+        mode = mode if comm_sms else "off"
         key = (mode, self.sms if mode == "off" else granted_sms(comm_sms, self.sms))
         if key not in self._divisions:
             self._divisions[key] = self._new_division(*key)

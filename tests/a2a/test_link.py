@@ -45,6 +45,17 @@ def test_the_mover_and_the_pace(rates, settings, mover, pace, gb_s):
     assert (link.mover, link.bytes_in_flight, link.gb_s) == (mover, pace, gb_s)
 
 
+def test_the_pace_grows_with_the_rate_as_far_as_the_gemms_bear_it():
+    assert [probe.pace_for(rate) // 1024 for rate in (5, 20, 35, 40, 60, 90)] == [
+        21,
+        28,
+        49,
+        56,
+        56,
+        126,
+    ]
+
+
 @contextmanager
 def timed(**rates):
     """As if each transport's link had been timed so, and `peer` were PCIe."""

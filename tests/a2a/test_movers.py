@@ -9,11 +9,12 @@ import torch
 import overlap
 from overlap.a2a.runs import Run, Runs
 from overlap.errors import ConfigError, InputError
-from overlap.schedulers import costs
+from overlap.schedulers import costs, recording
 from tests import cases
 from tests.cases import Case
 from tests.driver_stub import stubbed_driver
 from tests.integrations.loops import SIZES, like_the_loop
+from tests.races import Detector
 from tests.ranks import new_runtime, shared_runtime
 
 LINKS = pytest.mark.parametrize("transport", ["peer", "host"])
@@ -108,9 +109,12 @@ def paired(settings, one_turn):
 
 
 @LINKS
-def test_a_budget_of_no_sms(device, transport):
-    runtime = shared_runtime(device=device, mirror=4, transport=transport, comm_sms=0, **ENGINES)
-    cases.matches(dict(runtime.config.keywords()), Case(tokens=(300,), experts=8))
+@pytest.mark.parametrize("asked", [0, "auto"])
+def test_a_budget_of_no_sms(device, transport, asked):
+    settings = {"device": device, "mirror": 4, "transport": transport, "comm_sms": asked, **ENGINES}
+    cases.matches(settings, CASES["pieces"])
+    like_the_loop(settings, SIZES[:3])
+    runtime = shared_runtime(**settings)
     assert runtime.partition.mode == "off" and "the copy engines" in str(runtime)
     if device == "cuda":
         assert runtime.partition.compute_sms == runtime.partition.sms
@@ -129,6 +133,21 @@ def test_no_kernel_touches_the_link_or_raises_what_a_copy_completes(transport):
     packs = [arguments for name, _, arguments in stub.log if name == "dispatch"]
     assert "copy" not in names and len(packs) == 4
     assert not any(pack.handshake.raised for pack in packs)
+
+
+@LINKS
+def test_a_trace_has_a_track_for_each_stream(transport):
+    with new_runtime(device="cpu", mirror=2, transport=transport, **ENGINES) as runtime:
+        case = Case().on(runtime)
+        layer = cases.build(case, runtime)
+        with (
+            Detector().watching(runtime),
+            mock.patch("overlap.schedulers.tracing._mark"),
+            recording(runtime.device) as trace,
+        ):
+            cases.forward(case, layer)
+    tracks = {track for track, *_ in trace._marks if track.endswith("copies")}
+    assert len(tracks) == (2 if transport == "host" else 1)
 
 
 @LINKS

@@ -74,7 +74,7 @@ def test_bench_and_tune(overlap_command, device, tmp_path, family):
     assert overlap_command("bench", *name, "bench.tables=[step, local]", "--out=o")[0] == 0
     tables = json.loads(Path("o/bench.json").read_text())["points"][0]["tables"]
     rows = [[row["name"] for row in table["rows"]] for table in tables]
-    assert rows == [["compute", "serial", "overlapped"], ["local", "step"]]
+    assert rows == [["compute", "serial", "overlapped"], ["local", "step", "plain loop"]]
     assert overlap_command("tune", *name, "tune.seconds=1e-9", "--out=o")[0] == 0
     assert config_file.load("o/tuned.yaml").model.transformers.endswith(family)
 

@@ -18,6 +18,7 @@ RAGGED = Case(tokens=(150,), hidden=264, intermediate=136)
 FP8 = Case(tokens=(150,), hidden=256, intermediate=128, expert_dtype="fp8")
 STEPS = [
     ({"transport": "host", "link_gb_s": 20, "dispatch_dtype": "fp8"}, RAGGED),
+    ({"transport": "host", "link_gb_s": 20, "mover": "copy_engines"}, RAGGED),
     ({"transport": "peer", "capacity_factor": 2, "gemm_tile": 128}, RAGGED),
     ({"transport": "host", "kernels": "portable"}, replace(RAGGED, hidden=131)),
     # In fp32, since racecheck aborts inside PyTorch's grouped_mm.
@@ -48,7 +49,7 @@ def test_every_kernel_runs(monkeypatch):
     quantizers._weights_plan.cache_clear()
     importlib.import_module("overlap.experts.convert")._plans.clear()
     for settings, case in STEPS:
-        matches({"device": "cuda", "mirror": 2, "chunks": 2, **settings}, case)
+        matches({"device": "cuda", "mirror": 2, "chunks": 2, "mover": "sms", **settings}, case)
     routing = {"groups": 4, "top_groups": 2, "balance_loss": 0.1, "dtype": torch.bfloat16}
     layer = overlap.MoE(64, 32, 12, 3, shared_runtime(), shared_experts=1, **routing)
     (layer(torch.randn(70, 64).cuda().bfloat16()).sum() + layer.balance_loss()).backward()

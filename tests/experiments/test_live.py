@@ -142,6 +142,17 @@ def one_rank_runs_out(settings, folder, wrapper, where, **more):
     ]
 
 
+def without_fsdps_own_reset(folder):
+    """As on torch 2.11."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state", raising=False)
+        one_rank_runs_out({"device": "cpu"}, folder, "fsdp", "backward")
+
+
+def test_fsdp_reduces_again_after_a_backward_that_raised(pools, tmp_path):
+    pools(2, "cpu").run(without_fsdps_own_reset, tmp_path)
+
+
 @pytest.mark.quick(settings="peer", wrapper="ddp", where="backward")
 @pytest.mark.parametrize("where", ["forward", "backward", "logging"])
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])

@@ -58,7 +58,7 @@ def test_a_budget_that_was_asked_for_is_used_whatever_the_size(device):
 
 @pytest.mark.gpu
 def test_the_first_call_settles_the_budget():
-    with overlap.Runtime(mirror=4) as runtime:
+    with overlap.Runtime(mirror=4, mover="sms") as runtime:
         layer = overlap.MoE(7168, 2048, 8, 8, runtime, dtype=torch.bfloat16)
         for tokens in (16, 4096, 16):
             layer(torch.randn(tokens, 7168, device="cuda").bfloat16()).sum().backward()

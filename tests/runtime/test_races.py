@@ -47,6 +47,13 @@ def test_each_mover_in_each_order_of_a_pair(transport, mover, one_turn):
         assert races({"mirror": 2, "transport": transport, "mover": mover}) == []
 
 
+@pytest.mark.parametrize("transport", ["peer", "host"])
+def test_copy_engines_on_a_budget_of_none(transport):
+    assert (
+        races({"mirror": 2, "transport": transport, "mover": "copy_engines", "comm_sms": 0}) == []
+    )
+
+
 def test_rows_in_fp8():
     assert races({"mirror": 2, "dispatch_dtype": "fp8"}) == []
 

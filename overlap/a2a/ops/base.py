@@ -50,6 +50,8 @@ class Transfer(NamedTuple):
     experts_per_rank: int = 0
     #: The rate to which a mirror's link is slowed. The rows that count are a piece of `starts`.
     gb_s: float | None = None
+    #: How many pieces a dispatch or a combine takes at once, from the given one on.
+    pieces: int = 1
 
 
 class Ops(Protocol):

@@ -140,7 +140,7 @@ def _routes(job: Transfer, handle: Any, piece: int) -> dict[str, Any]:
         "throttle": _throttle(job, handle.starts, piece),
         "routes": handle.routes,
         "first_token": handle.bounds[piece],
-        "end_token": handle.bounds[piece + 1],
+        "end_token": handle.bounds[piece + job.pieces],
         "fanout": min(job.row.top_k, job.ranks),
         "top_k": job.row.top_k,
         "row_bytes": job.row.x_bytes,

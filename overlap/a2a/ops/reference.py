@@ -55,10 +55,10 @@ def _targets(ids: Tensor, cut: Cut) -> Tensor:
     return ids.new_zeros((len(ids), cut.ranks + 1)).scatter_(1, ranks, 1)[:, :-1]
 
 
-def _routed(handle: Handle, piece: int, rank: int) -> tuple[Tensor, Tensor]:
+def _routed(job: Transfer, handle: Handle, piece: int, rank: int) -> tuple[Tensor, Tensor]:
     """The tokens of a piece that go to `rank`, and their rows there."""
     assert handle.routes is not None
-    first, end = handle.bounds[piece : piece + 2]
+    first, end = handle.bounds[piece], handle.bounds[piece + job.pieces]
     routes = handle.routes[first:end]
     tokens, entries = (routes[..., 0] == rank).nonzero(as_tuple=True)
     return tokens + first, routes[tokens, entries, 1].long()
@@ -182,7 +182,7 @@ def _dispatch(
 ) -> None:
     started = time.monotonic()
     for rank in range(job.ranks) if _acquire(handshake) else ():
-        chosen, rows = _routed(handle, piece, rank)
+        chosen, rows = _routed(job, handle, piece, rank)
         if rank == job.own or not len(chosen):
             continue
         sent, target = tokens[chosen], targets.rows(rank, job.row)
@@ -220,11 +220,11 @@ def _copy(
 def _combine(
     handshake: Handshake, job: Transfer, sums: Rows, handle: Handle, piece: int, sources: Buffers
 ) -> None:
-    first, end = handle.bounds[piece : piece + 2]
+    first, end = handle.bounds[piece], handle.bounds[piece + job.pieces]
     out, healthy, started = sums[first:end], _acquire(handshake), time.monotonic()
     totals = [torch.zeros_like(part, dtype=job.row.weight_dtype) for part in out.tensors()]
     for rank in range(job.ranks) if healthy else ():
-        chosen, rows = _routed(handle, piece, rank)
+        chosen, rows = _routed(job, handle, piece, rank)
         if len(chosen):
             results = sums[chosen] if rank == job.own else sources.rows(rank, job.row)[rows]
             for total, part in zip(totals, results.tensors(), strict=True):

@@ -114,7 +114,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     }
     if on_gpu and runtime.config.chunks != "auto":  # pairs do best with fewer chunks
         changes["chunked auto"] = {"schedule": "chunked", "chunks": "auto"}
-    if on_gpu:
+    if on_gpu and runtime.partition.mode != "off":
         changes["confined"] = {"schedule": "paired", "confine_dense": True}
     asked = "confined" if runtime.engine.confines_dense else "paired"
     with ExitStack() as stack:

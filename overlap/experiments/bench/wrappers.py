@@ -76,4 +76,4 @@ class Wrappers:
             if hasattr(root, "reset_iter_state"):  # torch 2.11 lacks it
                 root.reset_iter_state()
             else:
-                private.Fsdp(root).abandon_forward()
+                private.Fsdp(root).abandon_pass()

@@ -28,6 +28,7 @@ def examine(config: Config) -> Iterator[Finding]:
             "ep_size": None,
             "pp_size": None,
             "transport": transport,
+            "mover": config.runtime.mover.replace("auto", "sms"),
         }
         config = config.updated({f"runtime.{key}": value for key, value in alone.items()})
     # Before the runtime is made, which adds to the environment.

@@ -12,7 +12,7 @@ from overlap.experiments.bench.harness import Broken, Failed, Harness
 from overlap.experiments.bench.table import Timing
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded
-from overlap.schedulers.costs import BUDGETS
+from overlap.schedulers.costs import BUDGETS, PCIE
 
 #: A candidate has to be this much faster, so that noise does not decide.
 _MARGIN = 0.005
@@ -51,7 +51,7 @@ def _ladders(runtime: Runtime, pairs: bool) -> Iterator[Ladder]:
     on_gpu, transport = runtime.device.type == "cuda", runtime.transport
     marks = filter(None, map(Sharded.of, runtime.engine.modules))
     fused = any(mark.path and mark.path.name == "hopper" and not mark.quantized for mark in marks)
-    budgets, tiles = [("comm_sms", list(BUDGETS))] * on_gpu, [("gemm_tile", [256, 128])] * fused
+    budgets, tiles = [("comm_sms", [0, *BUDGETS])] * on_gpu, [("gemm_tile", [256, 128])] * fused
     if transport.ranks == 1:
         yield from tiles
         return
@@ -120,14 +120,15 @@ class Search:
         if "auto" in (self._around.comm_sms, self._around.chunks):
             picks = (runtime.partition.asked_sms, runtime.engine.automatic.overlapped_chunks)
             sms, chunks = runtime.engine.group.gather(picks, "agree where to start")[0]
-            self._around = self._around.changed({"comm_sms": sms, "chunks": chunks})
+            none = {"mover": "copy_engines"} if sms == 0 and self._around.comm_sms else {}
+            self._around = self._around.changed({"comm_sms": sms, "chunks": chunks, **none})
             harness.check(self._around)
 
     def _climb(self, key: str, values: list[Any]) -> Iterator[Trial]:
         misses = 0
         for value in values:
             try:
-                candidate = self._around.changed({key: value})
+                candidate = self._around.changed({key: value} | self._needed_with(key, value))
             except ConfigError:
                 continue
             if candidate in self._tried or misses == _PATIENCE:
@@ -141,6 +142,11 @@ class Search:
                 self.best = self._around = candidate
             misses = 0 if trial.kept else misses + 1
             yield trial
+
+    def _needed_with(self, key: str, value: Any) -> dict[str, Any]:
+        """SMs cannot move rows on a budget of none."""
+        lacks_sms = (key, value, self._around.comm_sms) == ("mover", "sms", 0)
+        return {"comm_sms": PCIE.full_sms} if lacks_sms else {}
 
     def _is_late(self) -> bool:
         """Whether there might be no time for another candidate, and then for `serial`."""

@@ -179,7 +179,7 @@ def summarize(accounts: dict[int, Account], loads: Sequence[Loads], how: Circums
         advice = traffic.advice
     elif notable:
         advice = notable[0].advice
-    elif by_layer and how.comm_sms > 2 and how.config.partition_mode != "off":
+    elif by_layer and how.comm_sms > 2 and how.config.partition != "off":
         advice = f"comm_sms={max(2, how.comm_sms // 4 * 2)}, which leaves the experts more SMs"
     else:
         advice = "nothing in particular, since little time is lost"
