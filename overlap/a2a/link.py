@@ -51,7 +51,9 @@ class Link(NamedTuple):
         """With `auto` resolved."""
         rates, mover, pace = self.rates, config.mover, config.bytes_in_flight
         if mover == "auto":
-            possible = not config.capacity_factor and not config.link_gb_s
+            # Whoever reserves SMs for the traffic means them to carry it.
+            reserved = config.comm_sms != "auto" and config.partition != "off"
+            possible = not (reserved or config.capacity_factor or config.link_gb_s)
             mover = "copy_engines" if possible and rates and rates.engines_win() else "sms"
         if pace is None:
             pace = rates.bytes_in_flight if rates else PCIE_BYTES_IN_FLIGHT * self.pcie

@@ -35,6 +35,8 @@ POOR_PCIE = Rates(20, 17, 7, 21504)
         (POOR_PCIE, {}, "sms", 21504, 20),
         (POOR_PCIE, {"bytes_in_flight": 0}, "sms", 0, 20),
         (GOOD_PCIE, {}, "copy_engines", 43008, 49),
+        (GOOD_PCIE, {"comm_sms": 8}, "sms", 43008, 36),
+        (GOOD_PCIE, {"comm_sms": 0, "partition": "off"}, "copy_engines", 43008, 49),
         (GOOD_PCIE, {"capacity_factor": 2}, "sms", 43008, 36),
         (GOOD_PCIE, {"mirror": 2, "link_gb_s": 9}, "sms", 43008, 9),
         (None, {}, "sms", PCIE_BYTES_IN_FLIGHT, None),
