@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import sys
 import threading
 import time
 from collections import Counter, deque
@@ -297,6 +298,8 @@ class Health:
     def close(self) -> None:
         """Tell the others. Needs none of them to take part."""
         if self.rank == 0:  # after its last word, no failure can be posted
+            if self._heartbeat is not None and self.failure is None and sys.exc_info()[0]:
+                time.sleep(self.period)  # the cause may be a rank whose sockets are still closing
             self._fail_if_dead()
         self._reminder.cancel()
         if self._heartbeat is not None:
