@@ -1,4 +1,4 @@
-"""Supervised fine-tuning with TRL. It takes the options of `trl sft`, also from a YAML file.
+"""Supervised fine-tuning with TRL. It takes `trl sft`'s options for one dataset, also from YAML.
 
     torchrun --nproc-per-node gpu launch/sft.py --output_dir OUT \\
         --model_name_or_path ibm-granite/granite-3.1-1b-a400m-instruct --dataset_name DATA \\
@@ -17,14 +17,15 @@ import overlap
 
 def main(data: trl.ScriptArguments, args: trl.SFTConfig, source: trl.ModelConfig) -> None:
     runtime = overlap.Runtime(device=args.device.type)
-    model = overlap.from_pretrained(
-        source.model_name_or_path,
-        runtime,
-        revision=source.model_revision,
-        dtype=source.dtype,
-        attn_implementation=source.attn_implementation,
-        quantization_config=trl.get_quantization_config(source),
-    )
+    options = {
+        "revision": source.model_revision,
+        "dtype": source.dtype,
+        "attn_implementation": source.attn_implementation,
+        "quantization_config": trl.get_quantization_config(source),
+        **(args.model_init_kwargs or {}),
+    }
+    args.model_init_kwargs = None  # or TRL warns that they are ignored
+    model = overlap.from_pretrained(source.model_name_or_path, runtime, **options)
     splits = load_dataset(data.dataset_name, data.dataset_config, streaming=data.dataset_streaming)
     trainer = overlap.adapt_trainer(trl.SFTTrainer)(
         model=model,
@@ -39,4 +40,5 @@ def main(data: trl.ScriptArguments, args: trl.SFTConfig, source: trl.ModelConfig
 
 if __name__ == "__main__":
     parser = trl.TrlParser((trl.ScriptArguments, trl.SFTConfig, trl.ModelConfig))
+    parser.set_defaults(lora_dropout=0.0)  # TRL's is 0.05, which PEFT refuses on the experts
     main(*parser.parse_args_and_config())

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pydoc_data.topics import topics
 from unittest import mock
 
@@ -34,7 +35,7 @@ def fine_tune(model, folder, probe, *options):
             "sft.py",
             *("--model_name_or_path", model, "--dataset_name", folder / "data"),
             *("--output_dir", folder / "out", "--bf16", "false", "--logging_steps", 1),
-            *("--use_peft", "--lora_target_modules", "all-linear", "--lora_dropout", 0),
+            *("--use_peft", "--lora_target_modules", "all-linear"),
             *("--lora_target_parameters", "gate_up_proj", "down_proj"),
             *("--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 2, *options),
         )
@@ -69,6 +70,13 @@ def check(pools, device, model, folder, texts, *options):
 def test_a_small_model(pools, device, tmp_path):
     model, texts = save_model(tmp_path / "in", "granitemoe"), ["w3 w4 w5 w6 w7 "] * 4
     check(pools, device, model, tmp_path, texts, "--max_steps", 4, "--learning_rate", 0.02)
+
+
+def test_model_init_kwargs_reach_the_model(tmp_path):
+    options = ("--output_dir", tmp_path, "--use_cpu", "--dtype", "bfloat16")
+    with mock.patch("overlap.from_pretrained", side_effect=EOFError) as load, suppress(EOFError):
+        script("sft.py", *options, "--model_init_kwargs", '{"expert_dtype": "fp8"}')
+    assert load.call_args.kwargs.items() >= {"expert_dtype": "fp8", "dtype": "bfloat16"}.items()
 
 
 @pytest.mark.slow
