@@ -164,6 +164,15 @@ def test_their_mixed_precision_applies(pools):
     pools(2, "cpu").run(autocasts)
 
 
+def prepares_a_teacher():
+    teacher = converted("none", "cpu")[0].requires_grad_(False)
+    assert new_accelerator().prepare(teacher) is teacher
+
+
+def test_a_frozen_model_needs_no_wrapper(pools):
+    pools(2, "cpu").run(prepares_a_teacher)
+
+
 def refusals():
     bare, _ = converted("none", "cpu")
     for prepare in (new_accelerator().prepare, new_fabric().setup):

@@ -50,17 +50,14 @@ def prepare_model(
 ) -> Any:
     """Mixed precision and compilation, with no DDP and no move."""
     if not is_wrapped(model):
-        if (
-            is_spread(model)
-            and not evaluation_mode
-            and any(p.requires_grad for p in model.parameters())
-        ):
+        spread = is_spread(model)
+        if spread and not evaluation_mode and any(p.requires_grad for p in model.parameters()):
             raise ConfigError(
                 "accelerate would wrap the model in plain DDP, which cannot train experts that "
                 "are spread over the ranks. Wrap it with overlap.replicate or overlap.fully_shard "
                 "first; for transformers' Trainer, use overlap.adapt_trainer"
             )
-        return stock(accelerator, model, device_placement, evaluation_mode)
+        return stock(accelerator, model, device_placement, evaluation_mode or spread)
     ranks = Sharded.on(expert_modules(model)[0]).engine.group.size
     if ranks != accelerator.num_processes:
         raise ConfigError(
