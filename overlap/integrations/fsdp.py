@@ -122,5 +122,8 @@ def fully_shard(
     for module in _units(model):
         if not isinstance(module, fsdp.FSDPModule):
             fsdp.fully_shard(module, mesh=everyone, **fsdp_options)
+    if hasattr(model, "get_base_model") and hasattr(model, "generate"):
+        # A PEFT model's `generate` calls the model inside, and so misses the hooks that gather.
+        fsdp.register_fsdp_forward_method(model, "generate")
     vars(model)["__deepcopy__"] = _refuse_copy
     return guard_stage(model, runtime)

@@ -162,6 +162,27 @@ def test_adapters_are_switched_added_up_and_merged(pools, ranks, family, wrapper
     pools(ranks, "cpu").run(switches_adapters, family, wrapper, 2)
 
 
+def generates():
+    runtime, options = shared_runtime(device="cpu"), {"max_new_tokens": 2, "do_sample": False}
+    model = overlap.fully_shard(adapted("qwen3_moe", "both", runtime), runtime)
+    want = mine(adapted("qwen3_moe", "both").generate(TEXT, **options), runtime)
+    assert model.generate(mine(TEXT, runtime), **options).tolist() == want.tolist()
+    with overlap.join(model):
+        if runtime.rank == 0:
+            assert model.generate(mine(TEXT, runtime), **options).tolist() == want.tolist()
+    model(TEXT, labels=TEXT).loss.backward()
+
+
+def test_a_sharded_model_generates(pools):
+    pools(2, "cpu").run(generates)
+
+
+def test_from_pretrained_says_how_to_open_adapters(tmp_path):
+    config("both", base_model_name_or_path="base").save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=r"PeftModel\.from_pretrained.*'base'"):
+        overlap.from_pretrained(tmp_path, shared_runtime(device="cpu"))
+
+
 def refuses_an_unsafe_merge():
     runtime = shared_runtime(device="cpu")
     model = adapted("qwen3_moe", "second", runtime)

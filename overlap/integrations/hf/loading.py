@@ -5,11 +5,13 @@ without reading one. The model is then spread over the ranks, and each reads wha
 """
 
 import copy
+import json
 import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -110,6 +112,16 @@ def _choose_class(name: object, wanted: Any, source: Any, hub: dict[str, Any]) -
     return kind
 
 
+def _refuse_adapters(name: Any, hub: dict[str, Any]) -> None:
+    """transformers would load their base model, and then fail on the experts' adapters."""
+    if path := require_transformers().utils.find_adapter_config_file(name, **hub):
+        base = json.loads(Path(path).read_text()).get("base_model_name_or_path")
+        raise ConfigError(
+            f"{name} holds adapters, not a model: use peft.PeftModel.from_pretrained("
+            f"overlap.from_pretrained({base!r}, runtime), {str(name)!r})"
+        )
+
+
 def _deferred_in(model: nn.Module) -> dict[str, Deferred]:
     state = model.state_dict(keep_vars=True)
     return {name: value for name, value in state.items() if isinstance(value, Deferred)}
@@ -171,13 +183,15 @@ class _Loader(_Files):
         config_class = require_transformers().PreTrainedConfig
         hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
         source = options.get("config") or self.name
-        kind = _choose_class(self.name, model_class, source, hub)
         if isinstance(source, config_class):
             settings = source.to_dict()
             options = options | {"config": copy.deepcopy(source)}
             self.configure(options["config"])
         else:
             settings = config_class.get_config_dict(source, **hub)[0]
+            if not settings:
+                _refuse_adapters(source, hub)
+        kind = _choose_class(self.name, model_class, source, hub)
         self.block_size = block_scales.block_size(settings, self.name)
 
         with environment(_EVERY_RANK_LOADS):
