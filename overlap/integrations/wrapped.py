@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from overlap._torch_private import uncompiled
+from overlap._torch_private import uncompiled, uncompiled_name
 from overlap.runtime.sharding import Sharded, expert_modules
 
 
@@ -15,6 +16,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside DDP and `torch.compile`."""
     model = uncompiled(model)
     return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
+
+
+def named_state(model: nn.Module, given: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The model's own tensors, or a `given` state dict of it, by their names in files."""
+    state = model.state_dict(keep_vars=True) if given is None else given
+    return {uncompiled_name(name): value for name, value in state.items()}
 
 
 def is_wrapped(model: object) -> bool:

@@ -12,6 +12,7 @@ from overlap.integrations.wrapped import unwrap
 from tests.integrations.families import TEXT, mine, stock
 from tests.integrations.models import WRAPPERS, weights
 from tests.integrations.test_loading import EXACTLY, counting_reads, save_without, stored_bytes
+from tests.integrations.test_lora import adapted
 from tests.ranks import shared_runtime
 
 
@@ -61,3 +62,10 @@ def test_files_of_another_model_change_nothing(pools, tmp_path):
     config.moe_intermediate_size *= 2
     transformers.Qwen3MoeForCausalLM(config).save_pretrained(tmp_path / "wider")
     pools(2, "cpu").run(refused, tmp_path / "wider", r"experts\.\w+ is \[.*\] in the files")
+
+
+@pytest.mark.parametrize(("saved", "wanted"), [("dense", "seven"), ("seven", "dense")])
+def test_adapters_of_other_layers_are_refused(tmp_path, saved, wanted):
+    adapted("qwen3_moe", saved).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"only one of them has .*lora_"):
+        reload(adapted("qwen3_moe", wanted, shared_runtime(device="cpu")), tmp_path)

@@ -52,6 +52,20 @@ def test_the_files_are_those_of_transformers(
     assert 0 < max(first) <= 700 * 4 and not any(others)
 
 
+def save_given_state(folder):
+    model = spread("granitemoe", "fsdp")
+    model.save_pretrained(folder, state_dict={k: -v for k, v in model.state_dict().items()})
+    model.save_pretrained(folder / "own", state_dict=model.state_dict())
+
+
+def test_a_given_state_dict_may_hold_the_ranks_parts(pools, tmp_path):
+    pools(2, "cpu").run(save_given_state, tmp_path / "ours")
+    stock("granitemoe").save_pretrained(tmp_path / "stock")
+    assert contents(tmp_path / "ours" / "own") == contents(tmp_path / "stock")
+    got, want = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "stock"))
+    assert all(torch.equal(got[name], -value) for name, value in want.items())
+
+
 def fail_to_save(folder, fault):
     model, rank = spread("olmoe", "fsdp"), dist.get_rank()
     faults = {

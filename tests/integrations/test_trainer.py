@@ -97,6 +97,41 @@ def test_a_run_goes_from_a_stock_trainer_through_other_rank_counts(pools, folder
     assert_close(run(folder, tmp_path, "ddp", 3), want)
 
 
+class Outer(torch.nn.Module):
+    """A model of the user's own, with tied weights."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.inner, model.lm_head.weight = model, model.get_input_embeddings().weight
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        return {"loss": self.inner(input_ids, labels=labels).loss}
+
+
+def with_an_outer_module(base):
+    class Wraps(base):
+        def __init__(self, model, **arguments):
+            super().__init__(Outer(model), **arguments)
+
+    return Wraps
+
+
+def resumes_exactly(folder, out, arguments):
+    each = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, **arguments}
+    want = run(folder, out, "fsdp", gradient_checkpointing=False, **each)
+    got = run(folder, out, "fsdp", 1, gradient_checkpointing=False, **each)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"bf16": True, "dtype": torch.bfloat16}, {"subclass": with_an_outer_module}],
+    ids=["fp32 weights of a bf16 model", "a plain module"],
+)
+def test_a_resume_loses_nothing(pools, folder, tmp_path, arguments):
+    pools(2, "cpu").run(resumes_exactly, folder, tmp_path, arguments)
+
+
 def keeps_the_best(folder, out, wrapper, adapted):
     def make(wrapper):
         extras = {"eval_dataset": rows("sft", 7), **(lora() if adapted else {})}
@@ -301,3 +336,18 @@ def refusals(folder, out):
 
 def test_what_is_not_supported_is_named(pools, folder, tmp_path):
     pools(2, "cpu").run(refusals, folder, tmp_path)
+
+
+def refused(folder, out, kind, extras, arguments, words):
+    with pytest.raises(ConfigError, match=words):
+        make_trainer(kind, folder, out, "ddp", CPU, extras, **arguments).create_optimizer()
+
+
+def test_transformers_adafactor_is_refused(pools, folder, tmp_path):
+    arguments = {"optim": "adafactor"}
+    pools(2, "cpu").run(refused, folder, tmp_path, "plain", {}, arguments, "torch.optim.Adafactor")
+
+
+def test_continuous_batching_is_refused(pools, folder, tmp_path):
+    extras, name = {"reward_funcs": likes_low_words}, "use_transformers_continuous_batching"
+    pools(2, "cpu").run(refused, folder, tmp_path, "grpo", extras, {name: True}, name)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from overlap._torch_private import uncompiled_name
+from overlap.integrations.wrapped import named_state
 from overlap.runtime.sharding import expert_parameter_ids, whole
 
 
@@ -25,7 +26,7 @@ def as_peft_stores(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tens
     return {name: whole(v).flatten(1) if name in ours else v for name, v in state.items()}
 
 
-def adapter_state(model: Any) -> dict[str, Tensor]:
+def adapter_state(model: Any, given: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
     """What PEFT may save of its model, whole and in host memory. Every rank calls it."""
     embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
     kept = {id(p) for layer in embeddings if layer is not None for p in layer.parameters()}
@@ -36,8 +37,8 @@ def adapter_state(model: Any) -> dict[str, Tensor]:
         return frozen and value.dim() > 1 and not adapts and id(value) not in kept
 
     state = {
-        uncompiled_name(name): whole(value.detach()).cpu()
-        for name, value in model.state_dict(keep_vars=True).items()
+        name: whole(value.detach()).cpu()
+        for name, value in named_state(model, given).items()
         if not is_frozen_matrix(name, value)
     }
     return as_peft_stores(model, state)

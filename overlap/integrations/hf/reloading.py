@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from overlap._torch_private import uncompiled_name
 from overlap.errors import CheckpointError
 from overlap.integrations.checkpoint.team import gathered
 from overlap.integrations.hf import boxes
 from overlap.integrations.hf.deferred import Deferred
 from overlap.integrations.hf.loading import stored_state
+from overlap.integrations.hf.weight_files import WEIGHTS_FILE, open_weights
 from overlap.integrations.whole_state import taking_own_parts
-from overlap.integrations.wrapped import reshard
+from overlap.integrations.wrapped import named_state, reshard
 from overlap.runtime.sharding import local
 
 
@@ -32,9 +32,12 @@ def reload(model: Any, directory: str | os.PathLike[str]) -> None:
 
 def _sources(model: nn.Module, folder: Path) -> dict[Tensor, Deferred]:
     """Each of the model's tensors, with its values in the files. Nothing is changed yet."""
-    kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
-    stored = stored_state(kind, folder)
-    state = {uncompiled_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
+    if hasattr(model, "save_pretrained"):
+        kind = next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+        stored = stored_state(kind, folder)
+    else:
+        stored = open_weights(str(folder / WEIGHTS_FILE), weights_only=True)
+    state = named_state(model)
     sources = {tensor: stored[name] for name, tensor in state.items() if name in stored}
     for name, tensor in state.items():
         if tensor not in sources:  # the files have one of two tied weights
@@ -63,4 +66,9 @@ def _reload_adapters(model: Any, folder: Path) -> None:
             raise FileNotFoundError(f"it has no adapter named {name}")
         with taking_own_parts(model):
             weights = peft.load_peft_weights(str(own), device="cpu")
-            peft.set_peft_model_state_dict(model, weights, name)
+            missing, unexpected = peft.set_peft_model_state_dict(model, weights, name)
+        unread = [key for key in missing if f".{name}." in f"{key}."]
+        if unfit := [key for key in (*unread, *unexpected) if ".lora_" in key]:
+            raise CheckpointError(
+                f"the adapters do not fit the model: only one of them has {unfit[0]}"
+            )

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 
-from overlap._torch_private import uncompiled_name
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.checkpoint.pretrained import replace_model
 from overlap.integrations.checkpoint.team import gathered
 from overlap.integrations.hf.adapters import adapter_state
 from overlap.integrations.hf.gathering import on_first_rank
 from overlap.integrations.hf.transformers_private import writing_with
-from overlap.integrations.hf.weight_files import write_weights
-from overlap.integrations.wrapped import unwrap
+from overlap.integrations.hf.weight_files import WEIGHTS_FILE, write_weights
+from overlap.integrations.wrapped import named_state, unwrap
 from overlap.runtime.sharding import Sharded, expert_modules
 
 
@@ -32,22 +32,35 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
     if any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(inner)):
         raise ConfigError("a mirror holds only one rank's experts, so it cannot save the model")
 
+    given = options.pop("state_dict", None)
+
     def write(state: dict[str, Any]) -> None:
         save = partial(inner.save_pretrained, state_dict=state, **options)
         replace_model(Path(directory), lambda draft: save(str(draft)))
 
     with gathered("save_pretrained", f"save the model in {directory}", inner) as team:
         if hasattr(inner, "peft_config"):
-            team.first(partial(write, adapter_state(inner)))
+            team.first(partial(write, adapter_state(inner, given)))
             return
-        state = {uncompiled_name(k): v for k, v in inner.state_dict(keep_vars=True).items()}
         with writing_with(write_weights):
-            on_first_rank(team, state, write)
+            on_first_rank(team, named_state(inner, given), write)
+
+
+def save_state_dict(model: nn.Module, directory: str | os.PathLike[str]) -> None:
+    """Write a module that is not transformers' own as `Trainer` does: its weights, in one file."""
+
+    def write(state: dict[str, Any]) -> None:
+        save = partial(write_weights, state, metadata={"format": "pt"})
+        replace_model(Path(directory), lambda draft: save(str(draft / WEIGHTS_FILE)))
+
+    with gathered("save_pretrained", f"save the model in {directory}", model) as team:
+        on_first_rank(team, named_state(model), write)
 
 
 def save_pretrained_method(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers' own would wait for ever for ranks that do not call it."""
-    if args or kwargs.get("state_dict") is not None:
+    state = kwargs.get("state_dict")
+    is_whole = state is not None and not any(isinstance(v, DTensor) for v in state.values())
+    if args or is_whole:
         return type(model).save_pretrained(model, save_directory, *args, **kwargs)
-    kwargs.pop("state_dict", None)
     return save_pretrained(model, save_directory, **kwargs)

@@ -20,6 +20,7 @@ from overlap.errors import CheckpointError
 from overlap.integrations.hf.boxes import Box, blocks, shape_of, whole, within
 from overlap.integrations.hf.deferred import Deferred
 
+WEIGHTS_FILE = "model.safetensors"
 _LENGTH_BYTES = 8
 _DTYPES = {
     "BOOL": torch.bool,

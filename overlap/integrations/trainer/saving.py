@@ -11,6 +11,7 @@ from overlap.errors import CheckpointError
 from overlap.integrations.checkpoint import load_checkpoint, save_checkpoint
 from overlap.integrations.hf import save_pretrained
 from overlap.integrations.hf.reloading import reload
+from overlap.integrations.hf.saving import save_state_dict
 from overlap.integrations.trainer.part import TrainerPart
 from overlap.integrations.whole_state import taking_own_parts
 from overlap.integrations.wrapped import reshard
@@ -43,9 +44,15 @@ class Saving(TrainerPart):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write what stock transformers or PEFT opens, with the tokenizer and the arguments."""
+        import safetensors.torch
+
         output_dir = self.args.output_dir if output_dir is None else output_dir
-        save_pretrained(self.model, output_dir)
-        with changed([(self.model, "save_pretrained", lambda *_, **__: None)]):
+        if hasattr(self.model, "save_pretrained"):
+            save_pretrained(self.model, output_dir)
+        else:
+            save_state_dict(self.model, output_dir)
+        writers = ((self.model, "save_pretrained"), (safetensors.torch, "save_file"))
+        with changed((owner, name, lambda *_, **__: None) for owner, name in writers):
             super().save_model(output_dir, _internal_call=True)
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:

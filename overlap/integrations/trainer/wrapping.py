@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
 
 from overlap.distributed.rendezvous import environment
 from overlap.errors import ConfigError
@@ -51,6 +52,10 @@ def _refuse_unsupported(args: Any, runtime: Runtime) -> None:
         "use_vllm is not supported: TRL would send vLLM one rank's experts": (
             several and getattr(args, "use_vllm", False)
         ),
+        "use_transformers_continuous_batching is not supported: the ranks would make unequal "
+        "numbers of forward passes": (
+            runtime.ep_size > 1 and getattr(args, "use_transformers_continuous_batching", False)
+        ),
     }
     for message, applies in refusals.items():
         if applies:
@@ -75,6 +80,19 @@ def _keep_master_weights(model: nn.Module) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype != torch.float32:
             torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().float()))
+
+
+def _refuse_adafactor(optimizer: torch.optim.Optimizer) -> None:
+    """transformers' own keeps its row and column means in plain tensors."""
+    from transformers.optimization import Adafactor
+
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if isinstance(optimizer, Adafactor) and any(isinstance(p, DTensor) for p in parameters):
+        raise ConfigError(
+            "transformers' Adafactor cannot step weights that are spread over the ranks. In place "
+            'of optim="adafactor", give the trainer '
+            'optimizer_cls_and_kwargs=(torch.optim.Adafactor, {"lr": ...})'
+        )
 
 
 class Wrapping(TrainerPart):
@@ -132,7 +150,13 @@ class Wrapping(TrainerPart):
         self._shard()
         # Newer releases make a group for each mesh. A checkpoint would then fit only one layout.
         with changed([(trainer, "has_mixed_dtensor", lambda _: False)]):
-            return super().create_optimizer(*args, **kwargs)
+            optimizer = super().create_optimizer(*args, **kwargs)
+        _refuse_adafactor(optimizer)
+        return optimizer
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._shard()  # or a checkpoint's fp32 weights would be rounded to the model's 16 bits
+        super()._load_from_checkpoint(*args, **kwargs)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         self._shard()
