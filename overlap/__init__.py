@@ -6,11 +6,13 @@ The public API is what docs/api.md lists: these names and `overlap.errors`. The 
 from overlap import deep_ep
 from overlap.errors import OverlapError
 from overlap.experiments.api import sweep, trace, tune
+from overlap.experts import Activation
 from overlap.integrations import (
     adapt_megatron,
     adapt_torchtitan,
     adapt_trainer,
     clip_grad_norm_,
+    describe,
     dualpipev,
     forward_backward,
     from_pretrained,
@@ -28,6 +30,7 @@ from overlap.moe import MoE
 from overlap.runtime import Dispatched, Runtime
 
 __all__ = [
+    "Activation",
     "Dispatched",
     "MoE",
     "OverlapError",
@@ -37,6 +40,7 @@ __all__ = [
     "adapt_trainer",
     "clip_grad_norm_",
     "deep_ep",
+    "describe",
     "dualpipev",
     "forward_backward",
     "from_pretrained",

@@ -6,7 +6,7 @@ import torch
 
 import overlap
 from overlap.experiments import reference
-from overlap.experts import Gated, Weights
+from overlap.experts import ACTIVATIONS, Weights
 from overlap.runtime.sharding import local
 from tests.ranks import shared_runtime
 
@@ -124,7 +124,7 @@ def expected(case, runtime):
     held = held_experts(case, runtime)
     parameters = {n: p.double().requires_grad_() for n, p in case.parameters(held).items()}
     router, *experts = parameters.values()
-    weights = Weights(*experts, gate=Gated(case.activation))
+    weights = Weights(*experts, activation=ACTIVATIONS.get(case.activation, case.activation))
     results = {}
     for rank in runtime.transport.health.peers:
         x, ids, routing, grad = case.inputs(rank)

@@ -9,7 +9,7 @@ from torch import nn
 
 import overlap
 from overlap.experiments import reference
-from overlap.experts import Gated, Weights
+from overlap.experts import ACTIVATIONS, Weights
 from tests import cases
 from tests.integrations.models import WRAPPERS, whole
 from tests.ranks import new_runtime
@@ -93,7 +93,10 @@ def expect(runtime, microbatches, ranks):
     case = microbatches[0]
     held = cases.held_experts(case, runtime)
     _, *matrices = (p.double().requires_grad_() for p in case.parameters(held).values())
-    experts, mine = Weights(*matrices, gate=Gated(case.activation)), []
+    experts, mine = (
+        Weights(*matrices, activation=ACTIVATIONS[case.activation]),
+        [],
+    )
     fp8 = {"fp8_rows": runtime.config.dispatch_dtype == "fp8"}
     fp8["fp8_experts"] = case.expert_dtype == "fp8"
     for rank in ranks:

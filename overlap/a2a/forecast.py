@@ -30,20 +30,24 @@ class Room(NamedTuple):
 
 
 class Forecast:
-    """Needs are kept for each token of all ranks, so that calls of any size can follow."""
+    """Needs are kept for each token of all ranks, and apart for each doubling of those tokens.
+
+    A small call can be far more uneven than a large one, and must not set that one's room.
+    """
 
     def __init__(self) -> None:
-        self._needs: dict[int, list[float]] = {}
+        self._needs: dict[tuple[int, int], list[float]] = {}
 
     def note(self, layer: int, tokens: int, picks: Sequence[int], rows: int) -> None:
         """A call of so many tokens has brought each rank its `picks`, and none over `rows`."""
         now = [count / max(tokens, 1) for count in (rows, *picks)]
-        before = zip(now, self._needs.get(layer, now), strict=True)
-        self._needs[layer] = [max(new, _MEMORY * old) for new, old in before]
+        key = layer, tokens.bit_length()
+        before = zip(now, self._needs.get(key, now), strict=True)
+        self._needs[key] = [max(new, _MEMORY * old) for new, old in before]
 
     def room(self, layer: int, tokens: int, top_k: int) -> Room | None:
-        """None for a layer's first call. The call that was noted last would fit."""
-        if (needs := self._needs.get(layer)) is None:
+        """None for a layer's first call of about this size. The call noted last would fit."""
+        if (needs := self._needs.get((layer, tokens.bit_length()))) is None:
             return None
         rows = min(ceil(needs[0] * tokens), tokens)
         # PyTorch's allocator serves sizes that come again from the blocks that it has.

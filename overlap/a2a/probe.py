@@ -1,7 +1,8 @@
-"""Times the link inside a node. All its ranks do so together, each towards the next."""
+"""Times the link inside a node. All its ranks do so together."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -23,8 +24,8 @@ _LATENCY = 1450
 _LEAST_SLICES, _MOST_SLICES, _PCIE_5 = 3, 8, 64
 _TRIES = 3
 
-#: Adds one direction's transfer, which goes outward or not, to a plan.
-_Adder = Callable[[Plan, Stream, bool], None]
+#: Adds one direction's transfer with a rank, which goes outward or not, to a plan.
+_Adder = Callable[[Plan, Stream, int, bool], None]
 _known: dict[object, Rates] = {}
 
 
@@ -49,55 +50,58 @@ def measure(transport: SharedTransport) -> Rates:
 
 
 class _Probe:
-    """Rows are written to the first half of the next rank's block, and read from its second."""
+    """Rows are written to the first half of another rank's block, and read from its second."""
 
     def __init__(self, transport: SharedTransport, memory: SharedMemory, rows: int) -> None:
         self._transport, self._group, self._rows = transport, transport.peers.group, rows
-        self._device, self._next = transport.device, (self._group.rank + 1) % self._group.size
+        self._device = transport.device
         self._there = Buffers(memory.blocks(transport.peers))
         self._here = self._group.attempt(
             partial(_ROW.empty, 2 * rows, self._device), "allocate rows to time the link"
         )
-        self._queues = [torch.cuda.Stream(self._device) for _ in range(2)]
+        self._queues = [torch.cuda.Stream(self._device) for _ in range(max(2, self._group.size))]
 
     def rates(self) -> Rates:
         sms = Stream.of_caller(self._device).sms
         kernels, pace = self._time(partial(self._by_kernel, 0), sms), 0
+        if kernels < FAST and not self._transport.staged and (size := self._group.size) > 2:
+            # Without a switch, each pair of GPUs has only a share of their NVLinks.
+            kernels = max(kernels, self._time(partial(self._by_kernel, 0), sms, size - 1))
         if kernels < FAST:
             kernels = max(kernels, self._time(partial(self._by_kernel, pace_for(_PCIE_5)), sms))
             pace = pace_for(kernels)
         two_sms = self._time(partial(self._by_kernel, 0), 2)
         return Rates(kernels, self._time(self._by_engines, sms), two_sms / 2, pace)
 
-    def _by_kernel(self, pace: int, plan: Plan, stream: Stream, outward: bool) -> None:
+    def _by_kernel(self, pace: int, plan: Plan, stream: Stream, rank: int, outward: bool) -> None:
         first = 0 if outward else self._rows
         here = self._here[first:]
-        there = Rows(self._there.x.addresses[self._next] + first * _ROW.x_bytes)  # type: ignore[arg-type]
+        there = Rows(self._there.x.addresses[rank] + first * _ROW.x_bytes)  # type: ignore[arg-type]
         job = Transfer(_ROW, self._rows, pace if outward else READS_PER_WRITE * pace)
         ends = (here, there) if outward else (there, here)
         self._transport.ops.copy(
             plan, stream, NO_HANDSHAKE, job, *ends, rows=self._rows, writes=outward
         )
 
-    def _by_engines(self, plan: Plan, stream: Stream, outward: bool) -> None:
+    def _by_engines(self, plan: Plan, stream: Stream, rank: int, outward: bool) -> None:
         first = 0 if outward else self._rows
-        runs = [[Run(self._next, first, first, self._rows)]]
+        runs = [[Run(rank, first, first, self._rows)]]
         self._transport.ops.carry(plan, stream, _ROW, self._here, self._there, runs, 0, outward)
 
-    def _time(self, add: _Adder, sms: int) -> float:
-        """The slowest rank's best try. A staged row crosses twice, both ways at once."""
-        plan, caller, staged = (
-            Plan(self._device),
-            Stream.of_caller(self._device),
-            self._transport.staged,
-        )
-        queues = self._queues if staged else self._queues[:1] * 2
-        streams = [Stream(self._device, queue, sms // 2 if staged else sms) for queue in queues]
+    def _time(self, add: _Adder, sms: int, peers: int = 1) -> float:
+        """The slowest rank's best try, with the next `peers` ranks at once.
+
+        A staged row crosses twice, both ways at once.
+        """
+        plan, caller, group = Plan(self._device), Stream.of_caller(self._device), self._group
+        staged = self._transport.staged
+        queues = self._queues[: 2 if staged else peers]
+        streams = [Stream(self._device, queue, sms // len(queues)) for queue in queues]
         for stream in streams:
             plan.follow(stream, caller)
-        for _ in range(2):
-            for stream, outward in zip(streams, (True, False), strict=True):
-                add(plan, stream, outward)
+        for _, peer, outward in product(range(2), range(peers), (True, False)):
+            stream = streams[not outward if staged else peer]
+            add(plan, stream, (group.rank + 1 + peer) % group.size, outward)
         for stream in streams:
             plan.follow(caller, stream)
 
@@ -111,4 +115,4 @@ class _Probe:
 
         ms = min(self._group.attempt(once, "time the link") for _ in range(_TRIES))
         ms = max(self._group.gather(ms, "agree on the link's rate"))
-        return (2 if staged else 4) * self._rows * _ROW.x_bytes / ms / 1e6
+        return (2 if staged else 4) * peers * self._rows * _ROW.x_bytes / ms / 1e6

@@ -63,6 +63,8 @@ def catalogue(architecture: str) -> dict[str, Kernel]:
         for job in quantizers.JOBS:
             kernels[f"quantize_picks.{job}"] = Kernel(quantizers.picks_source(job, bf16))
         kernels["quantize_weights"] = Kernel(quantizers.weights_source(bf16))
+        for job in experts.BIAS_JOBS:
+            kernels[f"biases.{job}"] = Kernel(experts.bias_source(job, bf16))
         kernels["sum_picks"] = Kernel(experts.sum_source(bf16))
     return kernels
 

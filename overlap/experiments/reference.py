@@ -52,7 +52,7 @@ def experts(
         hidden = _times(x[tokens], gate_up, fp8_experts)
         if weights.gate_up_bias is not None:
             hidden = hidden + weights.gate_up_bias[expert]
-        result = _times(weights.gate(hidden) * weight, down, fp8_experts)
+        result = _times(weights.activation.weighted(hidden, weight), down, fp8_experts)
         if weights.down_bias is not None:
             result = result + weights.down_bias[expert] * weight
         out.index_add_(0, tokens, result)

@@ -1,13 +1,19 @@
 """The experts' maths, on rows that have arrived."""
 
-from overlap.experts.base import (
+from overlap.experts.activation import (
     ACTIVATIONS,
+    FUNCTIONS,
     SWIGLU,
     Activation,
+    AnyActivation,
+    activation_of,
+)
+from overlap.experts.base import (
     Backward,
     Batch,
+    Form,
     Forward,
-    Gated,
+    Kind,
     Shape,
     Split,
     Weights,
@@ -15,24 +21,30 @@ from overlap.experts.base import (
 )
 from overlap.experts.convert import Conversion, convert, lower_convert
 from overlap.experts.lora import Adapter
+from overlap.experts.recognition import recognise
 from overlap.experts.select import Path, choose
 
 __all__ = [
     "ACTIVATIONS",
+    "FUNCTIONS",
     "SWIGLU",
     "Activation",
     "Adapter",
+    "AnyActivation",
     "Backward",
     "Batch",
     "Conversion",
+    "Form",
     "Forward",
-    "Gated",
+    "Kind",
     "Path",
     "Shape",
     "Split",
     "Weights",
+    "activation_of",
     "choose",
     "convert",
     "lower_convert",
     "own_rows_only",
+    "recognise",
 ]

@@ -3,8 +3,9 @@
     T tokens, R received rows, k picks a row, P picks in all
     H hidden, I intermediate, E local experts
 
-A row's result is the sum over its picks of `down(activation(gate(x)) * up(x) * weight)`. Weighting
-the activation, and not the output, means that the output need not be kept for backward.
+A row's result is the sum over its picks of `down(activation(gate_up(x)) * weight)`. Weighting the
+activation, and not the output, means that the output need not be kept for backward. Where the
+activation has no gate, every 2I below is I.
 
 A pass is an object that holds one call's tensors, and class methods that lower its work into a
 launch plan. Those get a `Ref` of the object, `this`, so they cannot depend on a single call.
@@ -12,52 +13,50 @@ launch plan. Those get a `Ref` of the object, `this`, so they cannot depend on a
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from overlap.cuda import Plan, Stream, bucket
+from overlap.experts.activation import SWIGLU, Activation, AnyActivation
 from overlap.experts.lora import Adapter
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
+
+class Form(NamedTuple):
+    """What sets one kind of expert apart from another, beside its sizes."""
+
+    #: None for an `OwnActivation`.
+    activation: Activation | None = SWIGLU
+    #: For each projection: whether its matrices lie in memory as [E, in, out], and have a bias.
+    transposed: tuple[bool, bool] = (False, False)
+    biased: tuple[bool, bool] = (False, False)
+    #: The ranks of the two projections' LoRA adapters, with 0 for none. Empty without LoRA.
+    lora_ranks: tuple[int, ...] = ()
 
 
-#: Makes the activations [P, I] from the first projection's output, row by row.
-Activation = Callable[[Tensor], Tensor]
+class Kind(NamedTuple):
+    """All that the choice of an implementation looks at."""
 
-
-@dataclass(frozen=True)
-class Gated:
-    """The usual `Activation`: `activation(gate) * up`, with the gate's columns first."""
-
-    activation: str
-
-    def __call__(self, preactivation: Tensor) -> Tensor:
-        gate, up = preactivation.chunk(2, dim=1)
-        return ACTIVATIONS[self.activation](gate) * up
-
-
-SWIGLU = Gated("silu")
+    device: torch.device
+    dtype: torch.dtype
+    #: E, H and I.
+    sizes: tuple[int, ...]
+    form: Form
 
 
 class Weights(NamedTuple):
-    """Some experts. A pass takes this rank's, in the rows' dtype."""
+    """Some experts. A pass takes this rank's, in the rows' dtype.
 
-    gate_up: Tensor  # [E, 2I, H], gate rows first
+    It also needs each tensor to be contiguous, or a matrix to be so when it is transposed.
+    """
+
+    gate_up: Tensor  # [E, 2I, H]
     down: Tensor  # [E, H, I]
     gate_up_bias: Tensor | None = None  # [E, 2I]
     down_bias: Tensor | None = None  # [E, H]
-    gate: Activation = SWIGLU
+    activation: AnyActivation = SWIGLU
     #: What `Path.quantize` made of the two matrices, for a forward pass in FP8.
     quantized: tuple[Tensor, ...] = ()
     #: Empty, or the `Adapter` of `gate_up` and then that of `down`, with two Nones for none.
@@ -65,10 +64,10 @@ class Weights(NamedTuple):
 
     @classmethod
     def of(
-        cls, tensors: Sequence[Any], gate: Activation, quantized: tuple[Tensor, ...] = ()
+        cls, tensors: Sequence[Any], activation: AnyActivation, quantized: tuple[Tensor, ...] = ()
     ) -> "Weights":
         """The reverse of `tensors`."""
-        return cls._make((*tensors[:4], gate, quantized, tuple(tensors[4:])))
+        return cls._make((*tensors[:4], activation, quantized, tuple(tensors[4:])))
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of their gradients."""
@@ -79,17 +78,24 @@ class Weights(NamedTuple):
         pairs = (self.lora[:2], self.lora[2:])
         return [Adapter(*pair) if pair and pair[0] is not None else None for pair in pairs]
 
-    def lora_ranks(self) -> tuple[int, ...]:
-        """Those of the two `adapters`, with 0 for none. Empty without LoRA."""
-        return tuple([0 if a is None else a.shape[1] for a in self.lora[::2]])
+    def kind(self) -> Kind:
+        """It holds no tensor, and no code of a model's, which would keep the model alive."""
+        gate_up, down, first_bias, down_bias, activation, _, lora = self
+        form = Form(
+            activation if isinstance(activation, Activation) else None,
+            (not gate_up.is_contiguous(), not down.is_contiguous()),
+            (first_bias is not None, down_bias is not None),
+            lora and tuple([0 if a is None else a.shape[1] for a in lora[::2]]),
+        )
+        return tuple.__new__(Kind, (down.device, down.dtype, down.shape, form))  # in every call
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
         """The same experts with each tensor changed."""
-        gate_up, down, first, second, gate, quantized, lora = self
+        gate_up, down, first, second, activation, quantized, lora = self
         first = None if first is None else change(first)
         second = None if second is None else change(second)
         lora = lora and tuple(None if factor is None else change(factor) for factor in lora)
-        return Weights(change(gate_up), change(down), first, second, gate, quantized, lora)
+        return Weights(change(gate_up), change(down), first, second, activation, quantized, lora)
 
 
 class Shape(NamedTuple):
@@ -109,8 +115,18 @@ class Shape(NamedTuple):
     receives: bool
     #: About how many rows a chunk has. It only sizes grids.
     rows: int
-    #: See `Weights.lora_ranks`.
-    lora_ranks: tuple[int, ...] = ()
+    form: Form = Form()
+
+    @property
+    def activation(self) -> Activation:
+        """For an implementation that takes no `OwnActivation`."""
+        assert self.form.activation is not None
+        return self.form.activation
+
+    @property
+    def outputs(self) -> int:
+        """Those of the first projection: 2I, or I."""
+        return (1 + self.activation.gated) * self.intermediate
 
 
 class Split(NamedTuple):
@@ -150,10 +166,8 @@ class Batch(NamedTuple):
 
 def own_rows_only(weights: Weights, tokens: int, top_k: int) -> tuple[Shape, Batch]:
     """A call of one chunk in which no row has come from another rank."""
-    (count, hidden, width), dtype = weights.down.shape, weights.down.dtype
-    shape = Shape(
-        dtype, count, hidden, width, top_k, 0, 1, 1, False, bucket(tokens), weights.lora_ranks()
-    )
+    _, dtype, (count, hidden, width), form = weights.kind()
+    shape = Shape(dtype, count, hidden, width, top_k, 0, 1, 1, False, bucket(tokens), form)
     picks = max(1, tokens * top_k)
     return shape, Batch(tokens, [0, tokens], None, 0, picks, picks)
 
@@ -223,14 +237,21 @@ class Backward(ABC):
         self.shape, self.weights, self.batch, self.saved = shape, weights, batch, saved
         self.x, self.grad, self.grad_x, self.grad_pick_weights = x, grad, grad_x, grad_pick_weights
         self.adds = [int(total is not None) for total in totals]
-        #: The gradients of `Weights.tensors()`, or their `totals`. None if not `wanted`.
+        #: The gradients of `Weights.tensors()`, laid out as they are, or their `totals`. None if
+        #: not `wanted`.
         self.grads: list[Tensor | None] = [
-            weight.new_empty(weight.shape)
-            if want and weight is not None and total is None
-            else total
-            for weight, want, total in zip_longest(weights.tensors(), wanted, totals)
+            total
+            if not want or weight is None or total is not None
+            else weight.new_empty(weight.mT.shape).mT
+            if transposed
+            else weight.new_empty(weight.shape)
+            for weight, want, total, transposed in zip_longest(
+                weights.tensors(), wanted, totals, shape.form.transposed
+            )
         ]
-        self.grad_gate_up, self.grad_down = self.grads[:2]
+        self.grad_gate_up, self.grad_down, self.grad_gate_up_bias, self.grad_down_bias = self.grads[
+            :4
+        ]
         self.allocate()
 
     @abstractmethod

@@ -171,7 +171,7 @@ class TorchForward(Forward):
                 preactivation += first.forward(groups, x)
             if weights.gate_up_bias is not None:
                 preactivation += weights.gate_up_bias[experts]
-            activation = (weights.gate(_wide(preactivation)) * weight).to(x.dtype)
+            activation = weights.activation.weighted(_wide(preactivation), weight).to(x.dtype)
             results = groups.times(self.operands.by_channels(activation), weights.down.mT)
             if second:
                 results += second.forward(groups, activation)
@@ -222,14 +222,13 @@ class TorchBackward(Backward):
                 torch.enable_grad(),
                 torch.autograd.graph.saved_tensors_hooks(*[Tensor.detach] * 2),
             ):
-                leaf = _wide(preactivation).detach().requires_grad_()
-                activation = weights.gate(leaf)
-            (grad_leaf,) = torch.autograd.grad(activation, leaf, grad_weighted * weight)
-            activation = activation.detach()
+                leaves = [one.detach().requires_grad_() for one in (_wide(preactivation), weight)]
+                activation = weights.activation.weighted(*leaves)
+            grad_leaf, grad_weight = torch.autograd.grad(activation, leaves, grad_weighted)
             self._grad_preactivation[picks] = grad_leaf
-            self._activation[picks] = activation * weight
+            self._activation[picks] = activation.detach()
 
-            grad_weight = (grad_weighted * activation).sum(1)
+            grad_weight = grad_weight[:, 0]
             if weights.down_bias is not None:
                 grad_weight += (_wide(grad) * weights.down_bias[experts]).sum(1)
             grad_weights = grad_weight.new_zeros((len(rows), top_k))

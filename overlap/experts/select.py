@@ -8,7 +8,7 @@ from torch import Tensor
 
 from overlap.cuda import driver
 from overlap.experts import hopper, reference, reference_fp8
-from overlap.experts.base import SWIGLU, Backward, Forward, Weights
+from overlap.experts.base import Backward, Forward, Kind
 from overlap.fp8 import TILE
 
 
@@ -42,41 +42,41 @@ _FUSED: dict[tuple[bool, int], tuple[str, type[Forward], type[Backward]]] = {
 }
 
 
-def _obstacle(weights: Weights, kernels: str) -> str | None:
-    experts, hidden, intermediate = weights.down.shape
-    device, dtype = weights.down.device, weights.down.dtype
+def _obstacle(kind: Kind, top_k: int, kernels: str) -> str | None:
+    device, dtype, (experts, hidden, intermediate), form = kind
     if device.type != "cuda" or driver.architecture(device) != "sm_90a":
         return "the fused kernels need a Hopper GPU"
     if kernels != "auto":
         return f"kernels is set to {kernels}"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the fused kernels take bf16 and fp16, not {dtype}"
-    if weights.gate != SWIGLU:
-        other = getattr(weights.gate, "activation", "the model's own activation")
-        return f"the fused kernels have gated silu, not {other}"
-    if not (weights.gate_up.is_contiguous() and weights.down.is_contiguous()):
-        return "the fused kernels take no transposed weights"
-    if weights.gate_up_bias is not None or weights.down_bias is not None:
-        return "the fused kernels take no biases"
+    if form.activation is None:
+        return "no overlap.Activation computes what the model's own activation does"
     if hidden % 8 or intermediate % 8:
         return f"the fused kernels take sizes in multiples of 8, not {hidden} x {intermediate}"
     if experts > hopper.MAX_LOCAL_EXPERTS:
         return f"the fused kernels take {hopper.MAX_LOCAL_EXPERTS} experts a rank, not {experts}"
+    if top_k > hopper.MAX_TOP_K:
+        return f"the fused kernels take top-{hopper.MAX_TOP_K} at most, not top-{top_k}"
+    return None
+
+
+def _fp8_obstacle(kind: Kind) -> str | None:
+    (_, hidden, intermediate), form = kind.sizes, kind.form
+    if hidden % TILE or intermediate % TILE:
+        return f"the FP8 kernels take multiples of {TILE}, not {hidden} x {intermediate}"
+    if form.lora_ranks:
+        return "the FP8 kernels take no LoRA adapters"
+    if any(form.biased) or (form.activation and form.activation.interleaved):
+        return "the FP8 kernels take neither biases nor interleaved weights"
     return None
 
 
 def choose(
-    weights: Weights, top_k: int, kernels: str = "auto", *, fp8: bool = False, tile: int = 256
+    kind: Kind, top_k: int, kernels: str = "auto", *, fp8: bool = False, tile: int = 256
 ) -> Path:
     """Our fused kernels if they can take these experts, else plain PyTorch."""
-    _, hidden, intermediate = weights.down.shape
-    obstacle = _obstacle(weights, kernels)
-    if obstacle is None and top_k > hopper.MAX_TOP_K:
-        obstacle = f"the fused kernels take top-{hopper.MAX_TOP_K} at most, not top-{top_k}"
-    if obstacle is None and fp8 and weights.lora:
-        obstacle = "the FP8 kernels take no LoRA adapters"
-    if obstacle is None and fp8 and (hidden % TILE or intermediate % TILE):
-        obstacle = f"the FP8 kernels take multiples of {TILE}, not {hidden} x {intermediate}"
+    obstacle = _obstacle(kind, top_k, kernels) or (_fp8_obstacle(kind) if fp8 else None)
     if fp8 and obstacle is None:
         passes = (hopper.Fp8Forward, hopper.Fp8Backward)
         return Path("hopper", "fused FP8 kernels", *passes, hopper.quantize_weights)
@@ -88,5 +88,5 @@ def choose(
         )
         return Path("torch", f"FP8's rounding without its speed: {obstacle}", *references)
     if obstacle is None:
-        return Path("hopper", *_FUSED[bool(weights.lora), tile])
+        return Path("hopper", *_FUSED[bool(kind.form.lora_ranks), tile])
     return Path("torch", obstacle, reference.TorchForward, reference.TorchBackward)

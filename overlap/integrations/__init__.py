@@ -2,6 +2,7 @@
 
 from overlap.integrations.checkpoint import has_checkpoint, load_checkpoint, save_checkpoint
 from overlap.integrations.ddp import replicate
+from overlap.integrations.description import describe
 from overlap.integrations.dualpipe import dualpipev
 from overlap.integrations.fsdp import fully_shard
 from overlap.integrations.hf import from_pretrained, parallelize, save_pretrained
@@ -17,6 +18,7 @@ __all__ = [
     "adapt_torchtitan",
     "adapt_trainer",
     "clip_grad_norm_",
+    "describe",
     "dualpipev",
     "forward_backward",
     "from_pretrained",

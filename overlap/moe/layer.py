@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from overlap import experts
 from overlap._torch_private import local_region
 from overlap.a2a.header import FLOATS
-from overlap.config import ExpertsConfig, RouterConfig, nearest, not_one_of
+from overlap.config import ExpertsConfig, RouterConfig, nearest
 from overlap.errors import ConfigError, InputError
 from overlap.moe import balancing
 from overlap.moe.init import draw_like_linear
@@ -28,7 +28,10 @@ from overlap.runtime.tensor_parallel import Share
 
 
 class _Projections(nn.Module):
-    """The parameters of some experts, named as in transformers."""
+    """The parameters of some experts, named as in transformers.
+
+    With no gate the first two are `up_proj` and `up_proj_bias`.
+    """
 
     gate_up_proj: nn.Parameter
     down_proj: nn.Parameter
@@ -36,20 +39,29 @@ class _Projections(nn.Module):
     down_proj_bias: nn.Parameter | None
 
     def __init__(
-        self, hidden: int, intermediate: int, activation: str, bias: bool, make: Any
+        self,
+        hidden: int,
+        intermediate: int,
+        activation: str | experts.Activation,
+        bias: bool,
+        make: Any,
     ) -> None:
         super().__init__()
         self.hidden_size, self.intermediate_size, self.activation = hidden, intermediate, activation
-        self.gate_up_proj = nn.Parameter(make(2 * intermediate, hidden))
+        gated = experts.activation_of(activation, bias, ConfigError).gated
+        first, outputs = ("gate_up_proj", 2 * intermediate) if gated else ("up_proj", intermediate)
+        self._first = first
+        self.register_parameter(first, nn.Parameter(make(outputs, hidden)))
         self.down_proj = nn.Parameter(make(hidden, intermediate))
-        for name, size in (("gate_up_proj_bias", 2 * intermediate), ("down_proj_bias", hidden)):
+        for name, size in ((f"{first}_bias", outputs), ("down_proj_bias", hidden)):
             self.register_parameter(name, nn.Parameter(make(size)) if bias else None)
 
     def weights(self) -> experts.Weights:
         """The parameters as they are now. FSDP2 swaps them around each call."""
-        biases = (self.gate_up_proj_bias, self.down_proj_bias)
-        gate = experts.Gated(self.activation)
-        return experts.Weights(self.gate_up_proj, self.down_proj, *biases, gate)
+        given = self.activation
+        activation = experts.ACTIVATIONS[given] if isinstance(given, str) else given
+        first, bias = getattr(self, self._first), getattr(self, self._first + "_bias")
+        return experts.Weights(first, self.down_proj, bias, self.down_proj_bias, activation)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size} -> {self.intermediate_size}, activation={self.activation}"
@@ -81,7 +93,7 @@ class Experts(_Projections):
         intermediate_size: int,
         num_experts: int,
         runtime: Runtime,
-        activation: str,
+        activation: str | experts.Activation,
         bias: bool,
         expert_dtype: str,
         **placement: Any,
@@ -113,7 +125,7 @@ class Experts(_Projections):
         runtime, seed = self.runtime, int(torch.randint(2**62, (), device="cpu"))
         count = runtime.engine.local_experts(self.num_experts)
         generator = torch.Generator(self.down_proj.device)
-        for number, parameter in enumerate((self.gate_up_proj, self.down_proj)):
+        for number, parameter in enumerate(self.weights()[:2]):
             shape, mine = (count, *parameter.shape[1:]), local(parameter)
             # FSDP2 shards a rank's experts once more, over their replicas.
             whole = mine if mine.shape == shape else mine.new_empty(shape)
@@ -125,7 +137,7 @@ class Experts(_Projections):
                 offsets[0] -= runtime.ep_rank * count
                 part = (slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
                 mine.copy_(whole[tuple(part)])
-        for bias in (self.gate_up_proj_bias, self.down_proj_bias):
+        for bias in self.weights()[2:4]:
             if bias is not None:
                 local(bias).zero_()
 
@@ -175,7 +187,8 @@ class MoE(nn.Module):
 
     Args:
         runtime: Gives the layer its ranks and its device.
-        activation: `silu`, `gelu`, `gelu_tanh` or `relu`.
+        activation: `silu`, `gelu`, `gelu_tanh` or `relu`; `relu2`, which is squared and has no
+            gate; or an `Activation`, such as a clamped SwiGLU.
         bias: Whether the experts' projections have biases.
         shared_experts: How many more experts of the same size every token gets, with weight 1.
         dtype: Of the parameters; by default PyTorch's default.
@@ -193,7 +206,7 @@ class MoE(nn.Module):
         top_k: int,
         runtime: Runtime,
         *,
-        activation: str = "silu",
+        activation: str | experts.Activation = "silu",
         bias: bool = False,
         shared_experts: int = 0,
         dtype: torch.dtype | None = None,
@@ -217,12 +230,11 @@ class MoE(nn.Module):
         )
         if top_k > num_experts:
             raise ConfigError(f"top_k is {top_k}, but there are only {num_experts} experts")
-        if activation not in experts.ACTIVATIONS:
-            raise ConfigError(f"activation {not_one_of(activation, experts.ACTIVATIONS)}")
+        formula = experts.activation_of(activation, bias, ConfigError)
         _check_keywords(runtime, dtype, router)
         config = RouterConfig.parse(router)
         precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
-        kind = {"activation": activation, "bias": bias, "expert_dtype": precision}
+        kind = {"activation": str(formula), "bias": bias, "expert_dtype": precision}
         runtime.engine.stage.require_same({**sizes, **kind, **config.model_dump()})
         default = torch.get_default_device()
         placement = {

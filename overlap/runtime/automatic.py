@@ -10,6 +10,7 @@ from typing import NamedTuple
 from overlap.a2a import Transport
 from overlap.config import RuntimeConfig
 from overlap.cuda import Cache, driver, rounded_up
+from overlap.distributed import Topology
 from overlap.schedulers import costs
 from overlap.sm_partition import Lanes, Partition, nccl_blocks
 
@@ -29,8 +30,9 @@ def _spans_nodes(transport: Transport) -> bool:
     return bool(set(transport.health.peers) & set(transport.health.elsewhere))
 
 
-def _nominal(config: RuntimeConfig, transport: Transport) -> costs.Link:
-    if _spans_nodes(transport):
+def _nominal(config: RuntimeConfig, transport: Transport, topology: Topology) -> costs.Link:
+    """The same in all expert groups, since their pairs have to take the same turns."""
+    if topology.spans_nodes:
         return costs.NETWORK
     direct = costs.OWN_MEMORY if config.mirror else costs.NVLINK
     link = costs.PCIE if transport.link and transport.link.pcie else direct
@@ -62,10 +64,15 @@ class Automatic:
     """A choice follows from sizes that the ranks have agreed, so all make the same, every time."""
 
     def __init__(
-        self, config: RuntimeConfig, transport: Transport, partition: Partition, overlaps: bool
+        self,
+        config: RuntimeConfig,
+        transport: Transport,
+        topology: Topology,
+        partition: Partition,
+        overlaps: bool,
     ) -> None:
         self._config, self._partition, self._overlaps = config, partition, overlaps
-        self._link = _nominal(config, transport)
+        self._link = _nominal(config, transport, topology)
         self._timed = _measured(transport) or self._link
         counts = costs.EVEN_CHUNKS if transport.counts_by_collective else costs.CHUNKS
         self._counts = counts if config.chunks == "auto" else (config.chunks,)

@@ -6,7 +6,6 @@ from torch.distributed.tensor import DTensor
 
 from overlap import experts
 from overlap.a2a.header import CALLERS_WEIGHTS
-from overlap.config import not_one_of
 from overlap.errors import InputError
 from overlap.runtime.address import Address
 from overlap.runtime.compiled import traced
@@ -46,20 +45,20 @@ class CallersWeights:
         return layer
 
 
-def checked(activation: str, **tensors: Tensor | None) -> experts.Weights:
+def checked(activation: object, **tensors: Tensor | None) -> experts.Weights:
     """The keywords are the first four fields of the result."""
-    if not isinstance(activation, str) or activation not in experts.ACTIVATIONS:
-        raise InputError(f"activation {not_one_of(activation, experts.ACTIVATIONS)}")
     given = {k: v for k, v in tensors.items() if v is not None or not k.endswith("bias")}
     plain = {name: _plain(name, value) for name, value in given.items()}
     down = plain["down"]
     if down.dim() != 3 or not down.numel():
         raise InputError(f"down must be [experts, hidden, intermediate], not {list(down.shape)}")
     count, hidden, width = down.shape
+    formula = experts.activation_of(activation, len(plain) > 2, InputError)
+    outputs = (1 + formula.gated) * width
     shapes = {
-        "gate_up": (count, 2 * width, hidden),
+        "gate_up": (count, outputs, hidden),
         "down": down.shape,
-        "gate_up_bias": (count, 2 * width),
+        "gate_up_bias": (count, outputs),
         "down_bias": (count, hidden),
     }
     for name, tensor in plain.items():
@@ -74,7 +73,7 @@ def checked(activation: str, **tensors: Tensor | None) -> experts.Weights:
                 f"{down.device}"
             )
     biases = plain.get("gate_up_bias"), plain.get("down_bias")
-    return experts.Weights(plain["gate_up"], down, *biases, experts.Gated(activation))
+    return experts.Weights(plain["gate_up"], down, *biases, formula)
 
 
 def _plain(name: str, value: object) -> Tensor:

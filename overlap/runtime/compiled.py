@@ -17,14 +17,14 @@ from torch.distributed.tensor import DTensor
 
 from overlap._torch_private import autograd_inside_an_op, saved_tensors_are_offloaded
 from overlap.errors import InputError
-from overlap.experts import Gated, Weights
+from overlap.experts import Activation, Weights
 from overlap.runtime.address import Address, owner_at
 from overlap.runtime.run import run_experts
 from overlap.runtime.sharding import Sharded, local
 from overlap.runtime.tensor_parallel import Share
 
-#: The names of a module's `Address`, and of the activation that stands for its mark's.
-ADDRESS, _OWN = "_overlap_address", ""
+#: The name of a module's `Address`.
+ADDRESS = "_overlap_address"
 
 
 class _Inputs:
@@ -70,15 +70,23 @@ _tickets = itertools.count()
 
 
 def _run(
-    owner: Any, ids: Tensor, inputs: list[Tensor], present: list[bool], activation: str, casts: bool
+    owner: Any,
+    ids: Tensor,
+    inputs: list[Tensor],
+    present: list[bool],
+    function: str,
+    numbers: list[float],
+    casts: bool,
 ) -> Tensor:
     x, topk_weights, *tensors = inputs
     slots = [tensors.pop(0) if there else None for there in present]
-    gate = Sharded.on(owner).activation if activation == _OWN else Gated(activation)
-    weights, shared = (
-        Weights.of(slots[:4], gate),
-        Weights.of(slots[4:], gate) if slots[4:] else None,
-    )
+    if function:
+        pairs = zip(Activation()[1:], numbers, strict=True)
+        activation: Any = Activation._make([function, *(type(like)(one) for like, one in pairs)])
+    else:
+        activation = Sharded.on(owner).activation
+    weights = Weights.of(slots[:4], activation)
+    shared = Weights.of(slots[4:], activation) if slots[4:] else None
     module = owner if isinstance(owner, nn.Module) else owner.layer_of(weights)
     with torch.autocast(x.device.type, x.dtype if casts else None, casts, cache_enabled=False):
         return run_experts(module, x, ids, topk_weights, weights, shared)
@@ -91,19 +99,23 @@ def _experts(
     inputs: list[Tensor],
     wanted: list[bool],
     present: list[bool],
-    activation: str,
+    function: str,
+    numbers: list[float],
     casts: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`inputs` are x, the picks' weights, and those of the experts' tensors that are `present`."""
+    """`inputs` are x, the picks' weights, and those of the experts' tensors that are `present`.
+
+    `function` and `numbers` are the fields of the `Activation`. With none, the owner has its own.
+    """
     owner, number = owner_at(address), next(_tickets)
     ticket = torch.tensor([number], device="cpu")
     if not any(wanted):
         with torch.no_grad():
-            return _run(owner, ids, inputs, present, activation, casts), ticket
+            return _run(owner, ids, inputs, present, function, numbers, casts), ticket
     kept, offloaded = _Inputs([ids, *inputs]), saved_tensors_are_offloaded()
     with autograd_inside_an_op(), saved_tensors_hooks(kept.pack, kept.unpack):
         given = [t.detach().requires_grad_(want) for t, want in zip(inputs, wanted, strict=True)]
-        y = _run(owner, ids, given, present, activation, casts)
+        y = _run(owner, ids, given, present, function, numbers, casts)
         leaves = [one for one in given if one.requires_grad]
         edges = list(map(get_gradient_edge, leaves))
         _graphs[number] = _Graph(get_gradient_edge(y), edges, kept, offloaded)
@@ -158,7 +170,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
     ticket, ids, *tensors = ctx.saved_tensors
     grads = iter(_experts_backward(ticket, grad, ids, tensors, ctx.wanted))
-    return None, None, [next(grads) if want else None for want in ctx.wanted], *[None] * 4
+    return None, None, [next(grads) if want else None for want in ctx.wanted], *[None] * 5
 
 
 _experts.register_autograd(_backward, setup_context=_save)
@@ -180,8 +192,10 @@ def traced(
     inputs = [x, topk_weights, *(local(slot) for slot in slots if slot is not None)]
     wanted = [torch.is_grad_enabled() and one.requires_grad for one in inputs]
     present = [slot is not None for slot in slots]
-    activation = weights.gate.activation if isinstance(weights.gate, Gated) else _OWN
-    return _experts(address.number, topk_ids, inputs, wanted, present, activation, casts)[0]
+    function, numbers = "", []
+    if isinstance(activation := weights.activation, Activation):
+        function, numbers = activation.function, [float(one) for one in activation[1:]]
+    return _experts(address.number, topk_ids, inputs, wanted, present, function, numbers, casts)[0]
 
 
 _untraced = torch.compiler.disable(run_experts)

@@ -48,6 +48,8 @@ class Engine:
         self.pipeline: DeviceMesh | None = None
         #: The modules whose gradients depend on our exchanges.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        #: The reasons for a fallback that have been warned of.
+        self.warned: set[str] = set()
         #: Those in which the model's wrappers reduce, each with the name of its axis.
         self.process_groups: dict[ProcessGroup, str] = {}
         if mesh is not None:
@@ -82,7 +84,7 @@ class Engine:
         self.automatic, self.specs, self.programs = self._by_settings.get(
             config,
             lambda: (
-                Automatic(config, self.transport, self.partition, self.overlaps),
+                Automatic(config, self.transport, self.topology, self.partition, self.overlaps),
                 Cache[Any](),
                 Cache[Program](),
             ),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from overlap.a2a import Kind, Rows
 from overlap.cuda import aligned
-from overlap.experts import Activation, Split, Weights
+from overlap.experts import AnyActivation, Split, Weights
 from overlap.runtime import shared_expert
 from overlap.runtime.engine import refuse_second_derivative
 from overlap.runtime.inputs import InputWatch
@@ -25,7 +25,7 @@ class Layer(NamedTuple):
     spec: LayerSpec
     #: Its number in the call headers.
     number: int
-    gate: Activation
+    activation: AnyActivation
     #: Whether a backward pass can follow.
     needs_grad: bool
     #: None unless the routed experts run in FP8.
@@ -62,15 +62,18 @@ class ExpertParallel(torch.autograd.Function):
     ) -> Tensor:
         spec, quantized = layer.spec, layer.quantized
         weights = Weights.of(
-            parameters[: spec.tensors], layer.gate, quantized.tensors if quantized else ()
+            parameters[: spec.tensors], layer.activation, quantized.tensors if quantized else ()
         )
-        shared = Weights.of(parameters[spec.tensors :], layer.gate) if spec.shared_path else None
+        shared = (
+            Weights.of(parameters[spec.tensors :], layer.activation) if spec.shared_path else None
+        )
         with spec.engine.running():
             tokens = Rows(spec.codec.encode(x), ids, pick_weights)
             call, this = _forward(layer, tokens, weights, shared, x)
             if call.handle.overflowed:  # the forecast now knows this call
                 del call, this
-                call, this = _forward(layer, tokens, weights, shared, x)
+                with spec.engine.interleaver.holding_turn():  # other expert groups do not repeat
+                    call, this = _forward(layer, tokens, weights, shared, x)
                 assert not call.handle.overflowed
 
         y = this.exchange.sums.x
@@ -111,7 +114,7 @@ class ExpertParallel(torch.autograd.Function):
             shared = None
             if spec.shared_path:
                 x, *saved = rest[routed_count:]
-                weights = Weights.of(parameters[spec.tensors :], layer.gate)
+                weights = Weights.of(parameters[spec.tensors :], layer.activation)
                 shared = shared_expert.backward(
                     spec.shared_path, weights, x, saved, grad, wanted[spec.tensors :]
                 )
@@ -120,7 +123,7 @@ class ExpertParallel(torch.autograd.Function):
                 for master, matrix, want in zip(layer.masters, parameters, wanted, strict=False)
             ]
             this = BackwardPass(
-                spec, shape, batch, Weights.of(parameters[:spec.tensors], layer.gate),
+                spec, shape, batch, Weights.of(parameters[:spec.tensors], layer.activation),
                 Split(own, received), rest[:routed_count], wanted[:spec.tensors], shared, totals,
             )  # fmt: skip
             this.run(ctx.call, Kind.BACKWARD_DISPATCH, Rows(spec.codec.encode(grad)), spec.grad_row)

@@ -35,7 +35,7 @@ def _shape(spec: LayerSpec, route: Spec) -> Shape:
         spec.dtype, sizes.local_experts, sizes.hidden, sizes.intermediate, sizes.top_k,
         spec.engine.transport.last_rank * sizes.local_experts, route.chunks, route.pieces_each,
         hop_ranks > 1, -(-route.tokens * min(sizes.top_k, hop_ranks) // route.chunks),
-        spec.lora_ranks,
+        spec.form,
     )  # fmt: skip
 
 

@@ -40,9 +40,9 @@ def _prepare(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     mine = local(parameter)
     if mine.dtype is not dtype:
         mine = mine.to(dtype)
-    # Transposed weights stay as they are: the PyTorch path takes them without a copy.
-    transposed = not mine.is_contiguous() and mine.dim() == 3 and mine.mT.is_contiguous()
-    return mine if transposed else aligned(mine)
+    if mine.is_contiguous() or mine.dim() != 3 or not mine.mT.is_contiguous():
+        return aligned(mine)
+    return aligned(mine.mT).mT  # the kernels read transposed matrices as they are
 
 
 def run_experts(
@@ -92,5 +92,7 @@ def run_experts(
     with unseen_by_selective_checkpointing():
         quantized = cache.of(module, masters.map(local), spec.path) if cache else None
         leaves = [one if isinstance(one, nn.Parameter) else None for one in masters[:2]]
-        layer = Layer(spec, mark.number, weights.gate, needs_grad, quantized, mark.inputs, leaves)
+        layer = Layer(
+            spec, mark.number, weights.activation, needs_grad, quantized, mark.inputs, leaves
+        )
         return ExpertParallel.apply(layer, *inputs)

@@ -15,6 +15,7 @@ from overlap.config import RuntimeConfig
 from overlap.cuda import capturing, driver
 from overlap.distributed import rendezvous, world
 from overlap.errors import ConfigError, InputError, OverlapError
+from overlap.experts import Activation
 from overlap.runtime import callers_weights, exchange, guard, own_experts, sharding
 from overlap.runtime.connection import Connection
 from overlap.runtime.engine import Engine
@@ -125,7 +126,7 @@ class Runtime:
         topk_weights: Tensor,
         gate_up: Tensor,
         down: Tensor,
-        activation: str = "silu",
+        activation: str | Activation = "silu",
         *,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
@@ -139,7 +140,8 @@ class Runtime:
             x: [tokens, hidden].
             topk_ids: [tokens, top_k] integers that count all ranks' experts; -1 is no pick.
             topk_weights: [tokens, top_k].
-            gate_up: [experts, 2 x intermediate, hidden], with the gate's rows first.
+            gate_up: [experts, 2 x intermediate, hidden], with the gate's rows first. For an
+                activation with no gate it is [experts, intermediate, hidden].
             down: [experts, hidden, intermediate].
             activation: As for `MoE`.
         """

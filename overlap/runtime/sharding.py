@@ -76,7 +76,7 @@ class Sharded:
     #: None unless the experts run in FP8.
     quantized: QuantizedWeights | None = None
     #: That of a converted module.
-    activation: experts.Activation = experts.SWIGLU
+    activation: experts.AnyActivation = experts.SWIGLU
     inputs: InputWatch = field(default_factory=InputWatch)
     #: Set by a wrapper, under tensor parallelism.
     same_tokens: SameTokens | None = None

@@ -1,5 +1,6 @@
 """What a layer's calls have in common. It is worked out once for each kind of layer."""
 
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -28,7 +29,7 @@ class LayerSpec:
     path: experts.Path
     #: How many `Weights.tensors` the routed experts have.
     tensors: int
-    lora_ranks: tuple[int, ...]
+    form: experts.Form
     #: None if there is no shared expert.
     shared_path: experts.Path | None
     codec: Codec
@@ -42,13 +43,6 @@ class LayerSpec:
     grad_row: Format
 
 
-def _traits(weights: experts.Weights) -> tuple[object, ...]:
-    """All that `experts.choose` looks at. A model's own activation would keep the model alive."""
-    gate_up, down, first_bias, down_bias, gate, _, _ = weights
-    layout = (down.shape, gate_up.is_contiguous(), down.is_contiguous(), weights.lora_ranks())
-    return *layout, first_bias is None, down_bias is None, isinstance(gate, experts.Gated) and gate
-
-
 def spec_of(
     engine: Engine,
     weights: experts.Weights,
@@ -59,36 +53,51 @@ def spec_of(
     grad_scale: float,
 ) -> LayerSpec:
     """For this rank's `weights`, in the tokens' dtype."""
-    facts = (num_experts, top_k, fp8, grad_scale)
-    key = (weights.down.dtype, _traits(weights), shared and _traits(shared), facts)
-    return engine.specs.get(key, _make, engine, weights, shared, *facts)
+    key = (weights.kind(), shared and shared.kind(), num_experts, top_k, fp8, grad_scale)
+    return engine.specs.get(key, _make, engine, weights, *key)
+
+
+def _warn_of_a_fallback(engine: Engine, path: experts.Path) -> None:
+    """Once for each reason, and on one rank. Whoever has set `kernels` knows."""
+    unasked = path.name == "torch" and engine.config.kernels == "auto"
+    if unasked and engine.device.type == "cuda" and path.reason not in engine.warned:
+        engine.warned.add(path.reason)
+        if engine.transport.health.rank == 0:
+            warnings.warn(
+                f"the experts run on PyTorch's kernels, which are slower: {path.reason}. "
+                "overlap.describe(model) shows each layer's kernels",
+                stacklevel=2,
+            )
 
 
 def _make(
     engine: Engine,
     weights: experts.Weights,
-    shared: experts.Weights | None,
+    kind: experts.Kind,
+    shared: experts.Kind | None,
     num_experts: int,
     top_k: int,
     fp8: bool,
     grad_scale: float,
 ) -> LayerSpec:
-    config, dtype, (count, hidden, width) = engine.config, weights.down.dtype, weights.down.shape
+    config, (_, dtype, (count, hidden, width), form) = engine.config, kind
+    ranks, gated = engine.transport.ranks, weights.gate_up.shape[1] > width
     codec = codec_of(engine, dtype, fp8)
     back = hidden * dtype.itemsize
     out = packed_width(hidden) if codec.travel_packed else back
-    path = experts.choose(weights, top_k, config.kernels, fp8=fp8, tile=config.gemm_tile)
+    path = experts.choose(kind, top_k, config.kernels, fp8=fp8, tile=config.gemm_tile)
+    _warn_of_a_fallback(engine, path)
     # On a CPU nothing runs ahead of the host, so experts lose nothing by counting for themselves.
     waits_anyway = path.forward.wants_counts and engine.device.type == "cuda"
-    waits_anyway |= config.mover == "copy_engines" and engine.transport.ranks > 1
+    waits_anyway |= config.mover == "copy_engines" and ranks > 1
     return LayerSpec(
         engine,
         dtype,
         num_experts,
-        costs.Layer(hidden, width, top_k, count, engine.transport.ranks, out, back, fp8),
+        costs.Layer(hidden, width, top_k, count, ranks, out, back, fp8, gated),
         path,
         len(weights.tensors()),
-        weights.lora_ranks(),
+        form,
         shared and experts.choose(shared, 1, config.kernels, tile=config.gemm_tile),
         codec,
         codec.conversion(dtype, hidden),

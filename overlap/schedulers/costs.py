@@ -69,6 +69,7 @@ class Layer(NamedTuple):
     bytes_out: int
     bytes_back: int
     fp8: bool
+    gated: bool = True
 
     @property
     def rows(self) -> float:
@@ -82,7 +83,7 @@ def _flops(layer: Layer, sms: int) -> float:
 
 def _products(layer: Layer, picks: float, sms: int) -> float:
     """The seconds of two products over all the weights."""
-    weights = 3 * layer.hidden * layer.intermediate
+    weights = (2 + layer.gated) * layer.hidden * layer.intermediate
     return 2 * weights * max(picks / _flops(layer, sms), layer.local_experts / _MEMORY_BYTES)
 
 

@@ -5,7 +5,8 @@ points of the program and never because of a time or a size, so every rank has t
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TypeVar
@@ -40,6 +41,7 @@ class Interleaver:
         self._turn = _CALLER
         #: Whether there is another side to give way to.
         self.paired = False
+        self._holding = False
         self._pair: _Pair | None = None
         #: How often `run` has been called.
         self.pairs_run = 0
@@ -51,8 +53,17 @@ class Interleaver:
 
         It swaps no state, which makes it cheap. So `resume` must come before the user's code.
         """
-        if self.paired:
+        if self.paired and not self._holding:
             self._switch(self._turn)
+
+    @contextmanager
+    def holding_turn(self) -> Iterator[None]:
+        """For work that only some ranks do. Its turns would put those in another order."""
+        self._holding = True
+        try:
+            yield
+        finally:
+            self._holding = False
 
     def resume(self) -> None:
         """Give the process this side's state, if the other side's code has run since its own."""

@@ -25,12 +25,47 @@ HOME, AWAY = replace(EVEN, picks=((0, 1), (2, 3))), replace(EVEN, picks=((2, -1)
 def test_a_peak_is_remembered_and_fades():
     forecast = Forecast()
     assert forecast.room(0, 100, 2) is None
-    forecast.note(0, 100, [160, 40], 32)
-    assert forecast.room(0, 1000, 2) == ([1824, 456], 320, 340) and forecast.room(1, 9, 2) is None
+    forecast.note(0, 600, [960, 240], 192)
+    assert forecast.room(0, 1000, 2) == ([1824, 456], 320, 340) and forecast.room(1, 600, 2) is None
     for _ in range(200):
-        forecast.note(0, 100, [80, 120], 16)
-        assert forecast.room(0, 100, 2).holds([80, 120], 16)
+        forecast.note(0, 600, [480, 720], 96)
+        assert forecast.room(0, 600, 2).holds([480, 720], 96)
     assert forecast.room(0, 1000, 2) == ([912, 1376], 160, 170)
+
+
+def test_a_small_uneven_call_leaves_the_large_ones_their_room():
+    forecast = Forecast()
+    forecast.note(0, 4000, [2000] * 4, 1000)
+    before = forecast.room(0, 4000, 2)
+    forecast.note(0, 32, [64, 0, 0, 0], 24)
+    assert forecast.room(0, 4000, 2) == before
+
+
+def turns_of_a_group_that_repeats():
+    """Only the first expert group's routing changes. Gives the order of the dense layers."""
+    with new_runtime(device="cpu", transport="peer", ep_size=2, timeout=60) as runtime:
+        case, order = replace(EVEN, tokens=(300,) * 4).on(runtime), []
+        layer, first_group = cases.build(case, runtime), 0 in runtime.transport.health.peers
+
+        def loss(number):
+            routed = replace(case, picks=HOT.picks) if number == 1 and first_group else case
+            x, ids, weights, _ = routed.inputs(runtime.rank)
+            x.requires_grad_()
+            for block in range(3):
+                order.append(("forward", number, block))
+                x.register_hook(lambda _, at=(number, block): order.append(("backward", *at)))
+                x = x + layer.experts(x, ids, weights)
+            return x.sum()
+
+        with mock.patch.object(function, "_forward", wraps=function._forward) as forward:
+            overlap.forward_backward(layer, loss, [0, 1, 2])
+        assert forward.call_count == 9 + first_group
+        return order
+
+
+def test_a_repeated_call_takes_no_turns_in_a_pair(pools):
+    orders = pools(4, "cpu").run(turns_of_a_group_that_repeats)
+    assert orders == orders[:1] * 4
 
 
 def attempts(settings, order, change):
@@ -86,7 +121,7 @@ def recomputed(runtime):
     x, ids, weights, grad = (part.to(runtime.device) for part in case.inputs(0))
     leaves = [x.requires_grad_(), *experts.parameters()]
     first, second = (checkpoint(experts, x, ids, weights, use_reentrant=False) for _ in range(2))
-    runtime.transport._forecast.note(0, 10, [20, 20], 10)
+    runtime.transport._forecast.note(0, 600, [1200, 1200], 600)
     return [torch.autograd.grad(y, leaves, grad) for y in (first, second, experts(x, ids, weights))]
 
 

@@ -17,6 +17,7 @@ from overlap.experts.convert import convert_source, has_fp8
 from overlap.experts.hopper import kernels as experts
 from overlap.experts.hopper import quantizers
 from overlap.router.fused import route_source
+from tests.experts.problems import FORMS
 
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 PORTABLE = [
@@ -45,11 +46,22 @@ GEMMS += [
 GEMMS += [
     experts.gemm_source(product, torch.float16, 128, True) for product in experts.PRODUCTS[:6]
 ]
+GEMMS += dict.fromkeys(
+    experts.gemm_source(product, torch.bfloat16, 256, name == "gpt-oss", defines)
+    for name, form in FORMS.items()
+    for product in experts.PRODUCTS[:4]
+    if (defines := experts.form_defines(product, form))
+)
+BIASES = [experts.bias_source(job, dtype) for job in experts.BIAS_JOBS for dtype in HALVES]
 QUANTIZERS = [
+    *(
+        quantizers.picks_source("GateGrad", torch.bfloat16, FORMS[name].activation)
+        for name in ("clamped", "gelu_tanh", "relu2", "llama4")
+    ),
     *(quantizers.picks_source(job, dtype) for job in quantizers.JOBS for dtype in HALVES),
     *map(quantizers.weights_source, ELEMENTS),
 ]
-HOPPER = [*BULK, experts.SORT, *map(experts.sum_source, HALVES), *GEMMS, *QUANTIZERS]
+HOPPER = [*BULK, experts.SORT, *map(experts.sum_source, HALVES), *GEMMS, *BIASES, *QUANTIZERS]
 CONVERTERS = [convert_source(pack, dtype) for pack in (True, False) for dtype in HALVES]
 ROUTERS = [route_source(dtype, backward) for dtype in ELEMENTS for backward in (False, True)]
 VARIANTS = [
@@ -176,7 +188,9 @@ def test_a_planted_breach_is_found(tmp_path, monkeypatch, source, file, right, w
     assert rule in breaches(source, build(source, "sm_90a").ptx)
 
 
-@pytest.mark.parametrize("source", [experts.SORT, *GEMMS, *QUANTIZERS, *CONVERTERS], ids=name)
+@pytest.mark.parametrize(
+    "source", [experts.SORT, *GEMMS, *BIASES, *QUANTIZERS, *CONVERTERS], ids=name
+)
 def test_the_experts_read_received_rows_coherently(source):
     assert "ld.global.nc" not in built(source, "sm_90a").ptx
 

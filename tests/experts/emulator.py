@@ -1,4 +1,4 @@
-"""Plain PyTorch that does what `sort`, `gemm` and `sum_picks` are told, on host memory.
+"""Plain PyTorch that does what `sort`, `gemm`, `biases` and `sum_picks` are told, on host memory.
 
 It reads the launches' own arguments, so it checks the passes' addresses, sizes and order without a
 GPU. It says nothing about the kernels themselves.
@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
 from overlap.cuda import arguments
+from overlap.experts import Activation
 from tests.driver_stub import Driver, stubbed_driver
 
 HALF = torch.bfloat16
@@ -94,15 +94,26 @@ def over_picks(args, product, lora, offsets):
         (out.add_ if args.adds else out.copy_)((total * args.scale).to(out.dtype))
 
 
+def activation_in(defines):
+    fields = {}
+    for name, usual in Activation()._asdict().items():
+        given = defines.get(name.upper(), usual)
+        fields[name] = type(usual)(given if name == "function" else float(given))
+    return Activation(**fields)
+
+
 def gemm(args, defines):
     product, lora, n = defines["PRODUCT"], defines["LORA"], args.n
+    activation = activation_in(defines)
+    outputs = (1 + activation.gated) * n
     offsets = words(args.offsets, args.chunks, args.experts + 1).tolist()
     if product in ("UpGrad", "DownGrad"):
         return over_picks(args, product, lora, offsets)
 
     def times(rows, field, expert):
         matrix = mapped(field)[expert].float()
-        return rows.float() @ (matrix.T if product in ("Up", "Down", "Shrink") else matrix)
+        along_k = (product in ("Up", "Down", "Shrink")) != ("TRANSPOSED" in defines)
+        return rows.float() @ (matrix.T if along_k else matrix)
 
     for expert in range(args.experts):
         first, end = offsets[0][expert : expert + 2]
@@ -116,21 +127,43 @@ def gemm(args, defines):
             assert mapped(args.shrunk).shape[2] == args.rank
             total += times(mapped(args.shrunk)[0, first:end], args.factor, expert)
         total, weight = total.to(HALF).float(), floats(args.weight_of, end)[first:, None]
-        assert total.shape[1] == (2 * n if product == "Up" else n)
+        assert total.shape[1] == (outputs if product == "Up" else n)
+        if "BIAS" in defines:
+            bias = memory(args.bias, args.experts, total.shape[1])[expert]
+            total = (total + bias * (1 if product == "Up" else weight)).to(HALF).float()
         if product == "Up":
-            memory(args.activation, end, n)[first:] = F.silu(total[:, :n]) * total[:, n:] * weight
+            memory(args.activation, end, n)[first:] = activation.weighted(total, weight)
         if product == "GateGrad":
-            before = memory(args.preactivation, end, 2 * n)[first:].float().requires_grad_()
+            before = memory(args.preactivation, end, outputs)[first:].float()
+            leaves = [one.clone().requires_grad_() for one in (before, weight)]
             with torch.enable_grad():
-                plain = F.silu(before[:, :n]) * before[:, n:]
+                weighted = activation.weighted(*leaves)
             dots = floats(args.dots, end, -(-n // 128))[first:].zero_()
-            dots[:, 0] = (total * plain.detach()).sum(1)
+            total, dots[:, :1] = torch.autograd.grad(weighted, leaves, total)
             if args.activation:
-                memory(args.activation, end, n)[first:] = plain.detach() * weight
-            (total,) = torch.autograd.grad(plain, before, total * weight)
+                memory(args.activation, end, n)[first:] = weighted.detach()
         origin = offsets[0][0] if args.out_of_chunk else 0
         memory(args.out, end - origin, total.shape[1])[first - origin :] = total
     return None
+
+
+def biases(args, defines):
+    offsets = words(args.offsets, args.chunks, args.experts + 1).tolist()
+    for expert in range(args.experts):
+        total = torch.zeros(args.width)
+        for pick in (pick for chunk in offsets for pick in range(*chunk[expert : expert + 2])):
+            if args.row_of:
+                row = row_at(
+                    *args.rows, args.tokens, int(words(args.row_of, pick + 1)[pick]), args.width
+                )
+            else:
+                row = memory(args.rows[0], pick + 1, args.width)[pick]
+            if defines["JOB"] == "Dots":
+                bias = memory(args.bias, args.experts, args.width)[expert]
+                floats(args.dots, pick + 1, args.parts)[pick, 0] += row.float() @ bias.float()
+            total += row.float() * (floats(args.weight_of, pick + 1)[pick] if args.weight_of else 1)
+        if defines["JOB"] == "Sums":
+            memory(args.out, args.experts, args.width)[expert] = total * args.scale
 
 
 def sum_picks(args, _):
@@ -156,7 +189,9 @@ def emulated_kernels():
         source, pointers = driver._sources[function.value], grid_and_more[-2]
         if source.entry == "count":  # on a single rank it only checks the ids
             return take_note(driver, function, *grid_and_more)
-        kernel = {"sort": sort, "gemm": gemm, "sum_picks": sum_picks}[source.entry]
+        kernel = {"sort": sort, "gemm": gemm, "biases": biases, "sum_picks": sum_picks}[
+            source.entry
+        ]
         return kernel(source.arguments.from_address(pointers[0]), dict(source.defines))
 
     with (

@@ -7,19 +7,31 @@ import torch
 
 from overlap.cuda import FRAME, Plan, Stream, driver
 from overlap.experiments import reference
-from overlap.experts import Batch, Shape, Split, Weights, choose
+from overlap.experts import Activation, Batch, Form, Shape, Split, Weights, choose
 from overlap.fp8 import pack
 
 NAMES = ("output", "x", "routing", "gate_up", "down")
 #: Of the two adapters. 72 takes two steps of a tile.
 RANKS = [(16, 16), (8, 0), (0, 24), (72, 8)]
+BOTH = (True, True)
+#: The limits are low, so that many numbers meet them.
+FORMS = {
+    "gpt-oss": Form(Activation(limit=1, alpha=1.702, offset=1, interleaved=True), BOTH, BOTH),
+    "clamped": Form(Activation(limit=0.75), biased=(True, False)),
+    "clamped after": Form(Activation(limit=0.5, clamps_result=True), (True, False), (False, True)),
+    "gelu": Form(Activation("gelu", interleaved=True), (False, True)),
+    "gelu_tanh": Form(Activation("gelu_tanh")),
+    "relu": Form(Activation("relu", gated=False), BOTH, BOTH),
+    "relu2": Form(Activation("relu2", gated=False)),
+    "llama4": Form(Activation(weights_input=True), BOTH),
+}
 
 
 class Problem:
     """Random sizes, chunks and loads, with empty experts and missing picks. The first rows are
     the rank's own tokens, and the others have been received."""
 
-    def __init__(self, seed, dtype, fp8=False, ranks=(), device="cuda"):
+    def __init__(self, seed, dtype, fp8=False, ranks=(), device="cuda", form=None):
         dice = random.Random(seed)
         torch.manual_seed(seed)
         hidden = dice.choice([8, 64, 136, 256, 520, 1024, 2880])
@@ -37,9 +49,16 @@ class Problem:
             return (torch.randn(shape, device=self.device) * scale).to(dtype)
 
         self.x, self.grad = normal(rows, hidden), normal(rows, hidden)
+        activation, transposed, biased, _ = form or Form()
+        sizes = ((1 + activation.gated) * intermediate, hidden), (hidden, intermediate)
+        matrices = [normal(self.experts, *size, scale=size[1] ** -0.5) for size in sizes]
         self.weights = Weights(
-            normal(self.experts, 2 * intermediate, hidden, scale=hidden**-0.5),
-            normal(self.experts, hidden, intermediate, scale=intermediate**-0.5),
+            *(m.mT.contiguous().mT if t else m for m, t in zip(matrices, transposed, strict=True)),
+            *(
+                normal(self.experts, s[0]) if b else None
+                for s, b in zip(sizes, biased, strict=True)
+            ),
+            activation,
         )
         lora = []
         for rank, matrices in zip(ranks, self.weights, strict=False):
@@ -74,17 +93,16 @@ class Problem:
         batch = Batch(self.tokens, self.bounds, starts, *room, self.starts, counts)
         # Another rank's experts come first in the own tokens' ids, and stand in for "no pick".
         ids, sizes = ids._replace(own=ids.own.long() + 5), weights.down.shape
-        shape = Shape(
-            self.x.dtype, *sizes, self.top_k, 5, chunks, 1, True, len(self.x), weights.lora_ranks()
-        )
+        kind = weights.kind()
+        shape = Shape(self.x.dtype, *sizes, self.top_k, 5, chunks, 1, True, len(self.x), kind.form)
         stream = Stream(self.device, None, sms or driver.sm_count(self.device))
-        path = choose(weights, self.top_k, kernels, fp8=self.fp8, tile=tile)
+        path = choose(kind, self.top_k, kernels, fp8=self.fp8, tile=tile)
         assert path.name == ("hopper" if kernels == "auto" else "torch")
         if self.fp8:
             weights = weights._replace(quantized=path.quantize(weights.gate_up, weights.down))
 
         plans = Plan(self.device), Plan(self.device)
-        wanted = (not frozen, not frozen, False, False, *(f is not None for f in weights.lora))
+        wanted = [t is not None and (n > 1 or not frozen) for n, t in enumerate(weights.tensors())]
         for chunk in range(chunks):
             path.forward.lower(plans[0], stream, shape, FRAME, chunk)
             path.backward.lower(plans[1], stream, shape, FRAME, chunk)
@@ -109,7 +127,7 @@ class Problem:
             matrices if adapter is None else matrices + adapter.b @ adapter.a
             for matrices, adapter in zip(weights, weights.adapters(), strict=False)
         )
-        y = reference.experts(x, self.ids, routing, Weights(*merged))
+        y = reference.experts(x, self.ids, routing, Weights(*merged, *weights[2:5]))
         trained = [tensor for tensor in weights.tensors() if tensor is not None]
         grads = torch.autograd.grad(y, [x, routing, *trained], self.grad.double())
         return [y.detach(), *grads[:2], *(grad / 2 for grad in grads[2:])]

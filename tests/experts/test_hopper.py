@@ -6,7 +6,7 @@ import torch
 import overlap
 from overlap.experiments import reference
 from overlap.experts import Weights
-from tests.experts.problems import NAMES, RANKS, Problem
+from tests.experts.problems import FORMS, NAMES, RANKS, Problem
 from tests.ranks import shared_runtime
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -37,6 +37,24 @@ def test_so_they_are_with_adapters(seed, ranks):
     assert all(map(torch.equal, ours[:3] + ours[5:], problem.run("auto", 2, frozen=True)))
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("seed", range(6))
+def test_and_for_other_forms_of_expert(seed, form):
+    ranks = RANKS[0] if seed >= 4 else ()
+    problem = Problem(seed, torch.bfloat16, ranks=ranks, form=FORMS[form])
+    ours, theirs, exact = problem.run("auto"), problem.run("torch"), problem.exact()
+    for number, (got, other, want) in enumerate(zip(ours, theirs, exact, strict=True)):
+        assert (got - want).norm() <= 1.5 * (other - want).norm() < 0.3 * want.norm(), number
+    assert all(map(torch.equal, ours, problem.run("auto", 6, tile=128 if seed == 3 else 256)))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_no_activation_swallows_a_nan(form):
+    problem = Problem(1, torch.bfloat16, form=FORMS[form])
+    problem.ids[0], problem.x[0] = 0, torch.nan
+    assert problem.run("auto")[0][0].isnan().all()
+
+
 def test_a_nan_row_stays_out_of_other_experts_gradients():
     problem = Problem(0, torch.bfloat16)
     problem.weights = Weights(*(w[:1].repeat(2, 1, 1) for w in problem.weights.tensors()[:2]))
@@ -54,10 +72,10 @@ def test_a_nan_row_stays_out_of_other_experts_gradients():
         ({}, "hopper", "fused"),
         ({"dtype": torch.float32}, "torch", "not torch.float32"),
         ({"hidden_size": 68}, "torch", "multiples of 8"),
-        ({"activation": "relu"}, "torch", "not relu"),
+        ({"activation": "relu2"}, "hopper", "fused"),
         ({"expert_dtype": "fp8"}, "torch", "multiples of 128"),
         ({"expert_dtype": "fp8", "hidden_size": 128, "intermediate_size": 128}, "hopper", "FP8"),
-        ({"bias": True}, "torch", "biases"),
+        ({"bias": True}, "hopper", "fused"),
     ],
 )
 def test_the_layer_says_which_path_it_took(change, name, reason):

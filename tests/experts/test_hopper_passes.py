@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.experts.emulator import emulated_kernels
-from tests.experts.problems import RANKS, Problem
+from tests.experts.problems import FORMS, RANKS, Problem
 
 
 @pytest.mark.parametrize("ranks", [(), *RANKS], ids=str)
@@ -16,3 +16,15 @@ def test_the_launches_add_up_to_the_layer(seed, ranks):
         ours = problem.run("auto", frozen=frozen)
     for number, pair in enumerate(zip(ours, exact[:3] + exact[3 + 2 * frozen :], strict=True)):
         assert (pair[0] - pair[1]).norm() < 0.02 * pair[1].norm(), number
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("seed", "ranks"), [(2, ()), (3, (16, 8))], ids=str)
+def test_so_they_do_for_other_forms_of_expert(seed, ranks, form):
+    problem = Problem(seed, torch.bfloat16, ranks=ranks, device="cpu", form=FORMS[form])
+    plain, exact = problem.run("torch"), problem.exact()
+    with emulated_kernels():
+        ours = problem.run("auto")
+    for number, (got, other, want) in enumerate(zip(ours, plain, exact, strict=True)):
+        # Rounding moves a few numbers across a clamp, where the gradient jumps.
+        assert (got - want).norm() <= 2 * (other - want).norm() < 0.3 * want.norm(), number

@@ -36,6 +36,7 @@ FAMILIES = {
     },
     "granitemoe": {"num_local_experts": 8, "tie_word_embeddings": True},
     "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
+    "llama4_text": {"num_local_experts": 8, "head_dim": 16, "intermediate_size_mlp": 16},
 }
 TEXT = torch.randint(3, 64, (4, 12), generator=torch.Generator().manual_seed(0))
 

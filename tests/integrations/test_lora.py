@@ -22,6 +22,10 @@ TARGETS = {
     "seven": {"target_modules": SEVEN},
     "all": {"target_modules": "all-linear"},
     "both": {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]},
+    "experts": {
+        "target_modules": [],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+    },
     "first": {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj"]},
     "second": {"target_modules": [], "target_parameters": ["experts.down_proj"]},
 }
@@ -81,6 +85,7 @@ def trains_like_stock(settings, folder, family, targets, wrapper):
         (2, 2, "qwen3_moe", "seven", "ddp"),
         (2, 2, "mixtral", "all", "fsdp"),
         (2, 2, "gpt_oss", "both", "ddp"),
+        (2, 2, "llama4_text", "experts", "ddp"),
         (2, 2, "granitemoe", "second", "fsdp"),
         (4, 2, "deepseek_v3", "first", "ddp"),
         (4, 2, "qwen3_moe", "both", "fsdp"),
@@ -156,7 +161,8 @@ def switches_adapters(family, wrapper, ep_size):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "family", "wrapper"), [(2, "gpt_oss", "ddp"), (4, "qwen3_moe", "fsdp")]
+    ("ranks", "family", "wrapper"),
+    [(2, "gpt_oss", "ddp"), (2, "llama4_text", "ddp"), (4, "qwen3_moe", "fsdp")],
 )
 def test_adapters_are_switched_added_up_and_merged(pools, ranks, family, wrapper):
     pools(ranks, "cpu").run(switches_adapters, family, wrapper, 2)

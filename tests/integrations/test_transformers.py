@@ -11,7 +11,7 @@ import transformers
 import overlap
 from overlap.errors import ConfigError
 from overlap.integrations.wrapped import unwrap
-from overlap.runtime.sharding import Sharded, expert_modules, local
+from overlap.runtime.sharding import expert_modules, local
 from tests.integrations.families import FAMILIES, TEXT, assert_close, mine, stock
 from tests.integrations.models import WRAPPERS, gradients, weights
 from tests.ranks import shared_runtime
@@ -56,16 +56,6 @@ def test_gradient_checkpointing(pools, wrapper, reentrant):
     pools(2, "cpu").run(
         matches_stock, {"device": "cpu"}, "mixtral", wrapper, {"use_reentrant": reentrant}
     )
-
-
-@pytest.mark.gpu
-@pytest.mark.hopper
-def test_swiglu_experts_take_the_fused_kernels():
-    reference = stock("qwen3_moe").to("cuda", torch.bfloat16)
-    model = overlap.parallelize(copy.deepcopy(reference), shared_runtime())
-    got, want = (each(TEXT.cuda(), labels=TEXT.cuda()).loss for each in (model, reference))
-    assert got.item() == pytest.approx(want.item(), rel=0.02)
-    assert {Sharded.of(module).path.name for module in expert_modules(model)} == {"hopper"}
 
 
 def auxiliary_loss_and_generate():

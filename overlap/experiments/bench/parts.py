@@ -33,7 +33,7 @@ class Compute:
             grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
         x, top_k, kernels = got.x, got.topk_ids.shape[1], runtime.config.kernels
         self._choose = partial(
-            experts.choose, self._weights, top_k, kernels, fp8=workload.fp8_experts
+            experts.choose, self._weights.kind(), top_k, kernels, fp8=workload.fp8_experts
         )
         self.path = self._choose(tile=runtime.config.gemm_tile)
         if self.path.quantize:

@@ -7,7 +7,6 @@
 // is written at once and the right half waits in the panel.
 #pragma once
 
-#include "experts/hopper/swiglu.cuh"
 #include "experts/hopper/wgmma.cuh"
 
 // A narrow tile is only a left half.
@@ -39,17 +38,38 @@ DEVICE void put(const Args& args, char* to, const Unit<16>& unit) {
   }
 }
 
+// As in PyTorch, a bias is added to the rounded product.
+DEVICE Unit<16> plus(const Eight& product, const Eight& bias, float weight = 1) {
+  Eight sum;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum.value[i] = product.value[i] + bias.value[i] * weight;
+  return sum.rounded();
+}
+
 // Each writer below takes the slices of a half of a tile, in order. `fetch` starts the loads of the
 // `write` that follows it. They cannot start a step earlier: the assembler would wait for them in
 // front of the next step's barrier, with the tensor cores idle.
 
-// Down, InputGrad, DownGrad and both FP8 products.
+// Down, InputGrad, DownGrad and both FP8 products. Down's bias is multiplied by the pick's weight.
 struct PlainWriter : Strip {
   static constexpr int kSlices = 2;
+  Unit<16> bias = {};
+  float weights[4] = {};
   using Strip::Strip;
 
   DEVICE void begin(const Args&, const Tile&) {}
-  DEVICE void fetch(const Args&, const Tile&, u32, u32) {}
+
+  DEVICE void fetch(const Args& args, const Tile& tile, int half, int slice) {
+    if constexpr (BIAS) {
+      const int column = tile.n + half * 128 + lane_index() % 16 * 8;
+      if (column < args.n) bias = ld_global<16>(args.bias + (tile.expert * args.n + column) * 2);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = first_row + slice * 8 + lane_index() / 16 + 2 * i;
+        if (row < tile.rows) weights[i] = args.weight_of[tile.first_pick + tile.m + row];
+      }
+    }
+  }
 
   DEVICE void write(const Args& args, const Tile& tile, int half, int slice) {
     const int unit = lane_index() % 16, column = tile.n + half * 128 + unit * 8;
@@ -62,7 +82,7 @@ struct PlainWriter : Strip {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (first_row + top + 2 * i < tile.rows && column < args.n) {
-        put(args, to + i64(i) * args.n * 4, units[i]);
+        put(args, to + i64(i) * args.n * 4, BIAS ? plus(units[i], bias, weights[i]) : units[i]);
       }
     }
   }
@@ -101,9 +121,9 @@ struct TransposingWriter {
   }
 };
 
-// A strip of the products that end in SwiGLU, where `Lanes` lanes share a row.
+// A strip of the products that end in the activation, where `Lanes` lanes share a row.
 template <int Lanes>
-struct GatedStrip : Strip {
+struct ActivationStrip : Strip {
   static constexpr int kSlices = 16 * Lanes / 32;
   float weight = 0;
   using Strip::Strip;
@@ -136,55 +156,79 @@ struct GatedStrip : Strip {
   }
 };
 
-// Up. A half is 64 gate columns and their up columns. Writes both, and the weighted SwiGLU.
-struct SwiGluWriter : GatedStrip<8> {
-  using GatedStrip::GatedStrip;
+// Up. A half is 64 gate columns and their up columns, or 128 columns with no gate. Writes those,
+// and the weighted activation.
+struct ActivationWriter : ActivationStrip<16 / kOutputs> {
+  Unit<16> biases[kOutputs] = {};
+  using ActivationStrip::ActivationStrip;
+
+  DEVICE void fetch(const Args& args, const Tile& tile, u32 half, u32 slice) {
+    ActivationStrip::fetch(args, tile, half, slice);
+    const Spot s = spot(args, tile, half, slice);
+    if (!BIAS || !s.real) return;
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) {
+      const int output = kInterleaved ? 2 * s.column + 8 * i : s.column + i * args.n;
+      biases[i] = ld_global<16>(args.bias + (tile.expert * kOutputs * args.n + output) * 2);
+    }
+  }
 
   DEVICE void write(const Args& args, const Tile& tile, u32 half, u32 slice) {
     const Spot s = spot(args, tile, half, slice);
     if (!s.real) return;
-    const int unit = lane_index() % 8;
-    const Unit<16> gate_unit = ld_shared(at(s.row, unit)), up_unit = ld_shared(at(s.row, 8 + unit));
-    char* to = args.out + s.offset(2 * args.n);
-    st_global(to, gate_unit);
-    st_global(to + 2 * args.n, up_unit);
-    st_global(args.activation + s.offset(args.n), swiglu(gate_unit, up_unit, weight));
+    const int unit = lane_index() % (16 / kOutputs);
+    Unit<16> units[2] = {};
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) {
+      units[i] = ld_shared(at(s.row, kInterleaved ? 2 * unit + i : 8 * i + unit));
+      if constexpr (BIAS) units[i] = plus(units[i], biases[i]);
+    }
+    if constexpr (kInterleaved) separate(units[0], units[1]);
+    char* to = args.out + s.offset(kOutputs * args.n);
+    st_global(to, units[0]);
+    if constexpr (kGated) st_global(to + 2 * args.n, units[1]);
+    st_global(args.activation + s.offset(args.n), activate(units[0], units[1], weight));
   }
 };
 
 // GateGrad. The tile is the gradient of the weighted activation.
-struct SwiGluGradWriter : GatedStrip<16> {
+struct ActivationGradWriter : ActivationStrip<16> {
   static constexpr int kAhead = 3;  // slices by which L2 is asked for the pre-activation early
   Unit<16> gate_unit = {}, up_unit = {};
-  using GatedStrip::GatedStrip;
+  using ActivationStrip::ActivationStrip;
 
   DEVICE void prefetch(const Args& args, const Tile& tile, u32 slice) const {
     const Spot s = spot(args, tile, slice / kSlices, slice % kSlices);
-    const char* from = args.preactivation + s.offset(2 * args.n) + lane_index() % 2 * 2 * args.n;
+    const char* from =
+        args.preactivation + s.offset(kOutputs * args.n) + lane_index() % kOutputs * 2 * args.n;
     if (s.real && slice < kHalves * kSlices) prefetch_l2(from);
   }
 
   DEVICE void begin(const Args& args, const Tile& tile) const {
-    GatedStrip::begin(args, tile);
+    ActivationStrip::begin(args, tile);
 #pragma unroll
     for (int slice = 0; slice < kAhead; ++slice) prefetch(args, tile, slice);
   }
 
   DEVICE void fetch(const Args& args, const Tile& tile, u32 half, u32 slice) {
-    GatedStrip::fetch(args, tile, half, slice);
+    ActivationStrip::fetch(args, tile, half, slice);
     const Spot s = spot(args, tile, half, slice);
-    const char* from = args.preactivation + s.offset(2 * args.n);
-    if (s.real) gate_unit = ld_global<16>(from), up_unit = ld_global<16>(from + 2 * args.n);
+    const char* from = args.preactivation + s.offset(kOutputs * args.n);
+    if (!s.real) return;
+    gate_unit = ld_global<16>(from);
+    if constexpr (kGated) up_unit = ld_global<16>(from + 2 * args.n);
   }
 
   DEVICE void write(const Args& args, const Tile& tile, u32 half, u32 slice) {
     prefetch(args, tile, half * kSlices + slice + kAhead);
     const Spot s = spot(args, tile, half, slice);
-    const SwiGluGrad grad(ld_shared(at(s.row, lane_index() % 16)), gate_unit, up_unit, weight);
+    ActivationGrad grad(ld_shared(at(s.row, lane_index() % 16)), gate_unit, up_unit, weight);
     if (s.real) {
-      char* to = args.out + s.offset(2 * args.n);
+      // In the order of the projection's outputs.
+      char* to = args.out + s.offset(kOutputs * args.n) + (kInterleaved ? 2 * s.column : 0);
+      if constexpr (kInterleaved) interleave(grad.gate, grad.up);
       st_global(to, grad.gate);
-      st_global(to + 2 * args.n, grad.up);
+      if constexpr (kGated) st_global(to + (kInterleaved ? 16 : 2 * args.n), grad.up);
       if (args.activation) st_global(args.activation + s.offset(args.n), grad.activation);
     }
     const float dot = sum_of_16_lanes(s.real ? grad.weight : 0);
@@ -200,11 +244,11 @@ struct WriterOf {
 };
 template <>
 struct WriterOf<Product::Up> {
-  using Type = SwiGluWriter;
+  using Type = ActivationWriter;
 };
 template <>
 struct WriterOf<Product::GateGrad> {
-  using Type = SwiGluGradWriter;
+  using Type = ActivationGradWriter;
 };
 template <>
 struct WriterOf<Product::UpGrad> {

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from overlap.cuda import ELEMENTS, EncodedMap, Plan, Source, Stream, fields_of, plus
-from overlap.experts.base import Batch, Shape
+from overlap.experts.activation import SWIGLU, Activation
+from overlap.experts.base import Batch, Form, Shape
 
 PRODUCTS = ("Up", "Down", "GateGrad", "InputGrad", "DownGrad", "UpGrad", "Fp8Rows", "Fp8Picks")
 #: Only adapters need these, in narrow tiles.
@@ -18,8 +19,10 @@ MAX_LOCAL_EXPERTS = 2048
 #: The sum gives each of a row's picks a lane.
 MAX_TOP_K = 32
 SORT_BLOCKS = 64
+BIAS_JOBS = ("Dots", "Sums")
 
 _SORT_WARPS = _SUM_WARPS = 16
+_BIAS_THREADS = 1024
 _GEMM_THREADS = 384
 #: The stages, two panels, the tiles and barriers, and FP8's scales (`Shared` in `problem.cuh`).
 GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256 + 4 * 640
@@ -70,7 +73,8 @@ class _GemmArgs(ctypes.Structure):
         ("row_bytes", c_int),
         ("tokens", c_uint32),
         *fields_of(c_int, "out_of_chunk adds"),
-        ("padding", c_int * 14),
+        ("bias", c_void_p),
+        ("padding", c_int * 12),
     )
 
 
@@ -83,6 +87,17 @@ class _LoraGemmArgs(ctypes.Structure):
     )
 
 
+class _BiasArgs(ctypes.Structure):
+    _fields_ = (
+        ("rows", SplitField),
+        *fields_of(c_void_p, "row_of weight_of offsets bias dots out"),
+        *fields_of(c_int, "tokens width experts chunks parts"),
+        ("scale", c_float),
+    )
+
+
+Defines = tuple[tuple[str, str | int], ...]
+
 SORT = Source("experts/hopper/sort.cu", "sort", _SortArgs)
 
 
@@ -94,11 +109,48 @@ def sum_source(dtype: torch.dtype) -> Source:
 
 
 @functools.cache
-def gemm_source(product: str, dtype: torch.dtype, tile: int = 256, lora: bool = False) -> Source:
+def bias_source(job: str, dtype: torch.dtype) -> Source:
+    """The variant of `biases.cu`."""
+    defines = (("JOB", job), ("ELEMENT", ELEMENTS[dtype]))
+    return Source("experts/hopper/biases.cu", "biases", _BiasArgs, defines)
+
+
+def activation_defines(activation: Activation) -> Defines:
+    """The macros of `activation.cuh`."""
+    return tuple(
+        (name.upper(), value if isinstance(value, str) else f"{float(value):.9g}")
+        for name, value in activation._asdict().items()
+        if value != getattr(SWIGLU, name)
+    )
+
+
+def projection_of(product: str) -> int:
+    """Whose matrices one of the first four `PRODUCTS` reads: 0 is `gate_up`, and 1 `down`."""
+    return int(product in ("Down", "GateGrad"))
+
+
+def form_defines(product: str, form: Form) -> Defines:
+    """What one of the first four `PRODUCTS` has to know of the experts."""
+    assert form.activation is not None
+    projection = projection_of(product)
+    flags = {
+        "TRANSPOSED": form.transposed[projection],
+        "BIAS": form.biased[projection] and product in ("Up", "Down"),
+    }
+    activation = activation_defines(form.activation) if product in ("Up", "GateGrad") else ()
+    return *activation, *((name, 1) for name, is_set in flags.items() if is_set)
+
+
+@functools.cache
+def gemm_source(
+    product: str, dtype: torch.dtype, tile: int = 256, lora: bool = False, form: Defines = ()
+) -> Source:
     """The variant of `gemm.cu`."""
     defines = (("PRODUCT", product), ("ELEMENT", ELEMENTS[dtype]), ("TILE_N", tile))
     arguments = _LoraGemmArgs if lora else _GemmArgs
-    return Source("experts/hopper/gemm.cu", "gemm", arguments, (*defines, ("LORA", int(lora))))
+    return Source(
+        "experts/hopper/gemm.cu", "gemm", arguments, (*defines, ("LORA", int(lora)), *form)
+    )
 
 
 class Sorted(NamedTuple):
@@ -173,6 +225,17 @@ def sum_picks(
     )  # fmt: skip
 
 
+def biases(
+    plan: Plan, stream: Stream, shape: Shape, job: str, picks: Any, chunk: int | None, **fields: Any
+) -> None:
+    """Add one of the `BIAS_JOBS`, over a chunk or over all. `fields` are those of its `Args`."""
+    plan.launch(
+        bias_source(job, shape.dtype), stream, blocks=stream.sms, threads=_BIAS_THREADS,
+        experts=shape.experts, chunks=shape.chunks if chunk is None else 1,
+        offsets=offsets_of(picks, shape, chunk or 0), **fields,
+    )  # fmt: skip
+
+
 def gathering(rows: Any, batch: Any, picks: Any, row_bytes: int) -> dict[str, Any]:
     """The fields of a product whose A is each pick's row of a `Split` tensor."""
     return {
@@ -198,11 +261,12 @@ def gemm(
     chunk: int | None,
     tile: int = 256,
     lora: bool = False,
+    form: Defines = (),
     **fields: Any,
 ) -> None:
     """Add one of the `PRODUCTS`, over a chunk or over all. `fields` are those of its `Args`."""
     plan.launch(
-        gemm_source(product, shape.dtype, tile, lora), stream,
+        gemm_source(product, shape.dtype, tile, lora, form), stream,
         blocks=stream.sms // 2 * 2, threads=_GEMM_THREADS, shared_bytes=GEMM_SHARED_BYTES,
         experts=shape.experts, chunks=shape.chunks if chunk is None else 1,
         offsets=offsets_of(picks, shape, chunk or 0), weight_of=picks.weight_of,

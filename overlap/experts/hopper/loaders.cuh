@@ -19,8 +19,9 @@ DEVICE Corner b_corner(const Args& args, const Tile& tile, const PickCursor& pic
     // The map's z picks a window of 64 rows that ends before row z. Starting part of the way into
     // the window makes the TMA fill what follows the expert's last pick with zeros.
     return {n, kBox - picks.count(), picks.first() + picks.count()};
-  } else if constexpr (kProduct == Product::Up) {
-    return {k, box % 2 * args.n + tile.n + box / 2 * kBox, tile.expert};
+  } else if constexpr (kProduct == Product::Up && kGated) {
+    const int output = kInterleaved ? tile.n + n : box % 2 * args.n + tile.n + box / 2 * kBox;
+    return kBAlongK ? Corner{k, output, tile.expert} : Corner{output, k, tile.expert};
   } else {
     return kBAlongK ? Corner{k, n, tile.expert} : Corner{n, k, tile.expert};
   }

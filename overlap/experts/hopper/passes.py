@@ -28,17 +28,23 @@ def sum_gradients(plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: in
     )  # fmt: skip
 
 
-def _weights(shape: Shape, weights: Any) -> tuple[Any, Any]:
-    count, hidden, width = shape.experts, shape.hidden, shape.intermediate
-    return (
-        matrices(weights.gate_up, count, 2 * width, 2 * hidden),
-        matrices(weights.down, count, hidden, 2 * width),
-    )
+def _matrices(shape: Shape, weights: Any, projection: int) -> Any:
+    """Those of `gate_up` or of `down`, as they lie in memory."""
+    sizes = (shape.hidden, shape.intermediate) if projection else (shape.outputs, shape.hidden)
+    rows, columns = sizes[::-1] if shape.form.transposed[projection] else sizes
+    tensor = weights.down if projection else weights.gate_up
+    return matrices(tensor, shape.experts, rows, 2 * columns)
+
+
+def _grad_rows(shape: Shape, this: Any) -> dict[str, Any]:
+    """The fields of a bias's job that reads the gradient of each pick's result."""
+    rows = {"rows": both(this.grad), "row_of": this.sorted.row_of, "tokens": this.batch.tokens}
+    return {**rows, "width": shape.hidden}
 
 
 def _kept(shape: Shape, batch: Batch) -> Sequence[int]:
     """The pre-activation comes last, so that less room only cuts the end off."""
-    preactivation = 4 * batch.picks * shape.intermediate
+    preactivation = 2 * batch.picks * shape.outputs
     return workspace.layout(*kernels.sorted_bytes(shape, batch), preactivation)
 
 
@@ -48,22 +54,45 @@ def find_kept(this: Backward) -> tuple[int, Sorted]:
     return preactivation, Sorted(*picks)
 
 
-class _Extensible:
-    """Where `passes_lora` joins in."""
+class _Products:
+    """What both passes do alike."""
+
+    tile = 256
+
+    @classmethod
+    def _product(
+        cls,
+        plan: Plan,
+        stream: Stream,
+        shape: Shape,
+        this: Any,
+        chunk: int,
+        product: str,
+        **fields: Any,
+    ) -> None:
+        """Add one of the four that multiply a chunk's picks by a projection's matrices."""
+        fields |= cls._before(plan, stream, shape, this, chunk, product)
+        gemm(
+            plan, stream, shape, product, this.sorted, chunk, cls.tile,
+            form=kernels.form_defines(product, shape.form),
+            b=_matrices(shape, this.weights, kernels.projection_of(product)), **fields,
+        )  # fmt: skip
 
     @classmethod
     def _before(
         cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, product: str
     ) -> dict[str, Any]:
-        """Add what has to run just before a chunk's product, and give more of its fields."""
+        """Add what has to run just before a chunk's product, and give more of its fields.
+
+        This is where `passes_lora` joins in.
+        """
         return {}
 
 
-class HopperForward(_Extensible, Forward):
+class HopperForward(_Products, Forward):
     """Keeps the pre-activation [P, 2I] and the sort, and nothing else."""
 
     wants_counts = False
-    tile = 256
 
     def allocate(self) -> None:
         shape, batch, like = self.shape, self.batch, self.weights.down
@@ -93,27 +122,22 @@ class HopperForward(_Extensible, Forward):
     @classmethod
     def _multiply(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
         """Fill `preactivation` and `results`."""
-        hidden, width, (gate_up, down) = (
-            shape.hidden,
-            shape.intermediate,
-            _weights(shape, this.weights),
-        )
-        product = partial(gemm, plan, stream, shape, picks=this.sorted, chunk=chunk, tile=cls.tile)
-        before = partial(cls._before, plan, stream, shape, this, chunk)
+        hidden, width, weights = shape.hidden, shape.intermediate, this.weights
+        product = partial(cls._product, plan, stream, shape, this, chunk)
+        first, second = shape.form.biased
         product(
-            "Up", **gathering(this.x, this.batch, this.sorted, 2 * hidden), b=gate_up,
-            n=width, k=hidden, out=this.preactivation, activation=this.activation, **before("Up"),
+            "Up", **gathering(this.x, this.batch, this.sorted, 2 * hidden), n=width, k=hidden,
+            bias=weights.gate_up_bias if first else None,
+            out=this.preactivation, activation=this.activation,
         )  # fmt: skip
         product(
-            "Down", a=matrices(this.activation, 1, this.batch.picks, 2 * width), b=down,
-            n=hidden, k=width, out=this.results, out_of_chunk=True, **before("Down"),
+            "Down", a=matrices(this.activation, 1, this.batch.picks, 2 * width), n=hidden, k=width,
+            bias=weights.down_bias if second else None, out=this.results, out_of_chunk=True,
         )  # fmt: skip
 
 
-class HopperBackward(_Extensible, Backward):
+class HopperBackward(_Products, Backward):
     """Holds the gate's gradient and the activation of every chunk until the weight gradients."""
-
-    tile = 256
 
     def _needs_activation(self) -> bool:
         return self.grad_down is not None
@@ -121,9 +145,13 @@ class HopperBackward(_Extensible, Backward):
     def allocate(self) -> None:
         shape, batch, for_down = self.shape, self.batch, self._needs_activation()
         self.preactivation, self.sorted = find_kept(self)
+        if True in shape.form.transposed:  # a hook that offloads them may not keep their strides
+            pairs = zip(self.weights[:2], shape.form.transposed, strict=True)
+            gate_up, down = (one.mT.contiguous().mT if was else one for one, was in pairs)
+            self.weights = self.weights._replace(gate_up=gate_up, down=down)
         row_bytes, rows = 2 * shape.intermediate, BOX + batch.picks  # see `windows`
         scratch = workspace.layout(
-            2 * rows * row_bytes,
+            2 * rows * shape.outputs,
             for_down * rows * row_bytes,
             2 * batch.chunk_picks * shape.hidden,
             4 * batch.picks * dot_parts(shape),
@@ -135,22 +163,22 @@ class HopperBackward(_Extensible, Backward):
 
     @classmethod
     def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
-        hidden, width, (gate_up, down) = (
-            shape.hidden,
-            shape.intermediate,
-            _weights(shape, this.weights),
-        )
-        product = partial(gemm, plan, stream, shape, picks=this.sorted, chunk=chunk, tile=cls.tile)
-        before = partial(cls._before, plan, stream, shape, this, chunk)
-        gate_grad = plus(this.gate_grad, BOX * 4 * width)
+        hidden, width, outputs = shape.hidden, shape.intermediate, shape.outputs
+        product = partial(cls._product, plan, stream, shape, this, chunk)
+        gate_grad = plus(this.gate_grad, BOX * 2 * outputs)
         product(
-            "GateGrad", **gathering(this.grad, this.batch, this.sorted, 2 * hidden), b=down,
+            "GateGrad", **gathering(this.grad, this.batch, this.sorted, 2 * hidden),
             n=width, k=hidden, preactivation=this.preactivation, out=gate_grad, dots=this.dots,
-            activation=this.activation, **before("GateGrad"),
+            activation=this.activation,
         )  # fmt: skip
+        if shape.form.biased[1]:
+            kernels.biases(
+                plan, stream, shape, "Dots", this.sorted, chunk, **_grad_rows(shape, this),
+                bias=this.weights.down_bias, dots=this.dots, parts=dot_parts(shape),
+            )  # fmt: skip
         product(
-            "InputGrad", a=matrices(gate_grad, 1, this.batch.picks, 4 * width), b=gate_up,
-            n=hidden, k=2 * width, out=this.results, out_of_chunk=True, **before("InputGrad"),
+            "InputGrad", a=matrices(gate_grad, 1, this.batch.picks, 2 * outputs),
+            n=hidden, k=outputs, out=this.results, out_of_chunk=True,
         )  # fmt: skip
         sum_gradients(plan, stream, shape, this, chunk)
 
@@ -164,18 +192,27 @@ class HopperBackward(_Extensible, Backward):
         wanted: Sequence[bool],
         scale: float,
     ) -> None:
-        products = (
-            ("UpGrad", this.x, this.gate_grad, 2 * shape.intermediate, this.grad_gate_up),
-            ("DownGrad", this.grad, this.padded_activation, shape.intermediate, this.grad_down),
+        operands = (
+            (this.x, this.gate_grad, shape.outputs, this.grad_gate_up),
+            (this.grad, this.padded_activation, shape.intermediate, this.grad_down),
         )
-        for number, (product, rows, wide, width, out) in enumerate(products):
+        for number, (rows, wide, width, out) in enumerate(operands):
             if wanted[number]:
+                product = "DownGrad" if number != shape.form.transposed[number] else "UpGrad"
                 gemm(
                     plan, stream, shape, product, this.sorted, None, cls.tile,
                     **gathering(rows, this.batch, this.sorted, 2 * shape.hidden),
                     b=windows(wide, this.batch.picks, 2 * width), m=shape.hidden, n=width,
                     out=out, scale=scale, adds=this.adds[number],
                 )  # fmt: skip
+        sums = partial(kernels.biases, plan, stream, shape, "Sums", this.sorted, None, scale=scale)
+        if wanted[2]:
+            gate_grad = plus(this.gate_grad, BOX * 2 * shape.outputs)
+            sums(rows=(gate_grad, None), width=shape.outputs, out=this.grad_gate_up_bias)
+        if wanted[3]:
+            sums(
+                **_grad_rows(shape, this), weight_of=this.sorted.weight_of, out=this.grad_down_bias
+            )
 
 
 class NarrowForward(HopperForward):

@@ -50,7 +50,7 @@ class Fp8Forward(HopperForward):
         hidden, width = shape.hidden, shape.intermediate
         multiply = partial(times, plan, stream, shape, this.sorted, chunk)
         x = gathering(this.x, this.batch, this.sorted, packed_width(hidden))
-        multiply(x, this.fp8.gate_up, 2 * width, hidden, out=this.preactivation)
+        multiply(x, this.fp8.gate_up, shape.outputs, hidden, out=this.preactivation)
         quantize_picks(
             plan, stream, shape, "Activation", this.sorted, chunk, channels=width,
             source=this.preactivation, packed=this.activation, row_bytes=packed_width(width),
@@ -68,13 +68,13 @@ class Fp8Backward(Backward):
         self.preactivation, self.sorted = find_kept(self)
         self.fp8 = Fp8Weights.of(tuple(self.saved[1:]))
         self.activation_grad = like.new_empty((batch.picks, width))
-        self.gate_grad = empty_packed(like, batch.picks, 2 * width)
+        self.gate_grad = empty_packed(like, batch.picks, shape.outputs)
         self.results = like.new_empty((batch.chunk_picks, shape.hidden))
         self.dots = like.new_empty((batch.picks, dot_parts(shape)), dtype=torch.float32)
 
         self.slots = batch.picks // TILE + shape.chunks * (shape.experts + 1)
         slots = partial(Operand.of_slots, like, self.slots)
-        self.gate_grad_slots = slots(2 * width) if for_gate_up else NO_OPERAND
+        self.gate_grad_slots = slots(shape.outputs) if for_gate_up else NO_OPERAND
         self.activation_slots = slots(width) if for_down else NO_OPERAND
         self.row_slots = slots(shape.hidden) if for_gate_up or for_down else NO_OPERAND
 
@@ -87,12 +87,12 @@ class Fp8Backward(Backward):
         quantize_picks(
             plan, stream, shape, "GateGrad", this.sorted, chunk, channels=width,
             source=this.preactivation, grad=this.activation_grad, dots=this.dots,
-            packed=this.gate_grad, row_bytes=packed_width(2 * width),
+            packed=this.gate_grad, row_bytes=packed_width(shape.outputs),
             transposed=pair(this.gate_grad_slots), activation=pair(this.activation_slots),
         )  # fmt: skip
         multiply(
-            in_order(this.gate_grad, packed_width(2 * width)), fp8.gate_up_transposed,
-            hidden, 2 * width, out=this.results, out_of_chunk=True,
+            in_order(this.gate_grad, packed_width(shape.outputs)), fp8.gate_up_transposed,
+            hidden, shape.outputs, out=this.results, out_of_chunk=True,
         )  # fmt: skip
         sum_gradients(plan, stream, shape, this, chunk)
 
@@ -108,12 +108,14 @@ class Fp8Backward(Backward):
     ) -> None:
         hidden, width, rows = shape.hidden, shape.intermediate, this.row_slots
         products = (
-            (this.x, this.gate_grad_slots, 2 * width, rows, hidden, this.grad_gate_up),
+            (this.x, this.gate_grad_slots, shape.outputs, rows, hidden, this.grad_gate_up),
             (this.grad, rows, hidden, this.activation_slots, width, this.grad_down),
         )
         for number, (arrived, left, m, right, n, out) in enumerate(products):
             if not wanted[number]:
                 continue
+            if shape.form.transposed[number]:
+                left, m, right, n = right, n, left, m
             quantize_picks(
                 plan, stream, shape, "Arrived", this.sorted, None, channels=hidden,
                 arrived=both(arrived), tokens=this.batch.tokens, row_bytes=packed_width(hidden),

@@ -8,6 +8,9 @@ well, in one more step of each tile, so no matrix of the weights' size is ever m
     Down        activation @ a.T, kept too       b.T
     GateGrad    grad @ b                         a
     InputGrad   gate gradient @ b                a
+
+That step reads its factor as the other steps read the matrix. So beside a transposed matrix the
+factor, which is small, is transposed too.
 """
 
 from collections.abc import Sequence
@@ -19,7 +22,7 @@ from torch import Tensor
 
 from overlap.cuda import Plan, Stream, plus
 from overlap.experts.base import Batch, Shape
-from overlap.experts.hopper.kernels import gathering, gemm, in_order
+from overlap.experts.hopper.kernels import gathering, gemm, in_order, projection_of
 from overlap.experts.hopper.passes import HopperBackward, HopperForward
 from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
 
@@ -42,8 +45,15 @@ class _Shrunk(NamedTuple):
     second: Tensor
 
 
+class _Last(NamedTuple):
+    """For each adapter, the factor that a pass's `_last_steps` read."""
+
+    first: Tensor | None
+    second: Tensor | None
+
+
 def _shrunk_sizes(shape: Shape, batch: Batch) -> list[int]:
-    return [rank * (BOX + batch.picks) for rank in shape.lora_ranks]
+    return [rank * (BOX + batch.picks) for rank in shape.form.lora_ranks]
 
 
 def _rows(padded: Any, rank: int) -> Any:
@@ -58,9 +68,18 @@ def _b(shape: Shape, tensor: Any, rank: int, outputs: int) -> Any:
     return matrices(tensor, shape.experts, outputs, 2 * rank)
 
 
-def _last_steps(this: Any, padded: Any, rank: int, factor: Any) -> dict[str, Any]:
-    """The fields that make a product add a shrunk operand times a factor."""
+def _last(shape: Shape, factors: Sequence[Tensor | None]) -> _Last:
+    pairs = zip(factors, shape.form.transposed, strict=True)
+    return _Last(*(f.mT.contiguous() if turns and f is not None else f for f, turns in pairs))
+
+
+def _last_steps(shape: Shape, this: Any, product: str, padded: Any, width: int) -> dict[str, Any]:
+    """The fields that make a product of `width` columns add a shrunk operand times a factor."""
+    projection = projection_of(product)
+    rank, transposed = shape.form.lora_ranks[projection], shape.form.transposed[projection]
+    like = _b if (product in ("Up", "Down")) != transposed else _a
     shrunk = matrices(_rows(padded, rank), 1, this.batch.picks, 2 * rank)
+    factor = like(shape, this.last.second if projection else this.last.first, rank, width)
     return {"lora": True, "shrunk": shrunk, "factor": factor, "rank": rank}
 
 
@@ -73,6 +92,7 @@ class LoraForward(HopperForward):
             *map(self.weights.down.new_empty, _shrunk_sizes(self.shape, self.batch))
         )
         self.saved, self.factors = (*self.saved, *self.shrunk), _Factors(*self.weights.lora)
+        self.last = _last(self.shape, self.factors[1::2])
 
     def saved_for(self, batch: Batch) -> tuple[Tensor, ...]:
         sizes = zip(self.shrunk, _shrunk_sizes(self.shape, batch), strict=True)
@@ -86,23 +106,21 @@ class LoraForward(HopperForward):
         shrink = partial(
             gemm, plan, stream, shape, picks=this.sorted, chunk=chunk, tile=_NARROW_TILE
         )
-        first, second = shape.lora_ranks
+        first, second = shape.form.lora_ranks
         if product == "Up" and first:
             shrink(
                 "Shrink", **gathering(this.x, this.batch, this.sorted, 2 * hidden),
                 b=_a(shape, factors.first_a, first, hidden), n=first, k=hidden,
                 out=_rows(this.shrunk.first, first),
             )  # fmt: skip
-            factor = _b(shape, factors.first_b, first, 2 * width)
-            return _last_steps(this, this.shrunk.first, first, factor)
+            return _last_steps(shape, this, product, this.shrunk.first, shape.outputs)
         if product == "Down" and second:
             shrink(
                 "Down", a=matrices(this.activation, 1, this.batch.picks, 2 * width),
                 b=_a(shape, factors.second_a, second, width), n=second, k=width,
                 out=_rows(this.shrunk.second, second),
             )  # fmt: skip
-            factor = _b(shape, factors.second_b, second, hidden)
-            return _last_steps(this, this.shrunk.second, second, factor)
+            return _last_steps(shape, this, product, this.shrunk.second, hidden)
         return {}
 
 
@@ -117,6 +135,7 @@ class LoraBackward(HopperBackward):
         self.shrunk = _Shrunk(*self.saved[1:])
         self.shrunk_grad = _Shrunk(*map(torch.empty_like, self.shrunk))
         self.factors, self.factor_grads = _Factors(*self.weights.lora), _Factors(*self.grads[4:])
+        self.last = _last(self.shape, self.factors[::2])
 
     @classmethod
     def _before(
@@ -126,24 +145,23 @@ class LoraBackward(HopperBackward):
         shrink = partial(
             gemm, plan, stream, shape, picks=this.sorted, chunk=chunk, tile=_NARROW_TILE
         )
-        first, second = shape.lora_ranks
+        first, second = shape.form.lora_ranks
         if product == "GateGrad" and second:
             shrink(
                 "ShrinkGrad", **gathering(this.grad, this.batch, this.sorted, 2 * hidden),
                 b=_b(shape, factors.second_b, second, hidden), n=second, k=hidden,
                 out=_rows(this.shrunk_grad.second, second),
             )  # fmt: skip
-            factor = _a(shape, factors.second_a, second, width)
-            return _last_steps(this, this.shrunk_grad.second, second, factor)
+            return _last_steps(shape, this, product, this.shrunk_grad.second, width)
         if product == "InputGrad" and first:
-            gate_grad = _rows(this.gate_grad, 2 * width)
+            outputs = shape.outputs
+            gate_grad = _rows(this.gate_grad, outputs)
             shrink(
-                "InputGrad", a=matrices(gate_grad, 1, this.batch.picks, 4 * width),
-                b=_b(shape, factors.first_b, first, 2 * width), n=first, k=2 * width,
+                "InputGrad", a=matrices(gate_grad, 1, this.batch.picks, 2 * outputs),
+                b=_b(shape, factors.first_b, first, outputs), n=first, k=outputs,
                 out=_rows(this.shrunk_grad.first, first),
             )  # fmt: skip
-            factor = _a(shape, factors.first_a, first, hidden)
-            return _last_steps(this, this.shrunk_grad.first, first, factor)
+            return _last_steps(shape, this, product, this.shrunk_grad.first, hidden)
         return {}
 
     @classmethod
@@ -157,15 +175,15 @@ class LoraBackward(HopperBackward):
         scale: float,
     ) -> None:
         super().lower_weight_grads(plan, stream, shape, this, wanted, scale)
-        hidden, width, (first, second) = shape.hidden, shape.intermediate, shape.lora_ranks
+        hidden, width, (first, second) = shape.hidden, shape.intermediate, shape.form.lora_ranks
         x, grad = (
             gathering(rows, this.batch, this.sorted, 2 * hidden) for rows in (this.x, this.grad)
         )
-        gate_grad = in_order(_rows(this.gate_grad, 2 * width), 4 * width)
+        gate_grad = in_order(_rows(this.gate_grad, shape.outputs), 2 * shape.outputs)
         # UpGrad's output is [E, r, m], like an `a`, and DownGrad's [E, m, r], like a `b`.
         products = (
             ("UpGrad", x, hidden, this.shrunk_grad.first, first),
-            ("DownGrad", gate_grad, 2 * width, this.shrunk.first, first),
+            ("DownGrad", gate_grad, shape.outputs, this.shrunk.first, first),
             (
                 "UpGrad",
                 in_order(this.activation, 2 * width),

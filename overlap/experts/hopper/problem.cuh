@@ -8,7 +8,9 @@
 //   DownGrad      [E, H, I]        grad, gathered       activation        picks
 //   UpGrad        [E, 2I, H]       x, gathered          gate gradient     picks
 //
-// UpGrad is computed transposed, so that the gathered operand is always the narrow one.
+// UpGrad is computed transposed, so that the gathered operand is always the narrow one. For a
+// matrix that lies as [E, in, out], the first four are TRANSPOSED, and the last two change places.
+// Up and Down can add a BIAS. Where the activation has no gate, 2I is I.
 //
 // With LORA the first four go on to sum over an adapter's rank r, with a shrunk A [picks, r] and
 // one of the adapter's factors as B. The last two, which then give the factors' gradients, can
@@ -22,7 +24,15 @@
 #pragma once
 
 #include "cuda/ptx_hopper.cuh"
+#include "experts/hopper/activation.cuh"
 #include "experts/hopper/slots.cuh"
+
+#ifndef TRANSPOSED
+#define TRANSPOSED 0
+#endif
+#ifndef BIAS
+#define BIAS 0
+#endif
 
 enum class Product {
   Up,
@@ -45,8 +55,8 @@ constexpr bool kGathers =
     kProduct != Product::Down && kProduct != Product::InputGrad && kProduct != Product::Fp8Picks;
 // Whether an operand's rows in memory run along the summed dimension.
 constexpr bool kAAlongK = !kOverPicks || kFp8;
-constexpr bool kBAlongK =
-    kProduct == Product::Up || kProduct == Product::Down || kProduct == Product::Shrink || kFp8;
+constexpr bool kBAlongK = (kProduct == Product::Up || kProduct == Product::Down ||
+                           kProduct == Product::Shrink || kFp8) != bool(TRANSPOSED);
 
 // Operands are loaded in boxes of 64 lines. A line is 128 bytes, whose 16-byte units are swizzled
 // by the line's number. A stage is two boxes of A and two or four of B. To the TMA, two FP8 values
@@ -57,8 +67,8 @@ constexpr int kTileM = 128, kTileN = TILE_N, kBoxesOfB = kTileN / kBox;
 constexpr int kStages = 24 / (2 + kBoxesOfB), kStageBytes = (2 + kBoxesOfB) * kBoxBytes;
 constexpr int kPanelBytes = 2 * kBoxBytes, kScaleBytes = 5 * kTile;
 static_assert(kTileN == 256 || (kTileN == 128 && !kFp8));
-// Half of a tile of Up is gate columns, and half the same up columns.
-constexpr int kTileColumns = kProduct == Product::Up ? kTileN / 2 : kTileN;
+// A tile of Up has the gate's and the up columns of the same columns of the activation.
+constexpr int kTileColumns = kProduct == Product::Up ? kTileN / kOutputs : kTileN;
 
 DEVICE u32 swizzled(int unit, int line) { return (unit ^ (line & 7)) * 16; }
 
@@ -72,7 +82,7 @@ struct Args {
   const int* offsets;  // [chunks, experts + 1]
   u32* next_work;      // zero between kernels
   char* out;
-  const char* preactivation;  // read by GateGrad
+  const char* preactivation;  // read by GateGrad. It is never interleaved
   char* activation;           // written by Up, and by GateGrad if it is not null
   float* dots;                // written by GateGrad
   int experts, chunks;
@@ -82,7 +92,8 @@ struct Args {
   u32 tokens;        // the rows of `own`
   int out_of_chunk;  // whether `out` begins at the chunk's first pick
   int adds;          // over picks: whether the result is added to what `out` holds
-  int padding[14];
+  const char* bias;  // [E, outputs]
+  int padding[12];
 #if LORA
   TensorMap shrunk, factor;
   int rank, lora_padding[15];

@@ -8,12 +8,13 @@
 // The BF16 products do the first two in their epilogues. The FP8 ones have no time to spare there,
 // and the transposes need this pass over the rows anyway.
 #include "experts/chunk.cuh"
-#include "experts/hopper/swiglu.cuh"
+#include "experts/hopper/activation.cuh"
 #include "experts/hopper/tiles_fp8.cuh"
 
 enum class Job { Activation, GateGrad, Arrived };
 
 constexpr Job kJob = Job::JOB;
+static_assert(!kInterleaved);
 // Arrived needs few registers, so one team can load while another works.
 constexpr int kTeams = kJob == Job::Arrived ? 2 : 1;
 // Either is null if no weight gradient needs it.
@@ -107,11 +108,11 @@ DEVICE void store_columns(const Team& team, Transposed to, int width, const Slot
   team.store_transposed(patch, factors, to.values + at * kTile * kTile, kTile);
 }
 
-DEVICE void gated(const Args& args, const Team& team, const Slot& slot, int square) {
+DEVICE void activated(const Args& args, const Team& team, const Slot& slot, int square) {
   const int width = args.channels, squares = width / kTile;
-  Rounded gate, up, other;
-  load(args.source, 2 * width, slot, square, gate);
-  load(args.source, 2 * width, slot, squares + square, up);
+  Rounded gate, up = {}, other;
+  load(args.source, kOutputs * width, slot, square, gate);
+  if constexpr (kGated) load(args.source, 2 * width, slot, squares + square, up);
   if constexpr (kJob == Job::GateGrad) load(args.grad, width, slot, square, other);
   float weights[kRows];
 #pragma unroll
@@ -120,13 +121,13 @@ DEVICE void gated(const Args& args, const Team& team, const Slot& slot, int squa
   Patch patch;
   if constexpr (kJob == Job::Activation) {
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) other[r] = swiglu(gate[r], up[r], weights[r]);
+    for (int r = 0; r < kRows; ++r) other[r] = activate(gate[r], up[r], weights[r]);
     expand(other, patch);
     store_rows(args, width, slot, square, patch);
   } else {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const SwiGluGrad grad(other[r], gate[r], up[r], weights[r]);
+      const ActivationGrad grad(other[r], gate[r], up[r], weights[r]);
       gate[r] = grad.gate, up[r] = grad.up, other[r] = grad.activation;
       pin(gate[r]), pin(up[r]), pin(other[r]);
       const float dot = sum_of_16_lanes(grad.weight);
@@ -134,10 +135,10 @@ DEVICE void gated(const Args& args, const Team& team, const Slot& slot, int squa
         args.dots[u64(slot.pick(r)) * squares + square] = dot;
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kOutputs; ++half) {
       expand(half ? up : gate, patch);
-      store_rows(args, 2 * width, slot, half * squares + square, patch);
-      store_columns(team, args.transposed, 2 * width, slot, half * squares + square, patch);
+      store_rows(args, kOutputs * width, slot, half * squares + square, patch);
+      store_columns(team, args.transposed, kOutputs * width, slot, half * squares + square, patch);
     }
     expand(other, patch);
     store_columns(team, args.activation, width, slot, square, patch);
@@ -194,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1)
   } else {
     for (; item < squares * slots; item += teams) {
       const Slot slot(args, first_slot + item / squares);
-      if (slot.count > 0) gated(args, team, slot, item % squares);
+      if (slot.count > 0) activated(args, team, slot, item % squares);
     }
   }
 }

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from overlap.cuda import ELEMENTS, FRAME, Plan, Source, Stream, aligned, fields_of
+from overlap.experts.activation import SWIGLU, Activation
 from overlap.experts.base import Shape
-from overlap.experts.hopper.kernels import SplitField
+from overlap.experts.hopper.kernels import SplitField, activation_defines
 from overlap.fp8 import TILE
 
 JOBS = ("Activation", "GateGrad", "Arrived")
@@ -39,9 +40,9 @@ class _WeightsArgs(ctypes.Structure):
 
 
 @functools.cache
-def picks_source(job: str, dtype: torch.dtype) -> Source:
+def picks_source(job: str, dtype: torch.dtype, activation: Activation = SWIGLU) -> Source:
     """The variant of `quantize_picks.cu`."""
-    defines = (("JOB", job), ("ELEMENT", ELEMENTS[dtype]))
+    defines = (("JOB", job), ("ELEMENT", ELEMENTS[dtype]), *activation_defines(activation))
     return Source("experts/hopper/quantize_picks.cu", "quantize_picks", _PicksArgs, defines)
 
 
@@ -144,8 +145,9 @@ def quantize_picks(
 ) -> None:
     """Add one of the `JOBS`, on a chunk or on all. `fields` are those of its `Args`."""
     bounds, arrived = shape.experts + 1, job == "Arrived"
+    variant = (torch.bfloat16, SWIGLU) if arrived else (shape.dtype, shape.activation)
     plan.launch(
-        picks_source(job, torch.bfloat16 if arrived else shape.dtype), stream,
+        picks_source(job, *variant), stream,
         blocks=stream.sms, threads=_TEAM_THREADS * (1 + arrived),
         offsets=picks.offsets, row_of=picks.row_of, weight_of=picks.weight_of,
         first_group=(chunk or 0) * bounds, groups=bounds * (shape.chunks if chunk is None else 1),

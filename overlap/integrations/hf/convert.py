@@ -1,11 +1,10 @@
 """Converting a transformers model, so that its experts are spread over the ranks.
 
-Any model works whose experts use transformers' experts registry. That gives them one call,
-`experts(hidden, top_k_index, top_k_weights)`, and attributes that describe their weights. Routers
-stay in place, since the auxiliary losses are recorded by their class.
+Routers stay in place, since the auxiliary losses are recorded by their class.
 """
 
 import os
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -17,6 +16,7 @@ from overlap import experts
 from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.frameworks import adapt_frameworks
+from overlap.integrations.hf.families import Family, experts_in, family_of
 from overlap.integrations.hf.peft_hook import watch_for_adapters
 from overlap.integrations.hf.saving import save_pretrained_method
 from overlap.integrations.joining import joined
@@ -31,8 +31,7 @@ from overlap.runtime.sharding import (
     shard,
 )
 
-_REGISTRY_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
-_RUNTIME = "_overlap_runtime"
+_RUNTIME, _FAMILY = "_overlap_runtime", "_overlap_family"
 
 
 def require_transformers() -> Any:
@@ -42,17 +41,6 @@ def require_transformers() -> Any:
     except ImportError as error:
         raise ConfigError('this needs transformers: pip install "moe-overlap[hf]"') from error
     return transformers
-
-
-def registry_experts(model: nn.Module) -> list[Any]:
-    """The modules that hold the model's experts."""
-    found = [m for m in model.modules() if all(hasattr(m, name) for name in _REGISTRY_ATTRIBUTES)]
-    if not found:
-        raise ConfigError(
-            f"{type(model).__name__} has nothing to convert: none of its modules uses "
-            "transformers' experts registry"
-        )
-    return found
 
 
 def runtime_of(model: object) -> Runtime:
@@ -66,22 +54,19 @@ def runtime_of(model: object) -> Runtime:
     )
 
 
-def _names(module: Any) -> list[str]:
-    """The module's parameters, in the order of `Weights.tensors`."""
-    matrices = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
-    return matrices + [f"{name}_bias" for name in matrices if module.has_bias]
+def converted_as(module: nn.Module) -> Family | None:
+    """That of a module of experts that has been converted."""
+    return vars(module).get(_FAMILY)
 
 
-def _activation(module: Any) -> experts.Activation:
-    from transformers.activations import ACT2FN
-    from transformers.integrations.moe import use_experts_implementation
-
-    if not module.has_gate:
-        return module.act_fn
-    default = use_experts_implementation(type("Plain", (nn.Module,), {}))._apply_gate
-    silu = isinstance(getattr(module, "act_fn", None), nn.SiLU | type(ACT2FN["silu"]))
-    plain = type(module)._apply_gate is default and "_apply_gate" not in vars(module)
-    return experts.Gated("silu") if plain and silu else module._apply_gate
+def weights_of(module: nn.Module, part: Callable[[Tensor], Tensor] = local) -> experts.Weights:
+    """A converted module's. Matrices that have to be transposed are first cut to their `part`."""
+    family: Family = getattr(module, _FAMILY)
+    first, down, *biases = (getattr(module, name) for name in family.names)
+    if family.transposed:
+        first, down = part(first).mT, part(down).mT
+    first_bias, down_bias = biases or (None, None)
+    return experts.Weights(first, down, first_bias, down_bias, Sharded.on(module).activation)
 
 
 def _forward(
@@ -92,15 +77,10 @@ def _forward(
     adapters: dict[str, experts.Adapter] | None = None,
 ) -> Tensor:
     """`adapters` are LoRA's, by the name of the matrices that each adapts."""
-    names = _names(module)
-    tensors = [getattr(module, name) for name in names]
-    first, down, *biases = (
-        local(t).mT if module.is_transposed and t.dim() == 3 else t for t in tensors
-    )
-    first_bias, down_bias = biases or (None, None)
-    weights = experts.Weights(first, down, first_bias, down_bias, Sharded.on(module).activation)
+    weights = weights_of(module)
     if adapters:
-        lora = tuple(factor for name in names[:2] for factor in adapters.get(name, (None, None)))
+        names = getattr(module, _FAMILY).names[:2]
+        lora = tuple(factor for name in names for factor in adapters.get(name, (None, None)))
         weights = weights._replace(lora=lora)
     y = call_experts(module, hidden_states, top_k_index, top_k_weights, weights)
     return y.to(hidden_states.dtype)
@@ -148,7 +128,7 @@ def _refuse_unsupported(model: Any, runtime: Runtime) -> None:
     for module in model.modules():
         if getattr(getattr(module, "config", None), "quantization_config", None) is not None:
             raise ConfigError("quantised weights are not supported: load the model in bf16")
-        if runtime.ep_size > 1 and hasattr(getattr(module, "base_layer", None), "_apply_gate"):
+        if runtime.ep_size > 1 and family_of(getattr(module, "base_layer", None)):
             raise ConfigError("to adapt the experts, call parallelize before get_peft_model")
         places = set(map(str, (vars(module).get("hf_device_map") or {}).values()))
         if len(places) > 1 or "disk" in places or "_hf_hook" in vars(module):
@@ -162,8 +142,11 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
     """`parallelize`, without moving the dense layers."""
     precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
     _refuse_unsupported(model, runtime)
-    found = registry_experts(model)
-    for module in found:  # all of them first, so that a refusal leaves the model as it was
+    found, activations = experts_in(model), {}
+    for (
+        module,
+        family,
+    ) in found.items():  # all first, so that a refusal leaves the model as it was
         if Sharded.of(module):
             raise ConfigError(f"{type(model).__name__} is parallelized already")
         if getattr(module, "has_post_expert_norm", False):
@@ -172,18 +155,24 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
                 "which is not supported"
             )
         own = {name for name, _ in module.named_parameters()}
-        if own != set(_names(module)):
+        if own != set(family.names):
             raise ConfigError(
                 f"{type(module).__name__} has the parameters {sorted(own)}, where "
-                f"{_names(module)} are expected"
+                f"{family.names} are expected"
             )
         runtime.engine.local_experts(count_experts(module))
-    for module in found:
-        shard(module, runtime.engine, precision).activation = _activation(module)
+        activations[module] = family.activation(module)
+    for module, family in found.items():
+        shard(module, runtime.engine, precision).activation = activations[module]
         # On the instance, not in the config: models share configs, and transformers switches the
         # implementation that a config names while it generates.
         vars(module)["forward"] = MethodType(_forward, module)
         vars(module)[_RUNTIME], vars(module)[ADDRESS] = runtime, Address(module)
+        vars(module)[_FAMILY] = family
+    for parent in model.modules():
+        for child in parent.children():
+            if child in found and (forward := found[child].parent_forward):
+                vars(parent)["forward"] = MethodType(forward, parent)
     watch_for_adapters()
     adapt_frameworks()
     transformers = require_transformers()
@@ -201,7 +190,7 @@ def _refuse_unloaded(model: nn.Module, runtime: Runtime) -> None:
     """accelerate can have transformers load the weights on each node's first rank alone."""
     if os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() not in ("true", "1"):
         return
-    weight = registry_experts(model)[0].down_proj
+    weight = next(iter(experts_in(model))).down_proj
     sample = None if weight.is_meta else str(weight[0, 0].tolist())
     if len(set(runtime.engine.stage.gather(sample, "compare the model's weights"))) > 1:
         raise ConfigError(

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from overlap._torch_private import local_region, replace_parameter
 from overlap.errors import ConfigError
 from overlap.experts.lora import RANK_MULTIPLE, Adapter
+from overlap.integrations.hf.families import family_of
 from overlap.integrations.whole_state import take_own_weights
 from overlap.runtime.sharding import Sharded, local, spread, whole
 
@@ -29,6 +30,11 @@ def take_over(wrapper: Any, experts: nn.Module) -> None:
         wrapper.__class__ = ParamWrapper
         Sharded.on(experts).attach(wrapper)
         wrapper.register_load_state_dict_pre_hook(take_own_weights)
+
+
+def _is_transposed(experts: nn.Module) -> bool:
+    family = family_of(experts)
+    return family is not None and family.transposed
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -59,7 +65,11 @@ class ParamWrapper(lora.ParamWrapper):
         """Of the experts whose parts `take` gives."""
         a, b, rank = take(self.lora_A[name].weight), take(self.lora_B[name].weight), self.r[name]
         by_expert = b.view(len(b), rank, -1).permute(2, 0, 1)
-        return Adapter(a.view(-1, rank, a.shape[1]), by_expert * self.scaling[name])
+        a, b = a.view(-1, rank, a.shape[1]), by_expert * self.scaling[name]
+        # PEFT takes matrices for [E, out, in] unless their module says otherwise.
+        base = self.get_base_layer()
+        misread = _is_transposed(base) and not getattr(base, "is_transposed", False)
+        return Adapter(b.mT, a.mT) if misread else Adapter(a, b)
 
     def _active(self) -> Adapter | None:
         """All active adapters, side by side as one."""
@@ -87,7 +97,7 @@ class ParamWrapper(lora.ParamWrapper):
     def get_delta_weight(self, adapter_name: str, *_: Any, **__: Any) -> Tensor:
         """What `merge` adds to the weights, spread as they are. Every rank calls it."""
         weights, (a, b) = self.get_param(), self._factors(adapter_name, whole)
-        left, right = (a.mT, b.mT) if self.get_base_layer().is_transposed else (b, a)
+        left, right = (a.mT, b.mT) if _is_transposed(self.get_base_layer()) else (b, a)
         experts, rows, columns = (
             slice(at, at + size) for at, size in zip(*local_region(weights), strict=True)
         )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from overlap.errors import CheckpointError, ConfigError
-from overlap.experts import ACTIVATIONS
+from overlap.experts import FUNCTIONS
 from overlap.runtime import Runtime
 
 _PROJECTIONS = ("linear_fc1", "linear_fc2")
@@ -18,7 +18,7 @@ _PROJECTIONS = ("linear_fc1", "linear_fc2")
 
 def activation_of(config: Any) -> str:
     """Our name for the experts' activation."""
-    for name, function in ACTIVATIONS.items():
+    for name, function in FUNCTIONS.items():
         if config.activation_func is function:
             return name
     raise ConfigError(
