@@ -16,6 +16,7 @@ from overlap.cuda import Source
 from overlap.cuda.compiler import PACKAGE, Build
 from overlap.errors import DeviceError
 from overlap.experts.convert import convert_source, has_fp8
+from overlap.experts.fused import kernels as fused
 from overlap.experts.hopper import kernels as experts
 from overlap.experts.hopper import quantizers
 from overlap.router.fused import route_source
@@ -55,17 +56,17 @@ def catalogue(architecture: str) -> dict[str, Kernel]:
     if has_fp8(architecture):
         for name, pack in (("convert.pack", True), ("convert.unpack", False)):
             kernels[name] = Kernel(convert_source(pack, bf16))
+    kernels["sort"] = Kernel(fused.SORT, None)
     if hopper:
-        kernels["sort"] = Kernel(experts.SORT, None)
         for product in experts.PRODUCTS:
             source = experts.gemm_source(product, bf16)
             kernels[f"gemm.{product}"] = Kernel(source, experts.GEMM_SHARED_BYTES)
         for job in quantizers.JOBS:
             kernels[f"quantize_picks.{job}"] = Kernel(quantizers.picks_source(job, bf16))
         kernels["quantize_weights"] = Kernel(quantizers.weights_source(bf16))
-        for job in experts.BIAS_JOBS:
-            kernels[f"biases.{job}"] = Kernel(experts.bias_source(job, bf16))
-        kernels["sum_picks"] = Kernel(experts.sum_source(bf16))
+    for job in fused.BIAS_JOBS:
+        kernels[f"biases.{job}"] = Kernel(fused.bias_source(job, bf16))
+    kernels["sum_picks"] = Kernel(fused.sum_source(bf16))
     return kernels
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from overlap.cuda import driver
 from overlap.experts import hopper, reference, reference_fp8
 from overlap.experts.base import Backward, Forward, Kind
+from overlap.experts.fused.kernels import MAX_LOCAL_EXPERTS, MAX_TOP_K
 from overlap.fp8 import TILE
 
 
@@ -54,10 +55,10 @@ def _obstacle(kind: Kind, top_k: int, kernels: str) -> str | None:
         return "no overlap.Activation computes what the model's own activation does"
     if hidden % 8 or intermediate % 8:
         return f"the fused kernels take sizes in multiples of 8, not {hidden} x {intermediate}"
-    if experts > hopper.MAX_LOCAL_EXPERTS:
-        return f"the fused kernels take {hopper.MAX_LOCAL_EXPERTS} experts a rank, not {experts}"
-    if top_k > hopper.MAX_TOP_K:
-        return f"the fused kernels take top-{hopper.MAX_TOP_K} at most, not top-{top_k}"
+    if experts > MAX_LOCAL_EXPERTS:
+        return f"the fused kernels take {MAX_LOCAL_EXPERTS} experts a rank, not {experts}"
+    if top_k > MAX_TOP_K:
+        return f"the fused kernels take top-{MAX_TOP_K} at most, not top-{top_k}"
     return None
 
 

@@ -14,6 +14,7 @@ from overlap.a2a.throttle import THROTTLE
 from overlap.cuda import ELEMENTS, compiler
 from overlap.cuda.compiler import PACKAGE, Build, build
 from overlap.experts.convert import convert_source, has_fp8
+from overlap.experts.fused import kernels as fused
 from overlap.experts.hopper import kernels as experts
 from overlap.experts.hopper import quantizers
 from overlap.router.fused import route_source
@@ -52,7 +53,7 @@ GEMMS += dict.fromkeys(
     for product in experts.PRODUCTS[:4]
     if (defines := experts.form_defines(product, form))
 )
-BIASES = [experts.bias_source(job, dtype) for job in experts.BIAS_JOBS for dtype in HALVES]
+BIASES = [fused.bias_source(job, dtype) for job in fused.BIAS_JOBS for dtype in HALVES]
 QUANTIZERS = [
     *(
         quantizers.picks_source("GateGrad", torch.bfloat16, FORMS[name].activation)
@@ -61,10 +62,12 @@ QUANTIZERS = [
     *(quantizers.picks_source(job, dtype) for job in quantizers.JOBS for dtype in HALVES),
     *map(quantizers.weights_source, ELEMENTS),
 ]
-HOPPER = [*BULK, experts.SORT, *map(experts.sum_source, HALVES), *GEMMS, *BIASES, *QUANTIZERS]
+HOPPER = [*BULK, fused.SORT, *map(fused.sum_source, HALVES), *GEMMS, *BIASES, *QUANTIZERS]
 CONVERTERS = [convert_source(pack, dtype) for pack in (True, False) for dtype in HALVES]
 ROUTERS = [route_source(dtype, backward) for dtype in ELEMENTS for backward in (False, True)]
+FUSED = [fused.SORT, fused.sum_source(torch.bfloat16), *BIASES[::2]]
 VARIANTS = [
+    *((source, arch) for source in FUSED for arch in ARCHITECTURES if arch != "sm_90a"),
     *((source, architecture) for source in PORTABLE for architecture in ARCHITECTURES),
     *((source, "sm_90a") for source in (*HOPPER, *ROUTERS[2:])),
     (a2a.dispatch_source(True, 16, 256), "sm_90a"),
@@ -189,7 +192,7 @@ def test_a_planted_breach_is_found(tmp_path, monkeypatch, source, file, right, w
 
 
 @pytest.mark.parametrize(
-    "source", [experts.SORT, *GEMMS, *BIASES, *QUANTIZERS, *CONVERTERS], ids=name
+    "source", [fused.SORT, *GEMMS, *BIASES, *QUANTIZERS, *CONVERTERS], ids=name
 )
 def test_the_experts_read_received_rows_coherently(source):
     assert "ld.global.nc" not in built(source, "sm_90a").ptx

@@ -10,8 +10,9 @@ from overlap import fp8
 from overlap.cuda import Stream, at_once
 from overlap.experiments import reference
 from overlap.experts import Shape
+from overlap.experts.fused.kernels import Sorted
 from overlap.experts.hopper import passes_fp8, quantizers
-from overlap.experts.hopper.kernels import Sorted, in_order
+from overlap.experts.hopper.kernels import in_order
 from overlap.experts.hopper.quantizers import Fp8Weights, Operand
 from tests.cases import Case, matches
 from tests.experts.problems import NAMES, Problem

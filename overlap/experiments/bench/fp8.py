@@ -14,8 +14,9 @@ from overlap.experiments.bench.parts import Transfers
 from overlap.experiments.bench.table import Row, Table
 from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload
+from overlap.experts.fused.kernels import Sorted
 from overlap.experts.hopper import passes_fp8, quantizers
-from overlap.experts.hopper.kernels import Sorted, in_order
+from overlap.experts.hopper.kernels import in_order
 from overlap.runtime import Runtime
 
 #: Groups, rows of each, N and K: a shape for which DeepGEMM publishes its rate.

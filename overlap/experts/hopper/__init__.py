@@ -1,6 +1,5 @@
 """The fused experts for sm_90a."""
 
-from overlap.experts.hopper.kernels import MAX_LOCAL_EXPERTS, MAX_TOP_K
 from overlap.experts.hopper.passes import (
     HopperBackward,
     HopperForward,
@@ -17,8 +16,6 @@ from overlap.experts.hopper.passes_lora import (
 from overlap.experts.hopper.quantizers import quantize_weights
 
 __all__ = [
-    "MAX_LOCAL_EXPERTS",
-    "MAX_TOP_K",
     "Fp8Backward",
     "Fp8Forward",
     "HopperBackward",

@@ -8,8 +8,10 @@ import torch
 
 from overlap.cuda import Plan, Stream
 from overlap.experts.base import Backward, Shape
-from overlap.experts.hopper.kernels import both, gathering, gemm, in_order
-from overlap.experts.hopper.passes import HopperForward, dot_parts, find_kept, sum_gradients
+from overlap.experts.fused.kernels import both, gathering
+from overlap.experts.fused.passes import dot_parts, find_kept, sum_gradients
+from overlap.experts.hopper.kernels import gemm, in_order
+from overlap.experts.hopper.passes import HopperForward
 from overlap.experts.hopper.quantizers import NO_OPERAND, Fp8Weights, Operand, pair, quantize_picks
 from overlap.experts.hopper.tensor_maps import matrices
 from overlap.fp8 import TILE, empty_packed, packed_width

@@ -22,7 +22,8 @@ from torch import Tensor
 
 from overlap.cuda import Plan, Stream, plus
 from overlap.experts.base import Batch, Shape
-from overlap.experts.hopper.kernels import gathering, gemm, in_order, projection_of
+from overlap.experts.fused.kernels import gathering, projection_of
+from overlap.experts.hopper.kernels import gemm, in_order
 from overlap.experts.hopper.passes import HopperBackward, HopperForward
 from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
 

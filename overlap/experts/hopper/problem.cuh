@@ -24,7 +24,7 @@
 #pragma once
 
 #include "cuda/ptx_hopper.cuh"
-#include "experts/hopper/activation.cuh"
+#include "experts/fused/activation.cuh"
 #include "experts/hopper/slots.cuh"
 
 #ifndef TRANSPOSED

@@ -8,7 +8,7 @@
 // The BF16 products do the first two in their epilogues. The FP8 ones have no time to spare there,
 // and the transposes need this pass over the rows anyway.
 #include "experts/chunk.cuh"
-#include "experts/hopper/activation.cuh"
+#include "experts/fused/activation.cuh"
 #include "experts/hopper/tiles_fp8.cuh"
 
 enum class Job { Activation, GateGrad, Arrived };

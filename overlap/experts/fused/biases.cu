@@ -5,7 +5,7 @@
 //
 // One warp makes a whole dot product, and one block a whole sum, so both have a fixed order.
 #include "experts/chunk.cuh"
-#include "experts/hopper/activation.cuh"
+#include "experts/fused/activation.cuh"
 
 enum class Job { Dots, Sums };
 
