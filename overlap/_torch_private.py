@@ -18,6 +18,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._api import _ToTorchTensor
 from torch.utils import _python_dispatch, _pytree, checkpoint
 
 from overlap.patching import changed
@@ -422,3 +424,24 @@ class Fsdp:
     def keeping_weights(self) -> AbstractContextManager[None]:
         """Stops all resharding."""
         return changed([(group, "reshard", lambda: None) for group in self._groups])
+
+
+class _ToLocal(torch.autograd.Function):
+    """`DTensor.to_local`, for releases whose own turns a missing gradient into zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return _ToTorchTensor.forward(ctx, tensor, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> Any:
+        return None if grad is None else _ToTorchTensor.backward(ctx, grad)[0]
+
+
+_MAKES_ZEROS = torch.__version__ < "2.13"
+
+
+def weight_to_local(weight: DTensor) -> torch.Tensor:
+    """This rank's part of a weight whose gradient may be added in place, and so not be returned."""
+    return _ToLocal.apply(weight) if _MAKES_ZEROS and torch.is_grad_enabled() else weight.to_local()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from overlap import experts
-from overlap._torch_private import unseen_by_selective_checkpointing
+from overlap._torch_private import unseen_by_selective_checkpointing, weight_to_local
 from overlap.cuda import aligned
 from overlap.errors import InputError
 from overlap.runtime.function import ExpertParallel, Layer
@@ -37,7 +37,7 @@ def check_input(device: torch.device, x: Tensor, hidden: int, weight: Tensor) ->
 
 
 def _prepare(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    mine = local(parameter)
+    mine = weight_to_local(parameter) if isinstance(parameter, DTensor) else parameter
     if mine.dtype is not dtype:
         mine = mine.to(dtype)
     if mine.is_contiguous() or mine.dim() != 3 or not mine.mT.is_contiguous():

@@ -148,7 +148,14 @@ def test_the_backward_op_reads_its_own_inputs_and_not_the_forward_ops_memory():
         reused, wanted = [leaf.clone() for leaf in leaves], [True] * 6
         address = runtime._callers_weights._address.number
         y, ticket = torch.ops.overlap.experts(
-            address, ids, reused, wanted, [True] * 4, "silu", False
+            address,
+            ids,
+            reused,
+            wanted,
+            [True] * 4,
+            "silu",
+            [float(one) for one in overlap.Activation()[1:]],
+            False,
         )
         for tensor in reused:
             tensor.fill_(torch.nan)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from overlap.runtime import function, totals
 from overlap.runtime.sharding import local
@@ -61,6 +62,20 @@ def test_the_sums_have_autograds_bits(device, change):
 
 def test_on_ranks(pools, device):
     pools(2, device).run(as_autograd_would, {"device": device, "transport": "peer"}, CASE)
+
+
+def what_autograd_gets():
+    steps, got = Steps({"device": "cpu", "transport": "peer"}), []
+    steps.loss().backward()
+    loss = steps.loss()
+    for parameter in steps.parameters:
+        get_gradient_edge(parameter).node.register_prehook(got.extend)
+    loss.backward()
+    return [one is None for one in got]
+
+
+def test_on_ranks_autograd_gets_no_zeros_to_add(pools):
+    assert pools(2, "cpu").run(what_autograd_gets) == [[True, True]] * 2
 
 
 def test_autograd_grad_leaves_the_totals_alone(device):
