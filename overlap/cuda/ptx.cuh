@@ -23,6 +23,21 @@ DEVICE T* from_lane(T* pointer, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane));
 }
 
+// One warp turns counts into the sums of those before, with the total at the end.
+DEVICE void scan(int* values, int count) {
+  int carry = 0;
+  for (int first = 0; first <= count; first += 32) {
+    const int i = first + lane_index(), mine = i < count ? values[i] : 0;
+    int sum = mine;
+    for (int step = 1; step < 32; step *= 2) {
+      const int below = __shfl_up_sync(kAllLanes, sum, step);
+      if (lane_index() >= step) sum += below;
+    }
+    if (i <= count) values[i] = carry + sum - mine;
+    carry += __shfl_sync(kAllLanes, sum, 31);
+  }
+}
+
 // One instruction, and opaque: the compiler would otherwise keep each row's 64-bit offset.
 DEVICE const char* row_address(const char* base, u32 row, u32 row_bytes) {
   const char* address;

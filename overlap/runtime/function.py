@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from overlap.a2a import Kind, Rows
 from overlap.cuda import aligned
 from overlap.experts import AnyActivation, Split, Weights
+from overlap.experts.few_tokens import FewTokensForward
 from overlap.runtime import shared_expert
 from overlap.runtime.engine import refuse_second_derivative
 from overlap.runtime.inputs import InputWatch
@@ -45,7 +46,9 @@ def _forward(
         few_picks=spec.few_picks, repeatable=spec.few_picks >= 0,
     )  # fmt: skip
     assert tokens.ids is not None
-    this = ForwardPass(spec, weights, shared, x, tokens.ids)
+    few = not layer.needs_grad and call.handle.most_tokens <= spec.few_tokens
+    routed = FewTokensForward if few else spec.path.forward
+    this = ForwardPass(spec, routed, weights, shared, x, tokens.ids)
     this.run(call, Kind.PLAN, tokens, spec.row)
     return call, this
 

@@ -67,21 +67,27 @@ class ForwardPass(_LayerPass):
     """Its backward pass needs what is `kept`, and `shared.saved`."""
 
     def __init__(
-        self, spec: LayerSpec, weights: Weights, shared: Weights | None, x: Tensor, ids: Tensor
+        self,
+        spec: LayerSpec,
+        routed: type[experts.Forward],
+        weights: Weights,
+        shared: Weights | None,
+        x: Tensor,
+        ids: Tensor,
     ) -> None:
-        self.spec = self.key = spec
-        self._weights = weights
+        self.spec, self.key = spec, (spec, routed)
+        self._kind, self._weights = routed, weights
         if shared is not None and spec.shared_path is not None:
             self.shared_expert = True
             self.shared = shared_expert.forward(spec.shared_path, shared, x, ids)
-            self.key = (spec, self.shared.shape)
+            self.key = (spec, routed, self.shared.shape)
 
     def allocate(self, last: Exchange) -> None:
         self.shape, self.batch = shape_and_batch(self.spec, last)
         self._take_rows(last)
         own, received, results = last.tokens, last.received, last.results
         assert own.ids is not None and own.weights is not None
-        self.routed = self.spec.path.forward(
+        self.routed = self._kind(
             self.shape, self._weights, self.batch, self.taken,
             Split(own.ids, None if received is None else received.ids),
             Split(own.weights, None if received is None else received.weights),
@@ -97,7 +103,7 @@ class ForwardPass(_LayerPass):
         return batch, Split(own, received[: batch.rows]), self.routed.saved_for(batch)
 
     def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
-        self._lower_experts(self.spec.path.forward, plan, stream, this, chunk)
+        self._lower_experts(self._kind, plan, stream, this, chunk)
 
     def lower_whole(self, plan: Plan, stream: Stream, this: Any, phase: Phase) -> None:
         self.shared.lower(plan, stream, self.shared.shape, this.shared, 0)

@@ -8,6 +8,7 @@ import torch
 from overlap import experts
 from overlap.a2a import Format
 from overlap.errors import InputError
+from overlap.experts import few_tokens
 from overlap.fp8 import packed_width
 from overlap.runtime.codec import Codec
 from overlap.runtime.engine import Engine
@@ -38,6 +39,8 @@ class LayerSpec:
     grad_scale: float
     #: See `Request.few_picks`.
     few_picks: int
+    #: Up to this many tokens on any rank, a call without gradients gets `FewTokensForward`.
+    few_tokens: int
     #: What comes home in a forward pass, and in a backward pass.
     row: Format
     grad_row: Format
@@ -103,6 +106,7 @@ def _make(
         codec.conversion(dtype, hidden),
         grad_scale,
         -1 if waits_anyway else SMALL_CALL_BYTES // (2 * back + 3 * width * dtype.itemsize),
+        -1 if fp8 or path.name == "torch" else few_tokens.most_picks(kind) // top_k // ranks,
         Format(dtype, hidden, top_k),
         Format(dtype, hidden, top_k, weights=True),
     )

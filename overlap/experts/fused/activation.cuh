@@ -103,14 +103,15 @@ DEVICE Point up_at(float x) {
 }
 
 // The activation, with the routing weight. `up` is not read unless it is gated.
-DEVICE Unit<16> activate(const Eight& gate, const Eight& up, float weight) {
+DEVICE float activate(float gate, float up, float weight) {
   const float before = kWeightsInput ? weight : 1, after = kWeightsInput ? 1 : weight;
+  return gate_at(gate * before).value * up_at(up * before).value * after;
+}
+
+DEVICE Unit<16> activate(const Eight& gate, const Eight& up, float weight) {
   Eight activation;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    activation.value[i] =
-        gate_at(gate.value[i] * before).value * up_at(up.value[i] * before).value * after;
-  }
+  for (int i = 0; i < 8; ++i) activation.value[i] = activate(gate.value[i], up.value[i], weight);
   return activation.rounded();
 }
 

@@ -56,21 +56,6 @@ DEVICE void walk(const Args& args, const ChunkRows& rows, int* next, int first_p
   }
 }
 
-// One warp turns counts into the sums of those before, with the total at the end.
-DEVICE void scan(int* values, int count) {
-  int carry = 0;
-  for (int first = 0; first <= count; first += 32) {
-    const int i = first + lane_index(), mine = i < count ? values[i] : 0;
-    int sum = mine;
-    for (int step = 1; step < 32; step *= 2) {
-      const int below = __shfl_up_sync(kAllLanes, sum, step);
-      if (lane_index() >= step) sum += below;
-    }
-    if (i <= count) values[i] = carry + sum - mine;
-    carry += __shfl_sync(kAllLanes, sum, 31);
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     sort(const __grid_constant__ Args args, const Status status) {
   extern __shared__ int next[];  // [warps, experts], then the two below

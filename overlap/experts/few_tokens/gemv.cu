@@ -1,0 +1,205 @@
+// A projection of a forward pass in which each expert has only a few picks, as in decoding.
+//
+// The time is then that of reading the picked experts' weights. So they go straight from memory
+// into the tensor cores' registers, as the 16 rows of an instruction whose 8 columns are picks. A
+// warp streams 16 rows to their end, with kDepth loads of each in flight, and waits for no other.
+//
+// A lane loads 16 bytes that lie side by side, and not the pairs that the instruction assigns to
+// it. That only reorders the sum, since the picks' rows are loaded in the same way.
+#include "experts/chunk.cuh"
+#include "experts/fused/activation.cuh"
+
+constexpr bool kUp = UP;
+constexpr int kWarps = WARPS, kDepth = DEPTH;
+// An expert's picks are taken in groups of this many, each of which reads the weights again.
+constexpr int kGroup = 16;
+// With a gate, a strip is 8 of its rows and the same 8 of up.
+constexpr bool kPairs = kUp && kGated;
+constexpr int kStripColumns = kPairs ? 8 : 16;
+
+struct Args {
+  Split<const char> rows;  // for Down, `own` has a row for each pick
+  const int* row_of;
+  const float* weight_of;
+  const int* offsets;    // the chunk's [experts + 1]
+  const char* matrices;  // [experts, outputs, k]
+  const u16* bias;       // [experts, outputs], or null
+  u16* out;              // [picks, n]. For Down it begins at the chunk's first pick
+  int tokens, experts, n, k;
+};
+
+// One warp's piece of work.
+struct Strip {
+  int expert, first_pick, picks, column;
+
+  // The upper (0) or the lower (1) of this lane's two rows, among the expert's outputs.
+  DEVICE int output(const Args& args, int lower) const {
+    const int own = column + lane_index() / 4;
+    if constexpr (kPairs) return kInterleaved ? 2 * own + lower : own + lower * args.n;
+    return min(own + 8 * lower, args.n - 1);
+  }
+
+  DEVICE u32 among_all(const Args& args, int lower) const {
+    return expert * (kPairs ? 2 : 1) * args.n + output(args, lower);
+  }
+};
+
+// Four lanes read half a line at a time, so L2 is asked for more.
+DEVICE Unit<16> ld_weights(const char* from) {
+  Unit<16> unit;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(unit.word[0]), "=r"(unit.word[1]), "=r"(unit.word[2]), "=r"(unit.word[3])
+               : "l"(from));
+  return unit;
+}
+
+// Through L1, since a block's warps mostly have the same picks.
+DEVICE Unit<16> ld_pick(const char* from) {
+  Unit<16> unit;
+  asm volatile("ld.global.ca.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(unit.word[0]), "=r"(unit.word[1]), "=r"(unit.word[2]), "=r"(unit.word[3])
+               : "l"(from));
+  return unit;
+}
+
+// clang-format off
+#define PTX_TYPES_BF16 ".bf16.bf16"
+#define PTX_TYPES_F16 ".f16.f16"
+#define PASTE(a, b) a##b
+#define PTX_TYPES(element) PASTE(PTX_TYPES_, element)
+// clang-format on
+
+// Lane l gets the upper row's sums for the picks 2 (l % 4) and the next, and then the lower row's.
+DEVICE void multiply(float (&sums)[4], const Unit<16>& upper, const Unit<16>& lower,
+                     const Unit<16>& pick) {
+#pragma unroll
+  for (int w = 0; w < 4; w += 2) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32" PTX_TYPES(ELEMENT) ".f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(upper.word[w]), "r"(lower.word[w]), "r"(upper.word[w + 1]), "r"(lower.word[w + 1]),
+          "r"(pick.word[w]), "r"(pick.word[w + 1]));
+  }
+}
+
+DEVICE u16 bits_of(float value) {
+  const float pair[] = {value, 0};
+  return Element::pack(pair);
+}
+
+DEVICE float value_of(u16 bits) {
+  float pair[2];
+  Element::unpack(bits, pair);
+  return pair[0];
+}
+
+// It rounds where the tiles' epilogues do.
+DEVICE void write(const Args& args, const Strip& strip, int pick, float upper, float lower) {
+  const float weight = args.weight_of[pick];
+  float values[] = {value_of(bits_of(upper)), value_of(bits_of(lower))};
+#pragma unroll
+  for (int i = 0; i < 2 && args.bias != nullptr; ++i) {
+    const float bias = value_of(args.bias[strip.among_all(args, i)]);
+    values[i] = value_of(bits_of(values[i] + bias * (kUp ? 1 : weight)));
+  }
+  const int column = strip.column + lane_index() / 4;
+  u16* to = args.out + i64(pick - (kUp ? 0 : args.offsets[0])) * args.n + column;
+#pragma unroll
+  for (int i = 0; i < (kPairs ? 1 : 2); ++i) {
+    const float result = kUp ? activate(values[i], values[1], weight) : values[i];
+    if (column + 8 * i < args.n) to[8 * i] = bits_of(result);
+  }
+}
+
+// For up to `Octets` times 8 picks. Lanes beyond the last pick take that one again.
+template <int Octets>
+DEVICE void run(const Args& args, const Strip& strip) {
+  constexpr int kSteps = kDepth / Octets, kStepBytes = 64;
+  const int row_bytes = 2 * args.k, own = lane_index() % 4 * 16;
+  const char *weights[2], *picks[Octets];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    weights[i] = row_address(args.matrices + own, strip.among_all(args, i), row_bytes);
+  }
+#pragma unroll
+  for (int o = 0; o < Octets; ++o) {
+    const int pick = strip.first_pick + min(8 * o + lane_index() / 4, strip.picks - 1);
+    picks[o] = own + (kUp ? args.rows.at(args.row_of[pick], args.tokens, row_bytes)
+                          : row_address(args.rows.own, pick, row_bytes));
+  }
+
+  float sums[Octets][4] = {};
+  int at = 0;
+#pragma unroll 1
+  for (; at + kSteps * kStepBytes <= row_bytes; at += kSteps * kStepBytes) {
+    Unit<16> upper[kSteps], lower[kSteps], theirs[Octets][kSteps];
+#pragma unroll
+    for (int s = 0; s < kSteps; ++s) {
+      upper[s] = ld_weights(weights[0] + at + s * kStepBytes);
+      lower[s] = ld_weights(weights[1] + at + s * kStepBytes);
+    }
+#pragma unroll
+    for (int i = 0; i < Octets * kSteps; ++i) {
+      theirs[i % Octets][i / Octets] = ld_pick(picks[i % Octets] + at + i / Octets * kStepBytes);
+    }
+    __syncwarp();  // or the assembler would put loads off until they are needed
+#pragma unroll
+    for (int i = 0; i < Octets * kSteps; ++i) {
+      const int o = i % Octets, s = i / Octets;
+      multiply(sums[o], upper[s], lower[s], theirs[o][s]);
+    }
+  }
+#pragma unroll 1
+  for (; at < row_bytes; at += kStepBytes) {
+    Unit<16> upper = {}, lower = {}, theirs[Octets] = {};
+    if (at + own < row_bytes) {
+      upper = ld_weights(weights[0] + at), lower = ld_weights(weights[1] + at);
+#pragma unroll
+      for (int o = 0; o < Octets; ++o) theirs[o] = ld_pick(picks[o] + at);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int o = 0; o < Octets; ++o) multiply(sums[o], upper, lower, theirs[o]);
+  }
+
+#pragma unroll
+  for (int i = 0; i < 2 * Octets; ++i) {
+    const int pick = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+    if (pick < strip.picks) {
+      write(args, strip, strip.first_pick + pick, sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
+    }
+  }
+  __syncwarp();
+}
+
+extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
+    gemv(const __grid_constant__ Args args, const Status status) {
+  extern __shared__ int offsets[];  // [experts + 1], and then as many `groups_before`
+  int* groups_before = offsets + args.experts + 1;
+  status.mark_sm();
+  for (int e = threadIdx.x; e <= args.experts; e += blockDim.x) {
+    const int first = offsets[e] = args.offsets[e];
+    groups_before[e] = ceil_div(args.offsets[min(e + 1, args.experts)] - first, kGroup);
+  }
+  __syncthreads();
+  if (warp_index() == 0) scan(groups_before, args.experts);
+  __syncthreads();
+
+  // Each block takes a run of the strips.
+  const int across = ceil_div(args.n, kStripColumns);
+  const i64 strips = i64(groups_before[args.experts]) * across;
+  const int end = strips * (blockIdx.x + 1) / gridDim.x;
+  for (int number = strips * blockIdx.x / gridDim.x + warp_index(); number < end;
+       number += kWarps) {
+    const int group = number / across;
+    int expert = 0;
+    for (int step = 1 << 31 - __clz(args.experts); step > 0; step /= 2) {
+      if (expert + step < args.experts && groups_before[expert + step] <= group) expert += step;
+    }
+    const int first = offsets[expert] + (group - groups_before[expert]) * kGroup;
+    const int picks = min(kGroup, offsets[expert + 1] - first);
+    const Strip strip = {expert, first, picks, number % across * kStripColumns};
+    picks > 8 ? run<2>(args, strip) : run<1>(args, strip);
+  }
+}
