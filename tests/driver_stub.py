@@ -35,6 +35,9 @@ class Driver:
         self._sources.append(source)
         return len(self._sources) - 1
 
+    def load_triton(self, source, device):
+        return kernel.Loaded(self.load(source, device), 32 * source.warps, 0)
+
     def cuLaunchKernel(self, function, *grid_and_more):
         source, (stream, pointers, _) = self._sources[function.value], grid_and_more[-3:]
         arguments = source.arguments.from_address(pointers[0])
@@ -74,7 +77,7 @@ def _divide(partition, comm_sms):
 
 
 @contextmanager
-def stubbed_driver():
+def stubbed_driver(architecture="sm_90a"):
     """Runtimes that are made in this context, on the CPU, lower our kernels."""
     stub = Driver()
     changes = [
@@ -83,7 +86,9 @@ def stubbed_driver():
         (driver, "current_stream", lambda device: CALLER),
         (driver, "sm_count", lambda device: 132),
         (driver, "primary_context", lambda device: ctypes.c_void_p()),
+        (driver, "architecture", lambda device: architecture),
         (kernel, "load", stub.load),
+        (kernel, "load_triton", stub.load_triton),
         (select, "_ops", lambda *_: Kernels(hopper=True)),
         (experts, "_obstacle", lambda *_: None),
         (router, "can_fuse", lambda *_: True),

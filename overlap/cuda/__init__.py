@@ -5,6 +5,7 @@ from overlap.cuda.compiler import Source
 from overlap.cuda.kernel import ELEMENTS, aligned, host_words, raise_if_stalled
 from overlap.cuda.plan import Cache, Event, Plan, at_once, bucket, rounded_up
 from overlap.cuda.stream import Stream, capturing
+from overlap.cuda.triton_compiler import TritonSource, triton_obstacle
 
 __all__ = [
     "ELEMENTS",
@@ -16,6 +17,7 @@ __all__ = [
     "Source",
     "Stream",
     "TensorMap",
+    "TritonSource",
     "aligned",
     "at_once",
     "bucket",
@@ -25,4 +27,5 @@ __all__ = [
     "plus",
     "raise_if_stalled",
     "rounded_up",
+    "triton_obstacle",
 ]

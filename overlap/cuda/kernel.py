@@ -2,12 +2,14 @@
 
 import ctypes
 import functools
+from typing import NamedTuple
 
 import torch
 
 from overlap.cuda import cache, driver
 from overlap.cuda.compiler import Source
 from overlap.cuda.stream import Stream
+from overlap.cuda.triton_compiler import TritonSource, build_triton
 from overlap.errors import DeviceError
 
 #: The element types of `ptx.cuh`.
@@ -44,10 +46,28 @@ def host_words(count: int, dtype: torch.dtype, device: torch.device) -> torch.Te
 @functools.cache
 def load(source: Source, device: torch.device) -> int:
     """The driver's name for a kernel, which is compiled on first use."""
+    return _function(cache.cubin(source, driver.architecture(device)), source.entry, device)
+
+
+class Loaded(NamedTuple):
+    """The driver's name for a Triton kernel, and what its compiler has decided of a launch."""
+
+    function: int
+    threads: int
+    shared_bytes: int
+
+
+@functools.cache
+def load_triton(source: TritonSource, device: torch.device) -> Loaded:
+    """It too is compiled on first use."""
+    built = build_triton(source, driver.architecture(device))
+    return Loaded(_function(built.cubin, source.entry, device), built.threads, built.shared_bytes)
+
+
+def _function(cubin: bytes, entry: str, device: torch.device) -> int:
     cupy = driver.require("cupy").cuda.driver
     with driver.context(device):
-        module = cupy.moduleLoadData(cache.cubin(source, driver.architecture(device)))
-        function = cupy.moduleGetFunction(module, source.entry)
+        function = cupy.moduleGetFunction(cupy.moduleLoadData(cubin), entry)
         attributes = driver.api().CUdevice_attribute
         most = attributes.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         limit = driver.call("cuDeviceGetAttribute", most, driver.handle(device))

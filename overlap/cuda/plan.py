@@ -22,11 +22,13 @@ from overlap.cuda import driver, kernel
 from overlap.cuda.arguments import Arguments, Ref
 from overlap.cuda.compiler import Source
 from overlap.cuda.stream import Stream
+from overlap.cuda.triton_compiler import HIDDEN_PARAMETERS, TritonSource
 
 T = TypeVar("T")
 #: Returns the driver's status, or None.
 Call = Callable[[], int | None]
 
+_NULL = c_void_p()
 _NO_TIMING = 2
 _WAIT_VALUE_32, _MEMORY_OPERATION_WORDS = 1, 6
 
@@ -94,6 +96,24 @@ class Plan:
         def make() -> Call:
             pointers = (c_void_p * 2)(arguments.address + offset, ctypes.addressof(status))
             grid = (blocks, 1, 1, threads, 1, 1, shared_bytes)
+            return partial(driver.library().cuLaunchKernel, function, *grid, handle, pointers, None)
+
+        self.entries.append((stream, make))
+
+    def launch_triton(
+        self, source: TritonSource, stream: Stream, /, *, blocks: int, **fields: Any
+    ) -> None:
+        """The same for a Triton kernel, which takes each field as a parameter of its own."""
+        loaded, arguments = kernel.load_triton(source, self.device), self._arguments
+        offset = arguments.add(source.arguments, {**fields, "visited": stream.visited})
+        function, handle = c_void_p(loaded.function), self._handle(stream)
+        self._kept.append(stream)
+
+        def make() -> Call:
+            addresses = [arguments.address + offset + field for field in source.offsets()]
+            addresses += [ctypes.addressof(_NULL)] * HIDDEN_PARAMETERS
+            pointers = (c_void_p * len(addresses))(*addresses)
+            grid = (blocks, 1, 1, loaded.threads, 1, 1, loaded.shared_bytes)
             return partial(driver.library().cuLaunchKernel, function, *grid, handle, pointers, None)
 
         self.entries.append((stream, make))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from overlap.cuda import driver
-from overlap.experts import hopper, reference, reference_fp8
+from overlap.cuda import driver, triton_obstacle
+from overlap.experts import hopper, portable, reference, reference_fp8
 from overlap.experts.base import Backward, Forward, Kind
-from overlap.experts.fused.kernels import MAX_LOCAL_EXPERTS, MAX_TOP_K
+from overlap.experts.fused.kernels import MAX_LOCAL_EXPERTS, MAX_TOP_K, most_experts
 from overlap.fp8 import TILE
 
 
@@ -17,7 +17,7 @@ from overlap.fp8 import TILE
 class Path:
     """An implementation of the experts, and why it was chosen."""
 
-    #: `hopper` or `torch`.
+    #: `hopper`, `portable` or `torch`.
     name: str
     reason: str
     forward: type[Forward]
@@ -42,12 +42,16 @@ _FUSED: dict[tuple[bool, int], tuple[str, type[Forward], type[Backward]]] = {
     ),
 }
 
+_PORTABLE = Path(
+    "portable", "fused kernels in Triton", portable.PortableForward, portable.PortableBackward
+)
+
 
 def _obstacle(kind: Kind, top_k: int, kernels: str) -> str | None:
     device, dtype, (experts, hidden, intermediate), form = kind
-    if device.type != "cuda" or driver.architecture(device) != "sm_90a":
-        return "the fused kernels need a Hopper GPU"
-    if kernels != "auto":
+    if device.type != "cuda" or int(driver.architecture(device)[3:].rstrip("a")) < 80:
+        return "the fused kernels need a GPU from sm_80 on"
+    if kernels == "torch":
         return f"kernels is set to {kernels}"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the fused kernels take bf16 and fp16, not {dtype}"
@@ -59,6 +63,22 @@ def _obstacle(kind: Kind, top_k: int, kernels: str) -> str | None:
         return f"the fused kernels take {MAX_LOCAL_EXPERTS} experts a rank, not {experts}"
     if top_k > MAX_TOP_K:
         return f"the fused kernels take top-{MAX_TOP_K} at most, not top-{top_k}"
+    return None
+
+
+def _portable_obstacle(kind: Kind, fp8: bool) -> str | None:
+    experts, hidden, intermediate = kind.sizes
+    most = most_experts(portable.tiles_for(driver.architecture(kind.device)).shared_bytes)
+    if fp8:
+        return "only Hopper's own kernels compute in FP8, and not the portable ones"
+    if kind.form.lora_ranks:
+        return "only Hopper's own kernels take LoRA adapters, and not the portable ones"
+    if experts > most:
+        return f"on this GPU the fused kernels take {most} experts a rank, not {experts}"
+    if 2 * hidden * intermediate > portable.MAX_MATRIX_ELEMENTS:
+        return f"{hidden} x {intermediate} is too large for the portable kernels"
+    if needed := triton_obstacle():
+        return f"the portable kernels need {needed}"
     return None
 
 
@@ -77,7 +97,12 @@ def choose(
     kind: Kind, top_k: int, kernels: str = "auto", *, fp8: bool = False, tile: int = 256
 ) -> Path:
     """Our fused kernels if they can take these experts, else plain PyTorch."""
-    obstacle = _obstacle(kind, top_k, kernels) or (_fp8_obstacle(kind) if fp8 else None)
+    obstacle = _obstacle(kind, top_k, kernels)
+    if obstacle is None and (kernels == "portable" or driver.architecture(kind.device) != "sm_90a"):
+        obstacle = _portable_obstacle(kind, fp8)
+        if obstacle is None:
+            return _PORTABLE
+    obstacle = obstacle or (_fp8_obstacle(kind) if fp8 else None)
     if fp8 and obstacle is None:
         passes = (hopper.Fp8Forward, hopper.Fp8Backward)
         return Path("hopper", "fused FP8 kernels", *passes, hopper.quantize_weights)

@@ -24,6 +24,7 @@ STEPS = [
     # In fp32, since racecheck aborts inside PyTorch's grouped_mm.
     ({"transport": "host", "kernels": "portable"}, replace(RAGGED, dtype=torch.float32)),
     ({"transport": "peer"}, replace(RAGGED, bias=True)),
+    ({"transport": "peer", "kernels": "portable"}, replace(RAGGED, bias=True)),
     ({"transport": "host"}, FP8),
     ({"transport": "peer", "chunks": 1}, replace(FP8, tokens=(1100,))),
 ]

@@ -1,7 +1,7 @@
 """Plain PyTorch that does what `sort`, `gemm`, `biases` and `sum_picks` are told, on host memory.
 
 It reads the launches' own arguments, so it checks the passes' addresses, sizes and order without a
-GPU. It says nothing about the kernels themselves.
+GPU. It says nothing about those kernels themselves. Triton's kernels do run, in its interpreter.
 """
 
 import ctypes
@@ -10,11 +10,12 @@ from unittest import mock
 
 import torch
 
-from overlap.cuda import arguments
+from overlap.cuda import ELEMENTS, TritonSource, arguments
 from overlap.experts import Activation
 from tests.driver_stub import Driver, stubbed_driver
 
 HALF = torch.bfloat16
+DTYPES = {name: dtype for dtype, name in ELEMENTS.items()}
 
 
 def memory(address, *shape, dtype=HALF):
@@ -148,45 +149,63 @@ def gemm(args, defines):
 
 
 def biases(args, defines):
+    dtype = DTYPES[defines["ELEMENT"]]
     offsets = words(args.offsets, args.chunks, args.experts + 1).tolist()
     for expert in range(args.experts):
         total = torch.zeros(args.width)
         for pick in (pick for chunk in offsets for pick in range(*chunk[expert : expert + 2])):
             if args.row_of:
-                row = row_at(
-                    *args.rows, args.tokens, int(words(args.row_of, pick + 1)[pick]), args.width
-                )
+                number = int(words(args.row_of, pick + 1)[pick])
+                row = row_at(*args.rows, args.tokens, number, args.width, dtype)
             else:
-                row = memory(args.rows[0], pick + 1, args.width)[pick]
+                row = memory(args.rows[0], pick + 1, args.width, dtype=dtype)[pick]
             if defines["JOB"] == "Dots":
-                bias = memory(args.bias, args.experts, args.width)[expert]
+                bias = memory(args.bias, args.experts, args.width, dtype=dtype)[expert]
                 floats(args.dots, pick + 1, args.parts)[pick, 0] += row.float() @ bias.float()
             total += row.float() * (floats(args.weight_of, pick + 1)[pick] if args.weight_of else 1)
         if defines["JOB"] == "Sums":
-            memory(args.out, args.experts, args.width)[expert] = total * args.scale
+            memory(args.out, args.experts, args.width, dtype=dtype)[expert] = total * args.scale
 
 
-def sum_picks(args, _):
+def sum_picks(args, defines):
+    dtype = DTYPES[defines["ELEMENT"]]
     tokens, top_k, width = args.chunk.tokens, args.top_k, args.row_bytes // 2
     for row in rows_of(args.chunk):
         total, dots = torch.zeros(width), torch.zeros(top_k)
         for at, place in enumerate(words(args.place_of + 4 * row * top_k, top_k).tolist()):
             if place >= 0:
-                total += memory(args.results, place + 1, width)[place]
+                total += memory(args.results, place + 1, width, dtype=dtype)[place]
                 pick = words(args.first_pick, 1).item() + place
                 dots[at] = floats(args.dots, pick + 1, args.parts)[pick].sum() if args.dots else 0
-        row_at(*args.out, tokens, row, width).copy_(total)
+        row_at(*args.out, tokens, row, width, dtype).copy_(total)
         if args.dots:
             row_at(*args.grad_weights, tokens, row, top_k, torch.float32).copy_(dots)
 
 
+def interpret(source, blocks, pointers):
+    """It reads each parameter through its own pointer, as the driver does."""
+    elements, fields, values = dict(source.elements), source.arguments._fields_, []
+    for (name, kind), pointer in zip(fields, pointers, strict=False):
+        value = kind.from_address(pointer).value
+        if name in elements:
+            value = memory(value, 1 if value else 0, dtype=elements[name])
+        values.append(value)
+        if multiple := dict(source.multiples).get(name):
+            assert (value.data_ptr() if name in elements else value) % multiple == 0, name
+    hidden = [ctypes.c_void_p.from_address(pointer).value for pointer in pointers[len(fields) :]]
+    assert hidden == [None, None]
+    source.function()[(blocks,)](*values, source.variant)
+
+
 @contextmanager
-def emulated_kernels():
-    """Plans that are made in this context, on the CPU and in bf16, compute."""
+def emulated_kernels(architecture="sm_90a"):
+    """Plans that are made in this context, on the CPU, compute. Hopper's have to be in bf16."""
     take_note = Driver.cuLaunchKernel
 
     def launch(driver, function, *grid_and_more):
         source, pointers = driver._sources[function.value], grid_and_more[-2]
+        if isinstance(source, TritonSource):
+            return interpret(source, grid_and_more[0], pointers)
         if source.entry == "count":  # on a single rank it only checks the ids
             return take_note(driver, function, *grid_and_more)
         kernel = {"sort": sort, "gemm": gemm, "biases": biases, "sum_picks": sum_picks}[
@@ -195,7 +214,7 @@ def emulated_kernels():
         return kernel(source.arguments.from_address(pointers[0]), dict(source.defines))
 
     with (
-        stubbed_driver(),
+        stubbed_driver(architecture),
         mock.patch.object(Driver, "cuLaunchKernel", launch),
         mock.patch.object(arguments, "_encoded", encode),
     ):

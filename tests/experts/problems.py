@@ -31,7 +31,8 @@ class Problem:
     """Random sizes, chunks and loads, with empty experts and missing picks. The first rows are
     the rank's own tokens, and the others have been received."""
 
-    def __init__(self, seed, dtype, fp8=False, ranks=(), device="cuda", form=None):
+    def __init__(self, seed, dtype, fp8=False, ranks=(), device="cuda", form=None, sizes=None):
+        """`sizes` are the rows, H, I, E and k, if neither they nor the loads are to be random."""
         dice = random.Random(seed)
         torch.manual_seed(seed)
         hidden = dice.choice([8, 64, 136, 256, 520, 1024, 2880])
@@ -44,6 +45,8 @@ class Problem:
         self.device = torch.empty(0, device=device).device
         if device == "cpu":
             hidden, rows = min(hidden, 136), min(rows, 40)
+        if sizes:
+            rows, hidden, intermediate, self.experts, self.top_k = sizes
 
         def normal(*shape, scale=1.0):
             return (torch.randn(shape, device=self.device) * scale).to(dtype)
@@ -68,6 +71,8 @@ class Problem:
             lora += [a, b] if rank else [None, None]
         self.weights = self.weights._replace(lora=tuple(lora))
         loads = [0.2, 1] + [dice.choice([0, 0.01, 1, 4]) for _ in range(self.experts - 1)]
+        if sizes:
+            loads[1:] = [(1, 2, 0)[expert % 3] for expert in range(self.experts)]
         picks = torch.multinomial(torch.tensor(loads), rows * self.top_k, replacement=True) - 1
         self.ids = picks.view(rows, self.top_k).int().to(self.device)
         self.routing = torch.rand(rows, self.top_k, device=self.device)
@@ -80,7 +85,7 @@ class Problem:
     def split(self, tensor):
         return Split(*(part.clone() for part in tensor.tensor_split([self.tokens])))
 
-    def run(self, kernels, sms=None, tile=256, frozen=False):
+    def run(self, kernels, sms=None, tile=256, frozen=False, totals=(None, None)):
         ids, chunks, weights = self.split(self.ids), len(self.bounds) - 1, self.weights
         counts = [
             (torch.cat([ids.own[slice(*own)], ids.received[slice(*received)]]).flatten() + 1)
@@ -97,7 +102,7 @@ class Problem:
         shape = Shape(self.x.dtype, *sizes, self.top_k, 5, chunks, 1, True, len(self.x), kind.form)
         stream = Stream(self.device, None, sms or driver.sm_count(self.device))
         path = choose(kind, self.top_k, kernels, fp8=self.fp8, tile=tile)
-        assert path.name == ("hopper" if kernels == "auto" else "torch")
+        assert path.name == ("hopper" if kernels == "auto" else kernels)
         if self.fp8:
             weights = weights._replace(quantized=path.quantize(weights.gate_up, weights.down))
 
@@ -114,7 +119,9 @@ class Problem:
         )
         forward = path.forward(shape, weights, batch, x, ids, self.split(self.routing), out)
         plans[0].run(forward)
-        backward = path.backward(shape, self.weights, batch, forward.saved, x, grad, *grads, wanted)
+        backward = path.backward(
+            shape, self.weights, batch, forward.saved, x, grad, *grads, wanted, totals
+        )
         plans[1].run(backward)
         return [*map(torch.cat, (out, *grads)), *(g for g in backward.grads if g is not None)]
 

@@ -109,7 +109,7 @@ def test_describe(pools):
         "model.layers.0.mlp.experts and model.layers.1.mlp.experts",
         "  8 experts, 4 on this rank: 32 x 16, float32, activation silu(limit=7.0, alpha=1.702, "
         "offset=1.0, interleaved=True), biases, transposed",
-        "  ran on PyTorch's kernels, the slow path: the fused kernels need a Hopper GPU",
+        "  ran on PyTorch's kernels, the slow path: the fused kernels need a GPU from sm_80 on",
     ]
     assert before == after.replace("ran on", "without autocast they will run on")
     assert "has no MoE layer" in overlap.describe(stock("olmoe"))

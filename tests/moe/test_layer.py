@@ -80,7 +80,7 @@ def test_three_ranks_match(pools):
 @pytest.mark.parametrize("name", ["plain", "hidden 2880", "odd ids", "several pieces a chunk"])
 def test_portable_kernels_match(pools, transport, name):
     settings = {"device": "cuda", "transport": transport, "kernels": "portable"}
-    assert pools(2, "cuda").run(matches, settings, CASES[name]) == ["torch"] * 2
+    assert pools(2, "cuda").run(matches, settings, CASES[name]) == ["portable"] * 2
 
 
 @pytest.mark.gpu

@@ -1,0 +1,53 @@
+"""The fused passes with the GEMMs in Triton. Shapes are as in `base`."""
+
+from typing import Any
+
+from overlap.cuda import Plan, Stream, driver
+from overlap.experts.base import Shape
+from overlap.experts.fused.kernels import offsets_of, projection_of
+from overlap.experts.fused.passes import FusedBackward, FusedForward, Products
+from overlap.experts.portable.kernels import gemm_source
+from overlap.experts.portable.tiles import tiles_for
+
+
+def _gemm(plan: Plan, stream: Stream, shape: Shape, product: str, **fields: Any) -> None:
+    tile = tiles_for(driver.architecture(plan.device)).of(product)
+    fields.pop("row_bytes", None)  # gathered rows are as wide as the product says
+    plan.launch_triton(
+        gemm_source(product, shape.dtype, shape.form, tile), stream, blocks=stream.sms,
+        experts=shape.experts, **fields,
+    )  # fmt: skip
+
+
+class _Products(Products):
+    @classmethod
+    def _product(
+        cls,
+        plan: Plan,
+        stream: Stream,
+        shape: Shape,
+        this: Any,
+        chunk: int,
+        product: str,
+        **fields: Any,
+    ) -> None:
+        _gemm(
+            plan, stream, shape, product, offsets=offsets_of(this.sorted, shape, chunk),
+            b=this.weights.down if projection_of(product) else this.weights.gate_up,
+            weight_of=this.sorted.weight_of, **fields,
+        )  # fmt: skip
+
+    @classmethod
+    def _weight_grad(
+        cls, plan: Plan, stream: Stream, shape: Shape, this: Any, product: str, **fields: Any
+    ) -> None:
+        offsets = this.sorted.offsets
+        _gemm(plan, stream, shape, product, offsets=offsets, chunks=shape.chunks, **fields)
+
+
+class PortableForward(_Products, FusedForward):
+    """In the tiles of the GPU's table."""
+
+
+class PortableBackward(_Products, FusedBackward):
+    """The same."""
