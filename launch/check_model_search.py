@@ -37,7 +37,7 @@ GRID: dict[str, Any] = {
     "confine_dense": [False, True],
 }
 #: A sweep's fastest point is partly a lucky one, so its best few are timed again beside tune's.
-FINALISTS, FINAL_ROUNDS = 4, 11
+FINALISTS, FINAL_ROUNDS = 4, 7
 MOST_SECONDS, MOST_SLOWER, MOST_ERROR, MOST_GROWTH = 120, 0.02, 0.15, 2**22
 
 #: Whether a target was met, and what was measured.
@@ -48,9 +48,9 @@ class Checks:
     """Each starts from the config's own settings."""
 
     def __init__(
-        self, config: Config, runtime: overlap.Runtime, out: Path, keys: list[str]
+        self, config: Config, runtime: overlap.Runtime, out: Path, keys: list[str], rounds: int
     ) -> None:
-        self.config, self.runtime, self.out = config, runtime, out
+        self.config, self.runtime, self.out, self.rounds = config, runtime, out, rounds
         self.subject = ModelStep(config, runtime)
         self.step = self.subject.step
         self.single_steps = config.updated({"bench.seconds": 0}).bench
@@ -68,7 +68,7 @@ class Checks:
 
         runtime.configure(**given.model_dump(include=set(KNOBS)))
         folder = self.out / f"sweep-{rate:g}"
-        rows = overlap.sweep(step, runtime, self.grid, out=folder, rounds=2, seconds=0)
+        rows = overlap.sweep(step, runtime, self.grid, out=folder, rounds=self.rounds, seconds=0)
         failed = [row for row in rows if row["error"]]
         yield not failed, f"{len(failed)} of the sweep's {len(rows)} points failed"
 
@@ -156,6 +156,7 @@ parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 parser.add_argument("--rates", nargs="+", type=float, default=[160, 50], metavar="GB/S")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--keys", nargs="+", choices=GRID, default=list(GRID), help="of the sweep")
+parser.add_argument("--rounds", type=int, default=2, help="of the sweep")
 args = parser.parse_args()
 
 make_room_for_streams()
@@ -163,7 +164,7 @@ config, results = config_file.load(args.config, args.settings), list[Check]()
 if not (config.model.transformers and config.runtime.mirror):
     parser.error("the config needs model.transformers and runtime.mirror")
 with overlap.Runtime(**config.runtime.keywords()) as runtime:
-    checks = Checks(config, runtime, args.out, args.keys)
+    checks = Checks(config, runtime, args.out, args.keys, args.rounds)
     for part in args.only:
         for rate in args.rates[: 1 if part in ("faults", "leaks") else None]:
             runtime.configure(**config.runtime.keywords(link_gb_s=rate))

@@ -16,6 +16,7 @@ from overlap.cuda import Source
 from overlap.cuda.compiler import PACKAGE, Build
 from overlap.errors import DeviceError
 from overlap.experts.convert import convert_source, has_fp8
+from overlap.experts.few_tokens.forward import gemv_source
 from overlap.experts.fused import kernels as fused
 from overlap.experts.hopper import kernels as experts
 from overlap.experts.hopper import quantizers
@@ -64,6 +65,8 @@ def catalogue(architecture: str) -> dict[str, Kernel]:
         for job in quantizers.JOBS:
             kernels[f"quantize_picks.{job}"] = Kernel(quantizers.picks_source(job, bf16))
         kernels["quantize_weights"] = Kernel(quantizers.weights_source(bf16))
+    for name, up in (("gemv.Up", True), ("gemv.Down", False)):
+        kernels[name] = Kernel(gemv_source(up, bf16), None)
     for job in fused.BIAS_JOBS:
         kernels[f"biases.{job}"] = Kernel(fused.bias_source(job, bf16))
     kernels["sum_picks"] = Kernel(fused.sum_source(bf16))

@@ -9,7 +9,7 @@ from overlap.experiments import kernels
 PAGE = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
 PORTABLE = ["route", "route.backward", "count", "place", "signal"]
 PORTABLE += ["dispatch", "copy", "combine", "throttle"]
-PORTABLE += ["sort", "biases.Dots", "biases.Sums", "sum_picks"]
+PORTABLE += ["sort", "gemv.Up", "gemv.Down", "biases.Dots", "biases.Sums", "sum_picks"]
 
 
 def test_every_kernel_is_in_the_catalogue():

@@ -14,6 +14,7 @@ from overlap.a2a.throttle import THROTTLE
 from overlap.cuda import ELEMENTS, compiler
 from overlap.cuda.compiler import PACKAGE, Build, build
 from overlap.experts.convert import convert_source, has_fp8
+from overlap.experts.few_tokens.forward import gemv_source
 from overlap.experts.fused import kernels as fused
 from overlap.experts.hopper import kernels as experts
 from overlap.experts.hopper import quantizers
@@ -54,6 +55,10 @@ GEMMS += dict.fromkeys(
     if (defines := experts.form_defines(product, form))
 )
 BIASES = [fused.bias_source(job, dtype) for job in fused.BIAS_JOBS for dtype in HALVES]
+GEMVS = [gemv_source(up, dtype) for dtype in HALVES for up in (True, False)]
+GEMVS += [
+    gemv_source(True, torch.bfloat16, FORMS[name].activation) for name in ("gpt-oss", "relu2")
+]
 QUANTIZERS = [
     *(
         quantizers.picks_source("GateGrad", torch.bfloat16, FORMS[name].activation)
@@ -62,10 +67,10 @@ QUANTIZERS = [
     *(quantizers.picks_source(job, dtype) for job in quantizers.JOBS for dtype in HALVES),
     *map(quantizers.weights_source, ELEMENTS),
 ]
-HOPPER = [*BULK, fused.SORT, *map(fused.sum_source, HALVES), *GEMMS, *BIASES, *QUANTIZERS]
+HOPPER = [*BULK, fused.SORT, *map(fused.sum_source, HALVES), *GEMMS, *GEMVS, *BIASES, *QUANTIZERS]
 CONVERTERS = [convert_source(pack, dtype) for pack in (True, False) for dtype in HALVES]
 ROUTERS = [route_source(dtype, backward) for dtype in ELEMENTS for backward in (False, True)]
-FUSED = [fused.SORT, fused.sum_source(torch.bfloat16), *BIASES[::2]]
+FUSED = [fused.SORT, fused.sum_source(torch.bfloat16), *GEMVS[:2], *BIASES[::2]]
 VARIANTS = [
     *((source, arch) for source in FUSED for arch in ARCHITECTURES if arch != "sm_90a"),
     *((source, architecture) for source in PORTABLE for architecture in ARCHITECTURES),
@@ -192,7 +197,7 @@ def test_a_planted_breach_is_found(tmp_path, monkeypatch, source, file, right, w
 
 
 @pytest.mark.parametrize(
-    "source", [fused.SORT, *GEMMS, *BIASES, *QUANTIZERS, *CONVERTERS], ids=name
+    "source", [fused.SORT, *GEMMS, *GEMVS, *BIASES, *QUANTIZERS, *CONVERTERS], ids=name
 )
 def test_the_experts_read_received_rows_coherently(source):
     assert "ld.global.nc" not in built(source, "sm_90a").ptx

@@ -55,5 +55,7 @@ def test_every_kernel_runs(monkeypatch):
     routing = {"groups": 4, "top_groups": 2, "balance_loss": 0.1, "dtype": torch.bfloat16}
     layer = overlap.MoE(64, 32, 12, 3, shared_runtime(), shared_experts=1, **routing)
     (layer(torch.randn(70, 64).cuda().bfloat16()).sum() + layer.balance_loss()).backward()
+    with torch.no_grad():
+        layer(torch.randn(2, 64).cuda().bfloat16())
     every = [*catalogue("sm_90a").values(), *catalogue("sm_80").values()]
     assert {variant(one.source) for one in every} - launched == set()

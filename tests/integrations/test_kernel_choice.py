@@ -42,6 +42,12 @@ class WithSizes:
         return 64 if is_size and not isinstance(value, int) else value
 
 
+def built(kind, config, **more):
+    """With those of the other arguments that this release of the class takes."""
+    taken, given = inspect.signature(kind.__init__).parameters, {"layer_idx": 0, **more}
+    return kind(config, **{name: value for name, value in given.items() if name in taken})
+
+
 def default_experts(path, name):
     """With the first of the family's default configs that it accepts."""
     package = f"transformers.models.{path.parent.name}"
@@ -51,7 +57,7 @@ def default_experts(path, name):
         if config.__module__ == configs.__name__:
             try:
                 with torch.device("meta"):
-                    return kind(WithSizes(config())).bfloat16()
+                    return built(kind, WithSizes(config())).bfloat16()
             except (AttributeError, TypeError) as error:
                 errors.append(error)
     raise AssertionError(errors)
@@ -76,8 +82,9 @@ def test_every_family_of_the_registry_gets_the_fused_kernels():
 def test_step3p7_which_clamps_after_its_activation():
     step = pytest.importorskip("transformers.models.step3p7.modeling_step3p7")
     sizes = SimpleNamespace(num_local_experts=4, hidden_size=16, moe_intermediate_size=8)
-    sizes.hidden_act = "silu"
-    reference = step.Step3p7Experts(sizes, swiglu_limit=0.5)
+    vars(sizes).update(hidden_act="silu", swiglu_limits=[0.5], limit_after_act=True)
+    sizes._experts_implementation = "eager"
+    reference = built(step.Step3p7Experts, sizes, swiglu_limit=0.5)
     for parameter in reference.parameters():
         nn.init.normal_(parameter)
     ours = overlap.parallelize(copy.deepcopy(reference), shared_runtime(device="cpu"))

@@ -12,8 +12,7 @@ from overlap.cuda import ELEMENTS, Plan, Source, Stream, fields_of
 from overlap.experts.activation import SWIGLU, Activation
 from overlap.experts.base import Batch, Forward, Kind, Shape
 from overlap.experts.fused import kernels, workspace
-from overlap.experts.fused.kernels import Sorted, SplitField, both
-from overlap.experts.hopper.kernels import activation_defines
+from overlap.experts.fused.kernels import Sorted, SplitField, activation_defines, both
 
 #: For each expert, on average. With more, tiles of 128 rows read the weights as fast.
 _MOST_PICKS = 8

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from overlap.cuda import ELEMENTS, Plan, Source, Stream, fields_of, plus
+from overlap.experts.activation import SWIGLU, Activation
 from overlap.experts.base import Batch, Shape
 
 #: What `passes` asks of the GEMMs.
@@ -23,6 +24,18 @@ _SORT_WARPS = _SUM_WARPS = 16
 _BIAS_THREADS = 1024
 #: The words after a call's `offsets`: the counter from which the GEMMs draw their tiles.
 _COUNTER_WORDS = 1
+
+
+Defines = tuple[tuple[str, str | int], ...]
+
+
+def activation_defines(activation: Activation) -> Defines:
+    """The macros of `activation.cuh`."""
+    return tuple(
+        (name.upper(), value if isinstance(value, str) else f"{float(value):.9g}")
+        for name, value in activation._asdict().items()
+        if value != getattr(SWIGLU, name)
+    )
 
 
 class _Chunk(ctypes.Structure):

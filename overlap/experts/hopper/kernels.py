@@ -8,9 +8,14 @@ from typing import Any
 import torch
 
 from overlap.cuda import ELEMENTS, EncodedMap, Plan, Source, Stream, fields_of
-from overlap.experts.activation import SWIGLU, Activation
 from overlap.experts.base import Form, Shape
-from overlap.experts.fused.kernels import SIX_PRODUCTS, offsets_of, projection_of
+from overlap.experts.fused.kernels import (
+    SIX_PRODUCTS,
+    Defines,
+    activation_defines,
+    offsets_of,
+    projection_of,
+)
 
 PRODUCTS = (*SIX_PRODUCTS, "Fp8Rows", "Fp8Picks")
 #: Only adapters need these, in narrow tiles.
@@ -44,18 +49,6 @@ class _LoraGemmArgs(ctypes.Structure):
         *fields_of(EncodedMap, "shrunk factor"),
         ("rank", c_int),
         ("lora_padding", c_int * 15),
-    )
-
-
-Defines = tuple[tuple[str, str | int], ...]
-
-
-def activation_defines(activation: Activation) -> Defines:
-    """The macros of `activation.cuh`."""
-    return tuple(
-        (name.upper(), value if isinstance(value, str) else f"{float(value):.9g}")
-        for name, value in activation._asdict().items()
-        if value != getattr(SWIGLU, name)
     )
 
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from overlap.cuda import ELEMENTS, FRAME, Plan, Source, Stream, aligned, fields_of
 from overlap.experts.activation import SWIGLU, Activation
 from overlap.experts.base import Shape
-from overlap.experts.fused.kernels import SplitField
-from overlap.experts.hopper.kernels import activation_defines
+from overlap.experts.fused.kernels import SplitField, activation_defines
 from overlap.fp8 import TILE
 
 JOBS = ("Activation", "GateGrad", "Arrived")
