@@ -21,6 +21,10 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _softcap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
 class Activation(NamedTuple):
     """`function(gate) * (up + offset)`, where `gate` and `up` are the first projection's output.
 
@@ -33,6 +37,8 @@ class Activation(NamedTuple):
         interleaved: Whether the projection's outputs alternate. Otherwise all of `gate` is first.
         clamps_result: Whether `limit` is for `function(gate)`, and not for `gate`.
         weights_input: Whether a pick's weight multiplies the expert's input, and not its output.
+        gate_softcap: Unless it is 0, `silu` becomes `cap * tanh(gate / cap) * sigmoid(gate)`.
+        up_softcap: Unless it is 0, `up` becomes `cap * tanh(up / cap)`.
     """
 
     function: str = "silu"
@@ -43,6 +49,8 @@ class Activation(NamedTuple):
     interleaved: bool = False
     clamps_result: bool = False
     weights_input: bool = False
+    gate_softcap: float = 0.0
+    up_softcap: float = 0.0
 
     def __call__(self, preactivation: Tensor) -> Tensor:
         """From [picks, 2I], or [picks, I] if it is not gated, to [picks, I]."""
@@ -54,15 +62,16 @@ class Activation(NamedTuple):
             gate, up = preactivation.chunk(2, dim=1)
         if self.limit != math.inf:
             up = up.clamp(-self.limit, self.limit)
+        up = _softcap(up, self.up_softcap)
         return self._of_gate(gate) * (up + self.offset if self.offset else up)
 
     def _of_gate(self, gate: Tensor) -> Tensor:
         if self.limit != math.inf and not self.clamps_result:
             gate = gate.clamp(max=self.limit)
-        plain = self.alpha == 1
-        result = (
-            FUNCTIONS[self.function](gate) if plain else gate * torch.sigmoid(self.alpha * gate)
-        )
+        if self.alpha == 1 and not self.gate_softcap:
+            result = FUNCTIONS[self.function](gate)
+        else:
+            result = _softcap(gate, self.gate_softcap) * torch.sigmoid(self.alpha * gate)
         return result.clamp(max=self.limit) if self.clamps_result else result
 
     def weighted(self, preactivation: Tensor, weight: Tensor) -> Tensor:
@@ -109,10 +118,15 @@ def _fault(given: Activation, biased: bool) -> str | None:
             return f"{name} must be a {type(usual).__name__}, not {value!r}"
     if not given.limit > 0 or not math.isfinite(given.alpha) or not math.isfinite(given.offset):
         return "limit must be positive, and alpha and offset finite"
-    if given.alpha != 1 and given.function != "silu":
-        return f"alpha is for silu, not for {given.function}"
-    if not given.gated and (given.offset or given.interleaved):
-        return "offset and interleaved need gated=True"
+    if not all(0 <= cap < math.inf for cap in (given.gate_softcap, given.up_softcap)):
+        return "a softcap must be positive and finite, or 0 for none"
+    if given.limit != math.inf and (given.gate_softcap or given.up_softcap):
+        return "limit cannot go with a softcap"
+    for name in ("alpha", "gate_softcap"):
+        if getattr(given, name) != getattr(SWIGLU, name) and given.function != "silu":
+            return f"{name} is for silu, not for {given.function}"
+    if not given.gated and (given.offset or given.interleaved or given.up_softcap):
+        return "offset, interleaved and up_softcap need gated=True"
     if given.weights_input and biased:
         return "weights_input cannot go with biases"
     return None

@@ -6,7 +6,8 @@ change it.
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import product
+from functools import partial
+from itertools import chain, product
 
 import torch
 from torch import Tensor
@@ -14,17 +15,22 @@ from torch import Tensor
 from overlap.experts.activation import FUNCTIONS, Activation, AnyActivation, OwnActivation
 
 Code = Callable[[Tensor], Tensor]
+#: The code's result for one value of `gate` and one of `up`.
+Probe = Callable[[float, float], float]
 
 #: Beyond any limit that could matter in 16 bits.
 _HUGE = 2.0**20
 #: Well inside any limit. The code may work in fp32, so the tolerance allows for that.
 _SMALL, _TOLERANCE = 0.25, 2e-5
+#: So small that a softcap leaves it as it is.
+_TINY = 2.0**-20
 _SAMPLES = 2**13
 
 
-def _row(gate: float, up: float, width: int, like: Activation) -> Tensor:
+def _value(code: Code, width: int, like: Activation, gate: float, up: float) -> float:
     pair = torch.tensor([gate, up] if like.gated else [gate], dtype=torch.float64, device="cpu")
-    return (pair.repeat(width) if like.interleaved else pair.repeat_interleave(width))[None]
+    row = pair.repeat(width) if like.interleaved else pair.repeat_interleave(width)
+    return float(code(row[None])[0, 0])
 
 
 def _tidy(value: float) -> float:
@@ -32,12 +38,8 @@ def _tidy(value: float) -> float:
     return round(float(f"{value:.6g}"), 6) + 0.0
 
 
-def _candidates(code: Code, width: int, layout: Activation) -> Iterator[Activation]:
+def _candidates(at: Probe, layout: Activation) -> Iterator[Activation]:
     """The numbers follow from a few values. Only the function's name has to be tried."""
-
-    def at(gate: float, up: float) -> float:
-        return float(code(_row(gate, up, width, layout))[0, 0])
-
     if layout.gated:
         at_zero = at(_SMALL, 0)
         of_gate = (at(_SMALL, _SMALL) - at_zero) / _SMALL
@@ -56,6 +58,14 @@ def _candidates(code: Code, width: int, layout: Activation) -> Iterator[Activati
         shapes.append(base._replace(alpha=_tidy(math.log(of_gate / (_SMALL - of_gate)) / _SMALL)))
     for shape, after in product(shapes, (False, True)[: 1 + (limit != math.inf)]):
         yield shape._replace(clamps_result=after)
+
+
+def _softcapped(at: Probe, layout: Activation) -> Iterator[Activation]:
+    """Each cap is what its factor comes to for a huge input, where the sigmoid is 1."""
+    if layout.gated and (of_gate := at(_HUGE, _TINY) / _TINY):
+        ends = of_gate, at(_HUGE, _HUGE) / of_gate
+        gate, up = (_tidy(end) if 0 < end < _HUGE / 2 else 0.0 for end in ends)
+        yield layout._replace(gate_softcap=gate, up_softcap=up)
 
 
 def _with_gradient(code: Code, samples: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +87,9 @@ def _search(code: Code, width: int, gated: bool) -> Activation | None:
     samples = (noise * sizes).float().double()
     theirs = _with_gradient(code, samples)
     for interleaved in (False, True)[: 1 + gated]:
-        for one in _candidates(code, width, Activation(gated=gated, interleaved=interleaved)):
+        layout = Activation(gated=gated, interleaved=interleaved)
+        at = partial(_value, code, width, layout)
+        for one in chain(_candidates(at, layout), _softcapped(at, layout)):
             pairs = zip(_with_gradient(one.__call__, samples), theirs, strict=True)
             if all(_agree(*pair, sizes) for pair in pairs):
                 return one

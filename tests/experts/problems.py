@@ -24,6 +24,7 @@ FORMS = {
     "relu": Form(Activation("relu", gated=False), BOTH, BOTH),
     "relu2": Form(Activation("relu2", gated=False)),
     "llama4": Form(Activation(weights_input=True), BOTH),
+    "softcapped": Form(Activation(gate_softcap=0.75, up_softcap=1.5)),
 }
 
 

@@ -46,6 +46,16 @@ def test_so_is_every_formula_in_any_mode(form, dtype):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.parametrize("caps", [(4, 25), (4, 0), (0, 25), (30, 1000)])
+def test_softcaps_are_recognised(caps):
+    def code(both):
+        pairs = zip(both.float().chunk(2, 1), caps, strict=True)
+        gate, up = ((x / cap).tanh() * cap if cap else x for x, cap in pairs)
+        return gate * both[:, :24].float().sigmoid() * up
+
+    assert recognise(code, 24, True) == Activation(gate_softcap=caps[0], up_softcap=caps[1])
+
+
 def straight_through(x):
     return x + (x.clamp(max=7) - x).detach()
 
@@ -55,6 +65,7 @@ def straight_through(x):
     [
         gated(ACT2FN["mish"]),
         gated(ACT2FN["leaky_relu"]),
+        gated(lambda gate: F.silu(4 * torch.tanh(gate / 4))),
         gated(lambda gate: 1.001 * F.silu(gate)),
         gated(lambda gate: F.silu(gate.clamp(max=500))),
         gated(lambda gate: F.dropout(F.silu(gate), 0.01)),
@@ -111,6 +122,10 @@ def test_a_formula_on_the_callers_weights(compiled):
         (Activation(limit=0), "limit must be positive"),
         (Activation(gated="no"), "gated must be a bool"),
         (Activation("gelu", alpha=2), "alpha is for silu"),
+        (Activation("gelu", gate_softcap=2), "gate_softcap is for silu"),
+        (Activation(up_softcap=-1), "softcap must be positive"),
+        (Activation(limit=7, up_softcap=2), "limit cannot go with a softcap"),
+        (Activation(gated=False, up_softcap=2), "need gated=True"),
         (Activation(gated=False, offset=1), "need gated=True"),
         (Activation(weights_input=True), "cannot go with biases"),
     ],

@@ -12,7 +12,7 @@ from overlap.cuda import ELEMENTS, Plan, Source, Stream, fields_of
 from overlap.experts.activation import SWIGLU, Activation
 from overlap.experts.base import Batch, Forward, Kind, Shape
 from overlap.experts.fused import kernels, workspace
-from overlap.experts.fused.kernels import Sorted, SplitField, activation_defines, both
+from overlap.experts.fused.kernels import Defines, Sorted, SplitField, activation_defines, both
 
 #: For each expert, on average. With more, tiles of 128 rows read the weights as fast.
 _MOST_PICKS = 8
@@ -30,9 +30,9 @@ class _Args(ctypes.Structure):
 @functools.cache
 def gemv_source(up: bool, dtype: torch.dtype, activation: Activation = SWIGLU) -> Source:
     """The variant of `gemv.cu`."""
-    defines = (("UP", int(up)), ("ELEMENT", ELEMENTS[dtype]), ("WARPS", _WARPS), ("DEPTH", _DEPTH))
-    every = (*defines, *activation_defines(activation))
-    return Source("experts/few_tokens/gemv.cu", "gemv", _Args, every)
+    defines: Defines = (("UP", int(up)), ("ELEMENT", ELEMENTS[dtype]))
+    defines += (("WARPS", _WARPS), ("DEPTH", _DEPTH), *activation_defines(activation))
+    return Source("experts/few_tokens/gemv.cu", "gemv", _Args, defines)
 
 
 def most_picks(kind: Kind) -> int:

@@ -29,6 +29,12 @@
 #ifndef WEIGHTS_INPUT
 #define WEIGHTS_INPUT 0
 #endif
+#ifndef GATE_SOFTCAP
+#define GATE_SOFTCAP 0  // none
+#endif
+#ifndef UP_SOFTCAP
+#define UP_SOFTCAP 0  // none
+#endif
 
 using Element = ELEMENT;
 
@@ -36,6 +42,7 @@ enum class Function { silu, gelu, gelu_tanh, relu, relu2 };
 
 constexpr Function kFunction = Function::FUNCTION;
 constexpr float kLimit = LIMIT, kAlpha = ALPHA, kOffset = OFFSET;
+constexpr float kGateSoftcap = GATE_SOFTCAP, kUpSoftcap = UP_SOFTCAP;
 constexpr bool kGated = GATED, kInterleaved = INTERLEAVED, kWeightsInput = WEIGHTS_INPUT;
 // The first projection's outputs for each column of the activation.
 constexpr int kOutputs = kGated ? 2 : 1;
@@ -68,9 +75,18 @@ DEVICE float sigmoid(float x, float scale = 1) {
   return reciprocal_approx(1 + exp2_approx(x * (scale * -1.44269504f)));
 }
 
+DEVICE Point softcap_at(float x, float cap) {
+  const float share = tanhf(x * (1 / cap));
+  return {cap * share, 1 - share * share};
+}
+
 // Here and in the clamps a NaN stays one, since that is how poisoned rows show.
 DEVICE Point function_at(float x) {
-  if constexpr (kFunction == Function::silu) {
+  if constexpr (kGateSoftcap > 0) {  // which only silu has
+    const Point capped = softcap_at(x, kGateSoftcap);
+    const float open = sigmoid(x, kAlpha), value = capped.value * open;
+    return {value, capped.slope * open + kAlpha * value * (1 - open)};
+  } else if constexpr (kFunction == Function::silu) {
     const float open = sigmoid(x, kAlpha), value = x * open;
     return {value, open + kAlpha * value * (1 - open)};
   } else if constexpr (kFunction == Function::gelu) {
@@ -97,6 +113,10 @@ DEVICE Point gate_at(float x) {
 
 DEVICE Point up_at(float x) {
   if constexpr (!kGated) return {1, 0};
+  if constexpr (kUpSoftcap > 0) {
+    const Point capped = softcap_at(x, kUpSoftcap);
+    return {capped.value + kOffset, capped.slope};
+  }
   const bool clamps = kLimit > 0 && fabsf(x) > kLimit;
   const float value = clamps ? copysignf(kLimit, x) : x;
   return {kOffset != 0 ? value + kOffset : value, float(!clamps)};

@@ -15,9 +15,23 @@ def _sigmoid(x: tensor) -> tensor:
 
 
 @triton.jit
+def _softcap_at(x: tensor, cap: constexpr) -> tuple[tensor, tensor]:
+    y = x * (1 / cap)
+    # tanh(y). Near 0 the difference would lose its digits, so a series stands in there.
+    series = y * (1 + y * y * (y * y * (2 / 15) - 1 / 3))
+    share = tl.where(tl.abs(y) < 0.125, series, 2 * _sigmoid(2 * y) - 1)
+    return cap * share, 1 - share * share
+
+
+@triton.jit
 def _function_at(x: tensor, A: constexpr) -> tuple[tensor, tensor]:
     """The value, and the derivative."""
-    if A.function == "silu":
+    if A.gate_softcap != 0:  # which only silu has
+        capped, by_capped = _softcap_at(x, A.gate_softcap)
+        opening = _sigmoid(x * A.alpha)
+        value = capped * opening
+        slope = by_capped * opening + A.alpha * value * (1 - opening)
+    elif A.function == "silu":
         opening = _sigmoid(x * A.alpha)
         value = x * opening
         slope = opening + A.alpha * value * (1 - opening)
@@ -61,6 +75,8 @@ def _up_at(x: tensor, A: constexpr) -> tuple[tensor, tensor]:
     if A.limit != 0:
         value = tl.where(x > A.limit, A.limit, tl.where(x < -A.limit, -A.limit, x))
         slope = tl.where(tl.abs(x) > A.limit, 0.0, slope)
+    if A.up_softcap != 0:
+        value, slope = _softcap_at(x, A.up_softcap)
     if A.offset != 0:
         value += A.offset
     return value, slope

@@ -40,6 +40,8 @@ class Variant:
     interleaved: bool
     clamps_result: bool
     weights_input: bool
+    gate_softcap: float
+    up_softcap: float
 
     @property
     def outputs(self) -> int:
@@ -95,6 +97,7 @@ def gemm_source(product: str, dtype: torch.dtype, form: Form, tile: Tile) -> Tri
         **activation._replace(
             limit=float(activation.limit) if math.isfinite(activation.limit) else 0.0,
             alpha=float(activation.alpha), offset=float(activation.offset),
+            gate_softcap=float(activation.gate_softcap), up_softcap=float(activation.up_softcap),
         )._asdict(),
     )  # fmt: skip
     arguments: type[ctypes.Structure] = _OverPicksArgs if over_picks else _ByMatricesArgs
