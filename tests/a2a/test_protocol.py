@@ -32,6 +32,7 @@ from overlap.a2a.signals import Signals
 from overlap.config import RuntimeConfig
 from overlap.cuda import Stream, driver
 from overlap.distributed import Group, Health
+from overlap.distributed.topology import Topology
 from overlap.runtime.automatic import Choice
 from overlap.runtime.engine import Engine
 from overlap.runtime.passes import Call, Pass
@@ -115,8 +116,9 @@ class Rank:
         group.health.peers, self.transport.least_piece_bytes = group.members, hidden * most_tokens
         partition = SimpleNamespace(lanes=lanes, whole=lanes)
         config, signals = RuntimeConfig(comm_sms=2), self.transport.signals
+        one_node = Topology([], [0] * group.size, [group.members])
         self.engine = Engine(
-            config, self.device, partition, self.transport, group, group, None, None
+            config, self.device, partition, self.transport, group, group, one_node, None
         )
         self.engine.automatic.choose = lambda _, most: Choice(SHARES[most % 4], alone=most % 4 == 0)
 
