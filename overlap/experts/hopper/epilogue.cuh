@@ -164,12 +164,14 @@ struct ActivationWriter : ActivationStrip<16 / kOutputs> {
 
   DEVICE void fetch(const Args& args, const Tile& tile, u32 half, u32 slice) {
     ActivationStrip::fetch(args, tile, half, slice);
-    const Spot s = spot(args, tile, half, slice);
-    if (!BIAS || !s.real) return;
+    if constexpr (BIAS) {
+      const Spot s = spot(args, tile, half, slice);
+      if (!s.real) return;
 #pragma unroll
-    for (int i = 0; i < kOutputs; ++i) {
-      const int output = kInterleaved ? 2 * s.column + 8 * i : s.column + i * args.n;
-      biases[i] = ld_global<16>(args.bias + (tile.expert * kOutputs * args.n + output) * 2);
+      for (int i = 0; i < kOutputs; ++i) {
+        const int output = kInterleaved ? 2 * s.column + 8 * i : s.column + i * args.n;
+        biases[i] = ld_global<16>(args.bias + (tile.expert * kOutputs * args.n + output) * 2);
+      }
     }
   }
 
