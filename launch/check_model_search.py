@@ -37,7 +37,7 @@ GRID: dict[str, Any] = {
     "confine_dense": [False, True],
 }
 #: A sweep's fastest point is partly a lucky one, so its best few are timed again beside tune's.
-FINALISTS, FINAL_ROUNDS = 4, 7
+FINALISTS, FINAL_ROUNDS = 4, 11
 MOST_SECONDS, MOST_SLOWER, MOST_ERROR, MOST_GROWTH = 120, 0.02, 0.15, 2**22
 
 #: Whether a target was met, and what was measured.

@@ -54,13 +54,13 @@ class Problem:
 
         self.x, self.grad = normal(rows, hidden), normal(rows, hidden)
         activation, transposed, biased, _ = form or Form()
-        sizes = ((1 + activation.gated) * intermediate, hidden), (hidden, intermediate)
-        matrices = [normal(self.experts, *size, scale=size[1] ** -0.5) for size in sizes]
+        shapes = ((1 + activation.gated) * intermediate, hidden), (hidden, intermediate)
+        matrices = [normal(self.experts, *shape, scale=shape[1] ** -0.5) for shape in shapes]
         self.weights = Weights(
             *(m.mT.contiguous().mT if t else m for m, t in zip(matrices, transposed, strict=True)),
             *(
                 normal(self.experts, s[0]) if b else None
-                for s, b in zip(sizes, biased, strict=True)
+                for s, b in zip(shapes, biased, strict=True)
             ),
             activation,
         )

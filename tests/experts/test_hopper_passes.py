@@ -28,3 +28,11 @@ def test_so_they_do_for_other_forms_of_expert(seed, ranks, form):
     for number, (got, other, want) in enumerate(zip(ours, plain, exact, strict=True)):
         # Rounding moves a few numbers across a clamp, where the gradient jumps.
         assert (got - want).norm() <= 2 * (other - want).norm() < 0.3 * want.norm(), number
+
+
+def test_only_given_sizes_fix_the_loads():
+    def third_expert_is_picked(**options):
+        problems = (Problem(seed, torch.bfloat16, device="cpu", **options) for seed in range(8))
+        return any((problem.ids == 2).any() for problem in problems)
+
+    assert third_expert_is_picked() and not third_expert_is_picked(sizes=(40, 8, 8, 3, 2))
