@@ -93,10 +93,7 @@ def expect(runtime, microbatches, ranks):
     case = microbatches[0]
     held = cases.held_experts(case, runtime)
     _, *matrices = (p.double().requires_grad_() for p in case.parameters(held).values())
-    experts, mine = (
-        Weights(*matrices, activation=ACTIVATIONS[case.activation]),
-        [],
-    )
+    experts, mine = Weights(*matrices, activation=ACTIVATIONS[case.activation]), []
     fp8 = {"fp8_rows": runtime.config.dispatch_dtype == "fp8"}
     fp8["fp8_experts"] = case.expert_dtype == "fp8"
     for rank in ranks:

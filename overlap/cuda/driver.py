@@ -182,6 +182,11 @@ def architecture(device: torch.device) -> str:
     return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 
 
+def sm_version(architecture: str) -> int:
+    """The number in an architecture's name, such as 90 for `sm_90a`."""
+    return int(architecture.removeprefix("sm_").rstrip("a"))
+
+
 def to_bytes(opaque: Any, size: int) -> bytes:
     """The content of one of the driver's opaque structs."""
     return ctypes.string_at(opaque.getPtr(), size)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from overlap.cuda import driver
 from overlap.errors import DeviceError
 
 OLDEST = (3, 6)
@@ -93,7 +94,7 @@ def build_triton(source: TritonSource, architecture: str) -> TritonBuild:
     program = triton.compiler.ASTSource(
         function, {**signature, "VARIANT": "constexpr"}, {"VARIANT": source.variant}, hints
     )
-    target = GPUTarget("cuda", int(architecture.removeprefix("sm_").rstrip("a")), 32)
+    target = GPUTarget("cuda", driver.sm_version(architecture), 32)
     failure = f"Triton {triton.__version__} cannot build {source.entry} for {architecture}"
     advice = "set kernels to torch to do without it"
     options = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": True}

@@ -239,19 +239,17 @@ class Backward(ABC):
         self.adds = [int(total is not None) for total in totals]
         #: The gradients of `Weights.tensors()`, laid out as they are, or their `totals`. None if
         #: not `wanted`.
-        self.grads: list[Tensor | None] = [
-            total
-            if not want or weight is None or total is not None
-            else weight.new_empty(weight.mT.shape).mT
-            if transposed
-            else weight.new_empty(weight.shape)
-            for weight, want, total, transposed in zip_longest(
-                weights.tensors(), wanted, totals, shape.form.transposed
-            )
-        ]
-        self.grad_gate_up, self.grad_down, self.grad_gate_up_bias, self.grad_down_bias = self.grads[
-            :4
-        ]
+        self.grads: list[Tensor | None] = []
+        each = zip_longest(weights.tensors(), wanted, totals, shape.form.transposed)
+        for weight, want, total, transposed in each:
+            if not want or weight is None or total is not None:
+                self.grads.append(total)
+            elif transposed:
+                self.grads.append(weight.new_empty(weight.mT.shape).mT)
+            else:
+                self.grads.append(weight.new_empty(weight.shape))
+        self.grad_gate_up, self.grad_down = self.grads[:2]
+        self.grad_gate_up_bias, self.grad_down_bias = self.grads[2:4]
         self.allocate()
 
     @abstractmethod

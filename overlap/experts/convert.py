@@ -62,7 +62,7 @@ def convert_source(pack: bool, dtype: torch.dtype) -> Source:
 
 def has_fp8(architecture: str) -> bool:
     """Whether such a GPU has the instructions that convert E4M3."""
-    return int(architecture.removeprefix("sm_").rstrip("a")) >= 89
+    return driver.sm_version(architecture) >= 89
 
 
 def _has_kernel(how: Conversion, device: torch.device) -> bool:

@@ -49,7 +49,7 @@ _PORTABLE = Path(
 
 def _obstacle(kind: Kind, top_k: int, kernels: str) -> str | None:
     device, dtype, (experts, hidden, intermediate), form = kind
-    if device.type != "cuda" or int(driver.architecture(device)[3:].rstrip("a")) < 80:
+    if device.type != "cuda" or driver.sm_version(driver.architecture(device)) < 80:
         return "the fused kernels need a GPU from sm_80 on"
     if kernels == "torch":
         return f"kernels is set to {kernels}"
@@ -68,7 +68,7 @@ def _obstacle(kind: Kind, top_k: int, kernels: str) -> str | None:
 
 def _portable_obstacle(kind: Kind, fp8: bool) -> str | None:
     experts, hidden, intermediate = kind.sizes
-    most = most_experts(portable.tiles_for(driver.architecture(kind.device)).shared_bytes)
+    most = most_experts(portable.tiling_for(driver.architecture(kind.device)).shared_bytes)
     if fp8:
         return "only Hopper's own kernels compute in FP8, and not the portable ones"
     if kind.form.lora_ranks:

@@ -31,8 +31,7 @@ from overlap.a2a.shared_lowering import SharedLowering
 from overlap.a2a.signals import Signals
 from overlap.config import RuntimeConfig
 from overlap.cuda import Stream, driver
-from overlap.distributed import Group, Health
-from overlap.distributed.topology import Topology
+from overlap.distributed import Group, Health, Topology
 from overlap.runtime.automatic import Choice
 from overlap.runtime.engine import Engine
 from overlap.runtime.passes import Call, Pass

@@ -126,6 +126,15 @@ class Problem:
         plans[1].run(backward)
         return [*map(torch.cat, (out, *grads)), *(g for g in backward.grads if g is not None)]
 
+    def assert_as_accurate_as_pytorch(self, ours):
+        """Over each whole result of plain experts, and in its worst row."""
+        for name, got, other, want in zip(
+            NAMES, ours, self.run("torch"), self.exact(), strict=True
+        ):
+            assert (got - want).norm() <= 1.5 * (other - want).norm(), name
+            worst = reference.worst_row(got, want)
+            assert worst <= 1.5 * reference.worst_row(other, want) < 0.1, name
+
     def exact(self):
         def leaf(tensor):
             return tensor.double().requires_grad_()

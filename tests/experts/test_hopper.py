@@ -6,7 +6,7 @@ import torch
 import overlap
 from overlap.experiments import reference
 from overlap.experts import Weights
-from tests.experts.problems import FORMS, NAMES, RANKS, Problem
+from tests.experts.problems import FORMS, RANKS, Problem
 from tests.ranks import shared_runtime
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -16,10 +16,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 @pytest.mark.parametrize("seed", range(24))
 def test_as_accurate_as_pytorch_and_repeatable(seed, dtype):
     problem = Problem(seed, dtype)
-    ours, theirs, exact = problem.run("auto"), problem.run("torch"), problem.exact()
-    for name, got, other, want in zip(NAMES, ours, theirs, exact, strict=True):
-        assert (got - want).norm() <= 1.5 * (other - want).norm(), name
-        assert reference.worst_row(got, want) <= 1.5 * reference.worst_row(other, want) < 0.1, name
+    ours = problem.run("auto")
+    problem.assert_as_accurate_as_pytorch(ours)
     for sms in (None, 2, 7):
         assert all(map(torch.equal, ours, problem.run("auto", sms)))
     assert all(map(torch.equal, ours, problem.run("auto", 6, tile=128)))

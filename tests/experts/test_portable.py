@@ -21,14 +21,13 @@ import overlap
 from overlap.cuda import Plan, Stream, driver, triton_compiler, triton_obstacle
 from overlap.cuda.triton_compiler import build_triton
 from overlap.errors import DeviceError
-from overlap.experiments import reference
 from overlap.experiments.kernels import ARCHITECTURES, sass
 from overlap.experts import Form, Kind, choose
 from overlap.experts.fused.kernels import SIX_PRODUCTS
-from overlap.experts.portable import tiles_for
+from overlap.experts.portable import tiling_for
 from overlap.experts.portable.kernels import gemm_source
 from tests.experts.emulator import emulated_kernels
-from tests.experts.problems import FORMS, NAMES, Problem
+from tests.experts.problems import FORMS, Problem
 from tests.ranks import shared_runtime
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")
@@ -137,7 +136,7 @@ def variants():
                 () if usual or (form, architecture) == ("gpt-oss", "sm_89") else pytest.mark.slow
             )
             for product in SIX_PRODUCTS:
-                tile = tiles_for(architecture).of(product)
+                tile = tiling_for(architecture).tile
                 variant = gemm_source(product, dtype, EVERY_FORM[form], tile), architecture
                 name = f"{architecture}-{product}-{form}-{dtype}"
                 found.setdefault(variant, pytest.param(*variant, id=name, marks=marks))
@@ -156,7 +155,7 @@ def spilled_bytes(build, folder):
 @pytest.mark.parametrize(("source", "architecture"), variants())
 def test_each_variant_fits_and_keeps_the_tensor_cores_fed(source, architecture, tmp_path):
     build = build_triton(source, architecture)
-    assert build.shared_bytes <= tiles_for(architecture).shared_bytes
+    assert build.shared_bytes <= tiling_for(architecture).shared_bytes
     assert TENSOR_CORES.get(architecture, "mma.sync") in build.ptx
     # Both operands come 16 bytes at a time, and several steps ahead.
     tile = source.variant
@@ -168,7 +167,7 @@ def test_each_variant_fits_and_keeps_the_tensor_cores_fed(source, architecture, 
 
 @needs_triton
 def test_a_kernel_with_other_parameters_is_refused(monkeypatch):
-    source = gemm_source("Down", torch.bfloat16, Form(), tiles_for("sm_89").of("Down"))
+    source = gemm_source("Down", torch.bfloat16, Form(), tiling_for("sm_89").tile)
     assert "HMMA" in sass(build_triton(source, "sm_89"))
     monkeypatch.setattr(triton_compiler, "HIDDEN_PARAMETERS", 3)
     with pytest.raises(DeviceError, match="parameters that we pass; set kernels to torch"):
@@ -224,10 +223,8 @@ def test_a_missing_or_old_triton_is_the_reason(request, module, reason):
 @pytest.mark.parametrize("seed", range(16))
 def test_as_accurate_as_pytorch_and_repeatable(seed, dtype):
     problem = Problem(seed, dtype)
-    ours, theirs, exact = problem.run("portable"), problem.run("torch"), problem.exact()
-    for name, got, other, want in zip(NAMES, ours, theirs, exact, strict=True):
-        assert (got - want).norm() <= 1.5 * (other - want).norm(), name
-        assert reference.worst_row(got, want) <= 1.5 * reference.worst_row(other, want) < 0.1, name
+    ours = problem.run("portable")
+    problem.assert_as_accurate_as_pytorch(ours)
     for sms in (None, 1, 7):
         assert all(map(torch.equal, ours, problem.run("portable", sms)))
 
@@ -258,7 +255,7 @@ def test_totals_frozen_weights_and_nans(form):
 def test_a_kernel_fills_only_its_streams_sms():
     device = torch.empty(0, device="cuda").device
     visited, plan = torch.zeros(1024, dtype=torch.uint8, device=device), Plan(device)
-    tile = tiles_for(driver.architecture(device)).of("UpGrad")
+    tile = tiling_for(driver.architecture(device)).tile
     source = gemm_source("UpGrad", torch.bfloat16, Form(), tile)
     plan.launch_triton(source, replace(Stream.current(device), visited=visited), blocks=5, m=8, n=8)
     plan.run(None)

@@ -14,7 +14,7 @@ from overlap.experts.base import Batch, Forward, Kind, Shape
 from overlap.experts.fused import kernels, workspace
 from overlap.experts.fused.kernels import Defines, Sorted, SplitField, activation_defines, both
 
-#: For each expert, on average. With more, tiles of 128 rows read the weights as fast.
+#: For each expert, on average. Where tiles of 128 rows become as fast has not been measured.
 _MOST_PICKS = 8
 _WARPS, _DEPTH = 16, 8
 

@@ -2,6 +2,6 @@
 
 from overlap.experts.portable.kernels import MAX_MATRIX_ELEMENTS
 from overlap.experts.portable.passes import PortableBackward, PortableForward
-from overlap.experts.portable.tiles import tiles_for
+from overlap.experts.portable.tiles import tiling_for
 
-__all__ = ["MAX_MATRIX_ELEMENTS", "PortableBackward", "PortableForward", "tiles_for"]
+__all__ = ["MAX_MATRIX_ELEMENTS", "PortableBackward", "PortableForward", "tiling_for"]

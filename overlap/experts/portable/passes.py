@@ -7,11 +7,11 @@ from overlap.experts.base import Shape
 from overlap.experts.fused.kernels import offsets_of, projection_of
 from overlap.experts.fused.passes import FusedBackward, FusedForward, Products
 from overlap.experts.portable.kernels import gemm_source
-from overlap.experts.portable.tiles import tiles_for
+from overlap.experts.portable.tiles import tiling_for
 
 
 def _gemm(plan: Plan, stream: Stream, shape: Shape, product: str, **fields: Any) -> None:
-    tile = tiles_for(driver.architecture(plan.device)).of(product)
+    tile = tiling_for(driver.architecture(plan.device)).tile
     fields.pop("row_bytes", None)  # gathered rows are as wide as the product says
     plan.launch_triton(
         gemm_source(product, shape.dtype, shape.form, tile), stream, blocks=stream.sms,
@@ -46,7 +46,7 @@ class _Products(Products):
 
 
 class PortableForward(_Products, FusedForward):
-    """In the tiles of the GPU's table."""
+    """In the GPU's `Tiling`."""
 
 
 class PortableBackward(_Products, FusedBackward):

@@ -18,25 +18,19 @@ class Tile(NamedTuple):
     slice: int = 32
 
 
-class Tiles(NamedTuple):
-    """The table of one kind of GPU."""
+class Tiling(NamedTuple):
+    """That of one kind of GPU, for all six products."""
 
     #: The most that it gives a block.
     shared_bytes: int
-    #: For all products but those in `others`.
-    usual: Tile
-    others: tuple[tuple[str, Tile], ...] = ()
-
-    def of(self, product: str) -> Tile:
-        """That of one of the six products."""
-        return dict(self.others).get(product, self.usual)
+    tile: Tile
 
 
-_SMALL = Tiles(99 * 1024, Tile(128, 128, 64, 8, 4))
-_AMPERE = Tiles(163 * 1024, Tile(128, 256, 64, 8, 4))
-_LARGE = Tiles(227 * 1024, Tile(128, 256, 64, 8, 4))
+_SMALL = Tiling(99 * 1024, Tile(128, 128, 64, 8, 4))
+_AMPERE = Tiling(163 * 1024, Tile(128, 256, 64, 8, 4))
+_LARGE = Tiling(227 * 1024, Tile(128, 256, 64, 8, 4))
 
-TABLES = {
+_TILINGS = {
     "sm_80": _AMPERE,
     "sm_86": _SMALL,
     "sm_89": _SMALL,
@@ -47,6 +41,6 @@ TABLES = {
 }
 
 
-def tiles_for(architecture: str) -> Tiles:
-    """No GPU from sm_80 on has less shared memory than the smallest table takes."""
-    return TABLES.get(architecture, _SMALL)
+def tiling_for(architecture: str) -> Tiling:
+    """No GPU from sm_80 on has less shared memory than the smallest tiling takes."""
+    return _TILINGS.get(architecture, _SMALL)

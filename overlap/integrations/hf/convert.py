@@ -143,10 +143,8 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
     precision = ExpertsConfig.parse({"expert_dtype": expert_dtype}).expert_dtype
     _refuse_unsupported(model, runtime)
     found, activations = experts_in(model), {}
-    for (
-        module,
-        family,
-    ) in found.items():  # all first, so that a refusal leaves the model as it was
+    # All of them first, so that a refusal leaves the model as it was.
+    for module, family in found.items():
         if Sharded.of(module):
             raise ConfigError(f"{type(model).__name__} is parallelized already")
         if getattr(module, "has_post_expert_norm", False):
