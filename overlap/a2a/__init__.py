@@ -1,9 +1,10 @@
 """Moving rows between ranks."""
 
 from overlap.a2a.counters import Counters, slowest
-from overlap.a2a.handle import Exchange, Handle, Request, Spec
+from overlap.a2a.handle import Counting, Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header, Kind
 from overlap.a2a.link import PCIE_BYTES_IN_FLIGHT, Link
+from overlap.a2a.local import LocalTransport
 from overlap.a2a.network import NCCL_OVERRIDES
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.select import Connector, why_one_hop
@@ -15,12 +16,14 @@ __all__ = [
     "PCIE_BYTES_IN_FLIGHT",
     "Connector",
     "Counters",
+    "Counting",
     "Exchange",
     "Format",
     "Handle",
     "Header",
     "Kind",
     "Link",
+    "LocalTransport",
     "Lowering",
     "Request",
     "Rows",

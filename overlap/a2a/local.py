@@ -25,7 +25,7 @@ from overlap.a2a.handle import Counting, Exchange, Handle, Request
 from overlap.a2a.ops import NO_HANDSHAKE, Ops
 from overlap.a2a.transport import Lowering, Transport
 from overlap.config import MAX_EXPERTS
-from overlap.cuda import Event, Plan, host_words
+from overlap.cuda import Event, Plan, Stream, host_words
 from overlap.distributed import Group
 
 
@@ -59,7 +59,7 @@ class LocalTransport(Transport):
 
     def __init__(self, ops: Ops, device: torch.device, group: Group, counters: Counters) -> None:
         super().__init__(ops, device, group.health, group.members, group.rank, counters)
-        self._counted = _Counted(device)
+        self.counted = _Counted(device)
         self._fault = host_words(len(Fault._fields), torch.int32, device).numpy()
         self._fault_words = self._fault.data
 
@@ -67,40 +67,57 @@ class LocalTransport(Transport):
         if self._fault_words[0]:
             self.health.fail(Fault(*self._fault.tolist()).describe(self.members))
 
+    def counting(
+        self, ids: Tensor, experts: int, layer: int, by_expert: bool, capacity: bool
+    ) -> Counting:
+        """What a call counts. With a `capacity` the host reads nothing of it."""
+        tokens, top_k = ids.shape
+        cut, bounds = _cut(top_k, experts, tokens, by_expert)
+        if capacity:
+            return Counting(cut, ids, bounds, layer, None, capacity=max(tokens * top_k, 1))
+        return Counting(cut, ids, bounds, layer, self.counted.records)
+
+    def lower_count(
+        self, plan: Plan, stream: Stream, cut: Cut, counting: Any, capacity: bool
+    ) -> None:
+        """Add the counting. The plan is then for this thread alone, whose `counted` it has."""
+        errors = ErrorRecord(self._fault) if capacity else NO_RECORD
+        self.ops.count(plan, stream, NO_HANDSHAKE, errors, cut, counting)
+        if not capacity:
+            plan.record(stream, self.counted.event)
+
+    def checked_counts(self, cut: Cut) -> memoryview:
+        """Wait for this thread's last counting, and raise if it has found a bad id."""
+        self.counted.event.synchronize()
+        width = cut.width
+        words = self.counted.words[: cut.pieces * width]
+        for bad_id in filter(None, words[BAD_ID::width]):
+            refuse_bad_id(self.members[0], bad_id, cut.experts)
+        return words
+
     def begin(self, request: Request) -> Handle:
         header, ids = request.header, request.tokens.ids
         assert ids is not None
-        tokens, picks = ids.shape[0], ids.numel()
-        cut, bounds = _cut(header.top_k, header.experts, tokens, request.by_expert)
-        if request.capacity_factor:  # the host reads nothing
-            counting = Counting(cut, ids, bounds, header.layer, None, capacity=max(picks, 1))
-        else:
-            counting = Counting(cut, ids, bounds, header.layer, self._counted.records)
+        tokens, picks, capacity = ids.shape[0], ids.numel(), bool(request.capacity_factor)
+        counting = self.counting(ids, header.experts, header.layer, request.by_expert, capacity)
         return Handle(
             header, tokens, 1, [0, tokens], counting=counting,
             sized=not request.by_expert, picks=picks, chunk_picks=picks,
         )  # fmt: skip
 
     def key(self, exchange: Exchange) -> Any:
-        return exchange.spec, exchange.spec.cut and self._counted.event
+        return exchange.spec, exchange.spec.cut and self.counted.event
 
     def lowering(self, exchange: Exchange, this: Any) -> Lowering:
         return _Lowering(self, exchange, this)
 
-    def _read_counts(self, handle: Handle, cut: Cut) -> None:
-        self._counted.event.synchronize()
-        words = self._counted.words[: cut.pieces * cut.width]
-        for bad_id in filter(None, words[BAD_ID :: cut.width]):
-            refuse_bad_id(self.members[0], bad_id, cut.experts)
-        if not handle.sized:
-            total = np.asarray(words).reshape(1, cut.pieces, cut.width).sum(1, keepdims=True)
-            handle.fit(Arrivals.of(total, 0, 1))
-
     def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
         handle, spec = exchange.handle, exchange.spec
         if not handle.sized:
-            assert spec.cut is not None
-            self._read_counts(handle, spec.cut)
+            cut = spec.cut
+            assert cut is not None
+            records = np.asarray(self.checked_counts(cut)).reshape(1, cut.pieces, cut.width)
+            handle.fit(Arrivals.of(records.sum(1, keepdims=True), 0, 1))
         if spec.back is not None:
             exchange.sums = spec.back.empty(handle.tokens, self.device)
 
@@ -109,7 +126,7 @@ class LocalTransport(Transport):
         handle, spec = exchange.handle, exchange.spec
         handle.counting = None
         if spec.cut is not None and not spec.capacity and handle.arrivals is None:
-            self._read_counts(handle, spec.cut)
+            self.checked_counts(spec.cut)
 
 
 class _Lowering(Lowering):
@@ -118,10 +135,6 @@ class _Lowering(Lowering):
         self._transport = transport
 
     def send(self, plan: Plan, chunk: int) -> None:
-        spec, stream, transport = self.spec, self.sending, self._transport
-        if spec.cut is None:
-            return
-        errors = ErrorRecord(transport._fault) if spec.capacity else NO_RECORD
-        transport.ops.count(plan, stream, NO_HANDSHAKE, errors, spec.cut, self.this.handle.counting)
-        if not spec.capacity:
-            plan.record(stream, transport._counted.event)
+        spec, counting = self.spec, self.this.handle.counting
+        if spec.cut is not None:
+            self._transport.lower_count(plan, self.sending, spec.cut, counting, spec.capacity)

@@ -35,3 +35,23 @@ struct Split {
     return row < tokens ? own + u64(row) * width : received + u64(row - tokens) * width;
   }
 };
+
+// What a chunk's rows have picked.
+struct Routing {
+  Chunk chunk;
+  const i64* own_ids;       // [tokens, top_k], counted over all ranks' experts
+  const int* received_ids;  // [rows, top_k], counted from this rank's first
+  Split<const float> weights;
+  int top_k, experts, first_expert, padding;
+
+  // Anything but one of this rank's experts is no pick, and gives -1.
+  DEVICE int id_at(int row, int column) const {
+    const u64 id = row < chunk.tokens ? own_ids[i64(row) * top_k + column] - first_expert
+                                      : received_ids[i64(row - chunk.tokens) * top_k + column];
+    return id < experts ? int(id) : -1;
+  }
+
+  DEVICE float weight_at(int row, int column) const {
+    return weights.at(row, chunk.tokens, top_k)[column];
+  }
+};

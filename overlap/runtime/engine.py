@@ -70,7 +70,7 @@ class Engine:
         self.transport, self.group, self.stage = transport, group, stage
         #: Whether a backward exchange has begun since the last check that passed.
         self.ran_backward = False
-        #: How many calls have begun.
+        #: How many calls have begun. It numbers them alike on every rank.
         self.calls = 0
         self._by_settings = Cache[tuple[Automatic, Cache[Any], Cache[Program]]](_SETTINGS_KEPT)
 
@@ -134,11 +134,6 @@ class Engine:
         """Add a mesh's to `process_groups`."""
         for axis in world.other_axes(mesh):
             self.process_groups.setdefault(mesh.get_group(axis), axis)
-
-    def number_call(self) -> int:
-        """A new call's number, the same on every rank."""
-        self.calls += 1
-        return self.calls
 
     def number_layer(self) -> int:
         """A new layer's number, the same on every rank."""
@@ -218,16 +213,25 @@ class Engine:
         if not topk_weights.is_floating_point():
             raise InputError(f"topk_weights must be floats, not {topk_weights.dtype}")
 
-    def tokens(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Rows:
-        """Check a call's arguments, and convert them, differentiably, to what is sent."""
+    def checked(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """Check a call's arguments. Returns `x`, laid out as the kernels need it."""
         x = self.rows(x, "x")
         self.check_picks(x, topk_ids, topk_weights)
         if type(topk_ids) is DTensor or type(topk_weights) is DTensor:
             raise InputError("x is a plain tensor, so topk_ids and topk_weights must be too")
-        wide = torch.float64 if x.dtype == torch.float64 else torch.float32
-        ids = topk_ids if topk_ids.dtype is torch.int64 else topk_ids.long()
-        weights = topk_weights if topk_weights.dtype is wide else topk_weights.to(wide)
-        return Rows(x, ids.contiguous(), weights.contiguous())
+        return x
+
+    def tokens(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Rows:
+        """Check a call's arguments, and convert them to what is sent."""
+        return as_sent(self.checked(x, topk_ids, topk_weights), topk_ids, topk_weights)
+
+
+def as_sent(x: Tensor, ids: Tensor, weights: Tensor, widens: bool = True) -> Rows:
+    """Checked arguments, converted differentiably. Unless it `widens`, weights keep their dtype."""
+    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
+    ids = ids if ids.dtype is torch.int64 else ids.long()
+    weights = weights.to(wide) if widens and weights.dtype is not wide else weights
+    return Rows(x, ids.contiguous(), weights.contiguous())
 
 
 class _Running:

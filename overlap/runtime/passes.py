@@ -13,6 +13,24 @@ from overlap.schedulers import Phase, Program, Routed, Step, costs
 from overlap.sm_partition import Lanes
 
 
+def announce(
+    engine: Engine, layer: int, grad: bool, experts: int, row: Format, waits: bool
+) -> Header:
+    """Begin a call. `waits` says whether its host has to read the counts."""
+    transport = engine.transport
+    if capturing(engine.device):
+        if waits or not transport.capturable:
+            raise InputError(
+                "this call waits for the GPU, so a CUDA graph cannot capture it. That needs "
+                "capacity_factor, the fused experts, and one rank or the peer or host transport"
+            )
+        transport.health.captured = True
+    engine.calls += 1
+    header = Header.first(layer, engine.calls, grad, experts, row, engine.automatic.in_pairs)
+    transport.health.begin(header)
+    return header
+
+
 @dataclass(slots=True)
 class Call:
     """A call whose ranks have agreed on its routing."""
@@ -51,15 +69,7 @@ class Call:
         """
         transport, interleaver, automatic = engine.transport, engine.interleaver, engine.automatic
         factor = engine.config.capacity_factor if sizes else None
-        if capturing(engine.device):
-            if by_expert or not factor or not transport.capturable:
-                raise InputError(
-                    "this call waits for the GPU, so a CUDA graph cannot capture it. That needs "
-                    "capacity_factor, the fused experts, and one rank or the peer or host transport"
-                )
-            transport.health.captured = True
-        header = Header.first(layer, engine.number_call(), grad, experts, row, automatic.in_pairs)
-        transport.health.begin(header)
+        header = announce(engine, layer, grad, experts, row, waits=by_expert or not factor)
         # NCCL would hold the caller's stream back behind the other micro-batch's rows.
         aside = interleaver.paired and transport.counts_by_collective
         request = Request(

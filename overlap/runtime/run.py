@@ -10,6 +10,8 @@ from overlap import experts
 from overlap._torch_private import unseen_by_selective_checkpointing, weight_to_local
 from overlap.cuda import aligned
 from overlap.errors import InputError
+from overlap.runtime import decoding
+from overlap.runtime.engine import as_sent
 from overlap.runtime.function import ExpertParallel, Layer
 from overlap.runtime.sharding import Sharded, local
 from overlap.runtime.spec import spec_of
@@ -74,10 +76,9 @@ def run_experts(
         engine.modules.add(module)
     if torch.is_autocast_enabled(engine.device_type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(engine.device_type))
-    tokens = engine.tokens(x, topk_ids, topk_weights)
+    x = engine.checked(x, topk_ids, topk_weights)
     masters, cache, prepare = weights, mark.quantized, partial(_prepare, dtype=x.dtype)
     weights, shared = weights.map(prepare), shared and shared.map(prepare)
-    inputs = (*tokens.tensors(), *weights.tensors(), *(shared.tensors() if shared else ()))
     spec = spec_of(
         engine,
         weights,
@@ -88,6 +89,11 @@ def run_experts(
         mark.grad_scale(share.ranks if share else ()),
     )
     mark.path = spec.path
+    if x.shape[0] <= spec.few_tokens and decoding.takes(spec):
+        return decoding.run(spec, mark.number, x, topk_ids, topk_weights, weights)
+    tokens = as_sent(x, topk_ids, topk_weights)
+    parameters = (*weights.tensors(), *(shared.tensors() if shared else ()))
+    inputs = (x, tokens.ids, tokens.weights, *parameters)
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     with unseen_by_selective_checkpointing():
         quantized = cache.of(module, masters.map(local), spec.path) if cache else None

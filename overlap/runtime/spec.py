@@ -1,12 +1,14 @@
 """What a layer's calls have in common. It is worked out once for each kind of layer."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from overlap import experts
 from overlap.a2a import Format
+from overlap.cuda import Cache
 from overlap.errors import InputError
 from overlap.experts import few_tokens
 from overlap.fp8 import packed_width
@@ -44,6 +46,8 @@ class LayerSpec:
     #: What comes home in a forward pass, and in a backward pass.
     row: Format
     grad_row: Format
+    #: What `runtime.decoding` has lowered.
+    decoding: Cache[Any] = field(default_factory=Cache)
 
 
 def spec_of(
@@ -106,7 +110,7 @@ def _make(
         codec.conversion(dtype, hidden),
         grad_scale,
         -1 if waits_anyway else SMALL_CALL_BYTES // (2 * back + 3 * width * dtype.itemsize),
-        -1 if fp8 or path.name == "torch" else few_tokens.most_picks(kind) // top_k // ranks,
+        -1 if fp8 or path.name == "torch" else few_tokens.most_tokens(kind, top_k, ranks),
         Format(dtype, hidden, top_k),
         Format(dtype, hidden, top_k, weights=True),
     )

@@ -60,21 +60,20 @@ def rows_of(chunk):
 def sort(args, _):
     if not args.placing:
         return
-    tokens, top_k, found = args.chunk.tokens, args.top_k, []
-    for row in rows_of(args.chunk):
-        kind, first = (torch.int64, args.first_expert) if row < tokens else (torch.int32, 0)
-        ids = row_at(args.own_ids, args.received_ids, tokens, row, top_k, kind) - first
+    routing, found = args.routing, []
+    tokens, top_k, experts = routing.chunk.tokens, routing.top_k, routing.experts
+    for row in rows_of(routing.chunk):
+        kind, first = (torch.int64, routing.first_expert) if row < tokens else (torch.int32, 0)
+        ids = row_at(routing.own_ids, routing.received_ids, tokens, row, top_k, kind) - first
         words(args.place_of + 4 * row * top_k, top_k).fill_(-1)
-        found += [(e, row, at) for at, e in enumerate(ids.tolist()) if 0 <= e < args.experts]
-    offsets = words(args.offsets, args.number + 1, args.experts + 1)
+        found += [(e, row, at) for at, e in enumerate(ids.tolist()) if 0 <= e < experts]
+    offsets = words(args.offsets, args.number + 1, experts + 1)
     start = int(offsets[-2, -1]) if args.number else 0
-    offsets[-1] = torch.tensor(
-        [start + sum(f[0] < e for f in found) for e in range(args.experts + 1)]
-    )
+    offsets[-1] = torch.tensor([start + sum(f[0] < e for f in found) for e in range(experts + 1)])
     for place, (_, row, at) in enumerate(sorted(found, key=lambda pick: pick[0])):
         words(args.place_of + 4 * row * top_k, top_k)[at] = place
         words(args.row_of, args.picks)[start + place] = row
-        weights = row_at(*args.weights, tokens, row, top_k, torch.float32)
+        weights = row_at(*routing.weights, tokens, row, top_k, torch.float32)
         floats(args.weight_of, args.picks)[start + place] = weights[at]
 
 
@@ -175,8 +174,9 @@ def sum_picks(args, defines):
         for at, place in enumerate(words(args.place_of + 4 * row * top_k, top_k).tolist()):
             if place >= 0:
                 total += memory(args.results, place + 1, width, dtype=dtype)[place]
+            if place >= 0 and args.dots:
                 pick = words(args.first_pick, 1).item() + place
-                dots[at] = floats(args.dots, pick + 1, args.parts)[pick].sum() if args.dots else 0
+                dots[at] = floats(args.dots, pick + 1, args.parts)[pick].sum()
         row_at(*args.out, tokens, row, width, dtype).copy_(total)
         if args.dots:
             row_at(*args.grad_weights, tokens, row, top_k, torch.float32).copy_(dots)

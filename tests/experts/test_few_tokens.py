@@ -10,6 +10,7 @@ import overlap
 from overlap.experiments import reference
 from overlap.experts import choose
 from overlap.experts.few_tokens import FewTokensForward
+from overlap.runtime import decoding, passes
 from tests import cases
 from tests.cases import Case
 from tests.driver_stub import stubbed_driver
@@ -35,8 +36,8 @@ def output(problem, sms=None):
         ({}, 64, False, "gemv"),
         ({}, 65, False, "gemm"),
         ({}, 1, True, "gemm"),
-        ({"mirror": 8, "transport": "peer"}, 1, False, "gemv"),
-        ({"mirror": 8, "transport": "peer"}, 16, False, "gemm"),
+        ({"mirror": 8, "transport": "peer"}, 8, False, "gemv"),
+        ({"mirror": 8, "transport": "peer"}, 9, False, "gemm"),
     ],
     ids=str,
 )
@@ -61,6 +62,40 @@ def test_as_accurate_as_pytorch_and_repeatable(seed, form):
     assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
     assert reference.worst_row(ours, exact) <= 1.5 * reference.worst_row(theirs, exact) < 0.1
     assert torch.equal(ours, output(problem, 3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [0, 1, 16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_one_ranks_single_plan_gives_the_bits_of_the_schedule(tokens, dtype):
+    with new_runtime(device="cuda") as runtime, torch.no_grad():
+        experts = overlap.MoE(264, 72, 8, 2, runtime, dtype=torch.bfloat16).experts
+        x = torch.randn(tokens, 264, dtype=torch.bfloat16, device="cuda")
+        weights, ids = torch.rand(tokens, 8, dtype=dtype, device="cuda").topk(2)
+        ids[1:3, 0] = -1
+        got = experts(x, ids.int(), weights)
+        assert len(runtime.engine.programs) == 0
+        with mock.patch.object(decoding, "takes", return_value=False):
+            assert torch.equal(got, experts(x, ids, weights))
+        want = reference.experts(x.float(), ids, weights.float(), experts.weights())
+        assert (got - want).norm() <= 0.01 * want.norm()
+
+
+@pytest.mark.gpu
+def test_it_refuses_a_bad_id_and_a_graph_that_has_no_capacity():
+    with new_runtime(device="cuda") as runtime, torch.no_grad():
+        experts = overlap.MoE(264, 72, 8, 2, runtime, dtype=torch.bfloat16).experts
+        x = torch.randn(1, 264, dtype=torch.bfloat16, device="cuda")
+        ids, weights = torch.tensor([[0, 7]], device="cuda"), x[:, :2]
+        want = experts(x, ids, weights)
+        with pytest.raises(overlap.InputError, match="8"):
+            experts(x, ids + 1, weights)
+        with (
+            mock.patch.object(passes, "capturing", return_value=True),
+            pytest.raises(overlap.InputError, match="capacity_factor"),
+        ):
+            experts(x, ids, weights)
+        assert torch.equal(want, experts(x, ids, weights))
 
 
 def decodes(settings):

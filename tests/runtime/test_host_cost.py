@@ -3,6 +3,7 @@
 import random
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -73,6 +74,20 @@ def test_a_steps_launches_and_calls(
         ]  # new addresses
         assert stub.counts() == (launches, driver_calls)
         assert calls.total() <= most_python_calls, calls
+
+
+def test_decoding_on_one_rank_is_one_short_plan(stub):
+    with overlap.Runtime(device="cpu") as runtime, torch.no_grad():
+        experts = overlap.MoE(256, 128, 32, 4, runtime, dtype=torch.bfloat16).experts
+        x = torch.zeros(2, 256, dtype=torch.bfloat16)
+        step = partial(experts, x, torch.zeros(2, 4).long(), weights := x[:, :4].clone())
+        step()
+        stub.log.clear()
+        calls = python_calls(step)
+        launches = [(name, arguments) for name, _, arguments in stub.log if name.islower()]
+        assert [name for name, _ in launches] == ["count", "record", "gemv", "gemv", "sum_picks"]
+        assert launches[2][1].routing.weights[0] == weights.data_ptr()
+        assert calls.total() <= 60, calls
 
 
 def test_a_step_that_lowers_anew_is_seen(stub):

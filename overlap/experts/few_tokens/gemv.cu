@@ -6,11 +6,14 @@
 //
 // A lane loads 16 bytes that lie side by side, and not the pairs that the instruction assigns to
 // it. That only reorders the sum, since the picks' rows are loaded in the same way.
+//
+// No sort goes before it. Every block groups the chunk's entries of `ids` for itself, in rounds of
+// one for each thread, and each round reads its experts again. Results lie in the entries' order.
 #include "experts/chunk.cuh"
 #include "experts/fused/activation.cuh"
 
 constexpr bool kUp = UP;
-constexpr int kWarps = WARPS, kDepth = DEPTH;
+constexpr int kThreads = THREADS, kWarps = kThreads / 32, kDepth = 8;
 // An expert's picks are taken in groups of this many, each of which reads the weights again.
 constexpr int kGroup = 16;
 // With a gate, a strip is 8 of its rows and the same 8 of up.
@@ -18,19 +21,86 @@ constexpr bool kPairs = kUp && kGated;
 constexpr int kStripColumns = kPairs ? 8 : 16;
 
 struct Args {
-  Split<const char> rows;  // for Down, `own` has a row for each pick
-  const int* row_of;
-  const float* weight_of;
-  const int* offsets;    // the chunk's [experts + 1]
-  const char* matrices;  // [experts, outputs, k]
-  const u16* bias;       // [experts, outputs], or null
-  u16* out;              // [picks, n]. For Down it begins at the chunk's first pick
-  int tokens, experts, n, k;
+  Routing routing;
+  Split<const char> rows;  // for Down, `own` has a row for each entry
+  const char* matrices;    // [experts, outputs, k]
+  const u16* bias;         // [experts, outputs], or null
+  u16* out;                // [entries, n]
+  int* place_of;           // [tokens + rows, top_k]: its entry or -1. Up writes it, for the sum
+  int n, k;
+  int narrow_weights, padding;  // whether the routing's are Elements
 };
 
+DEVICE u16 bits_of(float value) {
+  const float pair[] = {value, 0};
+  return Element::pack(pair);
+}
+
+DEVICE float value_of(u16 bits) {
+  float pair[2];
+  Element::unpack(bits, pair);
+  return pair[0];
+}
+
+DEVICE float weight_at(const Args& args, int row, int column) {
+  if (!args.narrow_weights) return args.routing.weight_at(row, column);
+  const u16* weights = reinterpret_cast<const u16*>(args.routing.weights.own);
+  return value_of(weights[row * args.routing.top_k + column]);
+}
+
+struct Pick {
+  int entry, row;
+  float weight;
+};
+
+// Some of one expert's picks.
+struct Group {
+  int expert, first_pick, picks;
+};
+
+__shared__ Pick all_picks[kThreads];  // in the order of their experts
+__shared__ Group groups[kThreads];
+
+// Fills those two, alike in every block. Returns the number of groups.
+DEVICE int group_picks(const Args& args, const ChunkRows& rows, int first) {
+  __shared__ int ids[kThreads], leaders[kWarps];
+  const Routing& routing = args.routing;
+  const int own = threadIdx.x, entry = first + own;
+  const int entries = min(rows.count * routing.top_k - first, kThreads);
+  const int row = rows.row(entry / routing.top_k), column = entry % routing.top_k;
+  const int id = ids[own] = own < entries ? routing.id_at(row, column) : -1;
+  const float weight = own < entries ? weight_at(args, row, column) : 0;
+  if (kUp && blockIdx.x == 0 && own < entries) {
+    args.place_of[i64(row) * routing.top_k + column] = id < 0 ? -1 : entry;
+  }
+  __syncthreads();
+
+  int lower = 0, before = 0, same = 0;
+#pragma unroll 8
+  for (int other = 0; other < (id < 0 ? 0 : entries); ++other) {
+    lower += u32(ids[other]) < u32(id);
+    before += ids[other] == id && other < own;
+    same += ids[other] == id;
+  }
+  if (id >= 0) all_picks[lower + before] = {entry, row, weight};
+  const bool leads = id >= 0 && before % kGroup == 0;
+  const u32 leading = __ballot_sync(kAllLanes, leads);
+  if (lane_index() == 0) leaders[warp_index()] = __popc(leading);
+  __syncthreads();
+
+  const int found = lane_index() < kWarps ? leaders[lane_index()] : 0;
+  const int earlier = __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? found : 0);
+  if (leads) {
+    groups[earlier + __popc(leading & lanes_below())] = {id, lower + before,
+                                                         min(kGroup, same - before)};
+  }
+  __syncthreads();
+  return __reduce_add_sync(kAllLanes, found);
+}
+
 // One warp's piece of work.
-struct Strip {
-  int expert, first_pick, picks, column;
+struct Strip : Group {
+  int column;
 
   // The upper (0) or the lower (1) of this lane's two rows, among the expert's outputs.
   DEVICE int output(const Args& args, int lower) const {
@@ -83,20 +153,10 @@ DEVICE void multiply(float (&sums)[4], const Unit<16>& upper, const Unit<16>& lo
   }
 }
 
-DEVICE u16 bits_of(float value) {
-  const float pair[] = {value, 0};
-  return Element::pack(pair);
-}
-
-DEVICE float value_of(u16 bits) {
-  float pair[2];
-  Element::unpack(bits, pair);
-  return pair[0];
-}
-
 // It rounds where the tiles' epilogues do.
-DEVICE void write(const Args& args, const Strip& strip, int pick, float upper, float lower) {
-  const float weight = args.weight_of[pick];
+DEVICE void write(const Args& args, const Strip& strip, const Pick& pick, float upper,
+                  float lower) {
+  const float weight = pick.weight;
   float values[] = {value_of(bits_of(upper)), value_of(bits_of(lower))};
 #pragma unroll
   for (int i = 0; i < 2 && args.bias != nullptr; ++i) {
@@ -104,7 +164,7 @@ DEVICE void write(const Args& args, const Strip& strip, int pick, float upper, f
     values[i] = value_of(bits_of(values[i] + bias * (kUp ? 1 : weight)));
   }
   const int column = strip.column + lane_index() / 4;
-  u16* to = args.out + i64(pick - (kUp ? 0 : args.offsets[0])) * args.n + column;
+  u16* to = args.out + i64(pick.entry) * args.n + column;
 #pragma unroll
   for (int i = 0; i < (kPairs ? 1 : 2); ++i) {
     const float result = kUp ? activate(values[i], values[1], weight) : values[i];
@@ -124,9 +184,9 @@ DEVICE void run(const Args& args, const Strip& strip) {
   }
 #pragma unroll
   for (int o = 0; o < Octets; ++o) {
-    const int pick = strip.first_pick + min(8 * o + lane_index() / 4, strip.picks - 1);
-    picks[o] = own + (kUp ? args.rows.at(args.row_of[pick], args.tokens, row_bytes)
-                          : row_address(args.rows.own, pick, row_bytes));
+    const Pick& pick = all_picks[strip.first_pick + min(8 * o + lane_index() / 4, strip.picks - 1)];
+    picks[o] = own + (kUp ? args.rows.at(pick.row, args.routing.chunk.tokens, row_bytes)
+                          : row_address(args.rows.own, pick.entry, row_bytes));
   }
 
   float sums[Octets][4] = {};
@@ -167,39 +227,26 @@ DEVICE void run(const Args& args, const Strip& strip) {
   for (int i = 0; i < 2 * Octets; ++i) {
     const int pick = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
     if (pick < strip.picks) {
-      write(args, strip, strip.first_pick + pick, sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
+      write(args, strip, all_picks[strip.first_pick + pick], sums[i / 2][i % 2],
+            sums[i / 2][2 + i % 2]);
     }
   }
   __syncwarp();
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     gemv(const __grid_constant__ Args args, const Status status) {
-  extern __shared__ int offsets[];  // [experts + 1], and then as many `groups_before`
-  int* groups_before = offsets + args.experts + 1;
   status.mark_sm();
-  for (int e = threadIdx.x; e <= args.experts; e += blockDim.x) {
-    const int first = offsets[e] = args.offsets[e];
-    groups_before[e] = ceil_div(args.offsets[min(e + 1, args.experts)] - first, kGroup);
-  }
-  __syncthreads();
-  if (warp_index() == 0) scan(groups_before, args.experts);
-  __syncthreads();
-
-  // Each block takes a run of the strips.
+  const ChunkRows rows(args.routing.chunk);
   const int across = ceil_div(args.n, kStripColumns);
-  const i64 strips = i64(groups_before[args.experts]) * across;
-  const int end = strips * (blockIdx.x + 1) / gridDim.x;
-  for (int number = strips * blockIdx.x / gridDim.x + warp_index(); number < end;
-       number += kWarps) {
-    const int group = number / across;
-    int expert = 0;
-    for (int step = 1 << 31 - __clz(args.experts); step > 0; step /= 2) {
-      if (expert + step < args.experts && groups_before[expert + step] <= group) expert += step;
+  for (int first = 0; first < rows.count * args.routing.top_k; first += kThreads) {
+    // Each block takes a run of the strips.
+    const i64 strips = i64(group_picks(args, rows, first)) * across;
+    const int end = strips * (blockIdx.x + 1) / gridDim.x;
+    for (int number = strips * blockIdx.x / gridDim.x + warp_index(); number < end;
+         number += kWarps) {
+      const Strip strip = {groups[number / across], number % across * kStripColumns};
+      strip.picks > 8 ? run<2>(args, strip) : run<1>(args, strip);
     }
-    const int first = offsets[expert] + (group - groups_before[expert]) * kGroup;
-    const int picks = min(kGroup, offsets[expert + 1] - first);
-    const Strip strip = {expert, first, picks, number % across * kStripColumns};
-    picks > 8 ? run<2>(args, strip) : run<1>(args, strip);
   }
 }

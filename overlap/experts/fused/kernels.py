@@ -49,13 +49,22 @@ class _Chunk(ctypes.Structure):
 SplitField = c_void_p * 2
 
 
-class _SortArgs(ctypes.Structure):
+class RoutingField(ctypes.Structure):
+    """`routing` fills it."""
+
     _fields_ = (
         ("chunk", _Chunk),
         *fields_of(c_void_p, "own_ids received_ids"),
         ("weights", SplitField),
+        *fields_of(c_int, "top_k experts first_expert padding"),
+    )
+
+
+class _SortArgs(ctypes.Structure):
+    _fields_ = (
+        ("routing", RoutingField),
         *fields_of(c_void_p, "tallies offsets next_work row_of weight_of place_of"),
-        *fields_of(c_int, "number top_k experts first_expert picks chunk_picks placing"),
+        *fields_of(c_int, "picks chunk_picks number placing"),
     )
 
 
@@ -145,6 +154,19 @@ def _chunk(shape: Shape, batch: Any, chunk: int) -> dict[str, Any]:
     }
 
 
+def routing(shape: Shape, this: Any, chunk: int) -> dict[str, Any]:
+    """What one chunk of a forward pass has picked."""
+    return {
+        "chunk": _chunk(shape, this.batch, chunk),
+        "own_ids": this.ids.own,
+        "received_ids": this.ids.received,
+        "weights": both(this.pick_weights),
+        "top_k": shape.top_k,
+        "experts": shape.experts,
+        "first_expert": shape.first_expert,
+    }
+
+
 def sort(plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
     """Sort one chunk of a forward pass's picks into `this.sorted`."""
     threads, batch, picks = 32 * _SORT_WARPS, this.batch, this.sorted
@@ -153,26 +175,23 @@ def sort(plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> Non
         plan.launch(
             SORT, stream, blocks=blocks, threads=threads,
             shared_bytes=4 * ((_SORT_WARPS + 2) * shape.experts + 1),
-            chunk=_chunk(shape, batch, chunk), number=chunk, placing=placing,
-            own_ids=this.ids.own, received_ids=this.ids.received, weights=both(this.pick_weights),
+            routing=routing(shape, this, chunk), number=chunk, placing=placing,
             tallies=this.tallies, offsets=picks.offsets, row_of=picks.row_of,
             weight_of=picks.weight_of, place_of=picks.place_of,
             next_work=offsets_of(picks, shape, shape.chunks),
-            top_k=shape.top_k, experts=shape.experts, first_expert=shape.first_expert,
             picks=batch.picks, chunk_picks=batch.chunk_picks,
         )  # fmt: skip
 
 
 def sum_picks(
-    plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, out: Any, **backward: Any
+    plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, out: Any, **fields: Any
 ) -> None:
     """Add each row's `this.results` into `out`, and in a backward pass each pick's `dots` too."""
     plan.launch(
         sum_source(shape.dtype), stream,
         blocks=max(1, min(stream.sms, shape.rows)), threads=32 * _SUM_WARPS,
         chunk=_chunk(shape, this.batch, chunk), results=this.results, out=both(out),
-        place_of=this.sorted.place_of, first_pick=offsets_of(this.sorted, shape, chunk),
-        top_k=shape.top_k, row_bytes=shape.hidden * shape.dtype.itemsize, **backward,
+        top_k=shape.top_k, row_bytes=shape.hidden * shape.dtype.itemsize, **fields,
     )  # fmt: skip
 
 

@@ -37,6 +37,7 @@ def sum_gradients(plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: in
     """The end of a backward pass's chunk."""
     kernels.sum_picks(
         plan, stream, shape, this, chunk, this.grad_x,
+        place_of=this.sorted.place_of, first_pick=kernels.offsets_of(this.sorted, shape, chunk),
         dots=this.dots, parts=dot_parts(shape), grad_weights=both(this.grad_pick_weights),
     )  # fmt: skip
 
@@ -115,7 +116,7 @@ class FusedForward(Products, Forward):
     def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
         kernels.sort(plan, stream, shape, this, chunk)
         cls._multiply(plan, stream, shape, this, chunk)
-        kernels.sum_picks(plan, stream, shape, this, chunk, this.out)
+        kernels.sum_picks(plan, stream, shape, this, chunk, this.out, place_of=this.sorted.place_of)
 
     @classmethod
     def _multiply(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:

@@ -9,39 +9,27 @@
 constexpr int kWarps = 16;
 
 struct Args {
-  Chunk chunk;
-  const i64* own_ids;       // [tokens, top_k], counted over all ranks' experts
-  const int* received_ids;  // [rows, top_k], counted from this rank's first
-  Split<const float> weights;
-  int* tallies;      // [blocks, experts]
-  int* offsets;      // [chunks, experts + 1]: each expert's first pick
-  u32* next_work;    // the GEMMs' counter, which starts at zero
-  int* row_of;       // [picks]
-  float* weight_of;  // [picks]
-  int* place_of;     // [tokens + rows, top_k]: its pick, counted in its chunk, or -1
-  int number, top_k, experts, first_expert;
+  Routing routing;
+  int* tallies;            // [blocks, experts]
+  int* offsets;            // [chunks, experts + 1]: each expert's first pick
+  u32* next_work;          // the GEMMs' counter, which starts at zero
+  int* row_of;             // [picks]
+  float* weight_of;        // [picks]
+  int* place_of;           // [tokens + rows, top_k]: its pick, counted in its chunk, or -1
   int picks, chunk_picks;  // the room for them
-  int placing, padding;
+  int number, placing;
 };
-
-// Anything but one of this rank's experts is no pick.
-DEVICE int id_at(const Args& args, int row, int column) {
-  const int tokens = args.chunk.tokens;
-  const u64 id = row < tokens ? args.own_ids[i64(row) * args.top_k + column] - args.first_expert
-                              : args.received_ids[i64(row - tokens) * args.top_k + column];
-  return id < args.experts ? int(id) : -1;
-}
 
 // Counts a warp's picks into `next`, which is where each expert's next pick goes.
 template <bool Place>
 DEVICE void walk(const Args& args, const ChunkRows& rows, int* next, int first_pick, int room) {
-  const int entries = rows.count * args.top_k;
+  const int top_k = args.routing.top_k, entries = rows.count * top_k;
   const int run = ceil_div(entries, gridDim.x * kWarps * 32) * 32;
   const int begin = (blockIdx.x * kWarps + warp_index()) * run;
   for (int first = begin; first < min(begin + run, entries); first += 32) {
     const u32 entry = first + lane_index();
-    const int row = rows.row(entry / args.top_k), column = entry % args.top_k;
-    const int id = entry < entries ? id_at(args, row, column) : -1;
+    const int row = rows.row(entry / top_k), column = entry % top_k;
+    const int id = entry < entries ? args.routing.id_at(row, column) : -1;
     const u32 same = __match_any_sync(kAllLanes, id);
     const int pick = id >= 0 ? next[id] + __popc(same & lanes_below()) : -1;
     __syncwarp();
@@ -49,23 +37,23 @@ DEVICE void walk(const Args& args, const ChunkRows& rows, int* next, int first_p
     __syncwarp();
     if (!Place || entry >= entries) continue;
     const bool fits = id >= 0 && pick < room;
-    args.place_of[i64(row) * args.top_k + column] = fits ? pick : -1;
+    args.place_of[i64(row) * top_k + column] = fits ? pick : -1;
     if (!fits) continue;
     args.row_of[first_pick + pick] = row;
-    args.weight_of[first_pick + pick] = args.weights.at(row, args.chunk.tokens, args.top_k)[column];
+    args.weight_of[first_pick + pick] = args.routing.weight_at(row, column);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     sort(const __grid_constant__ Args args, const Status status) {
   extern __shared__ int next[];  // [warps, experts], then the two below
-  const int experts = args.experts;
+  const int experts = args.routing.experts;
   int* earlier = next + kWarps * experts;  // [experts]: picks in the blocks before this one
   int* starts = earlier + experts;         // [experts + 1]
   status.mark_sm();
   for (int i = threadIdx.x; i < (kWarps + 2) * experts; i += blockDim.x) next[i] = 0;
   __syncthreads();
-  const ChunkRows rows(args.chunk);
+  const ChunkRows rows(args.routing.chunk);
   int* offsets = args.offsets + args.number * (experts + 1);
   const int first_pick = args.number > 0 ? offsets[-1] : 0;
   const int room = min(args.picks - first_pick, args.chunk_picks);

@@ -9,7 +9,7 @@ struct Args {
   Chunk chunk;
   const char* results;    // [the chunk's picks, row_bytes]
   const int* place_of;    // [tokens + rows, top_k]
-  const int* first_pick;  // the chunk's
+  const int* first_pick;  // the chunk's. Only `dots` needs it
   const float* dots;      // [picks, parts], or null
   Split<char> out;
   Split<float> grad_weights;

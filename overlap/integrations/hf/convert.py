@@ -62,7 +62,7 @@ def converted_as(module: nn.Module) -> Family | None:
 def weights_of(module: nn.Module, part: Callable[[Tensor], Tensor] = local) -> experts.Weights:
     """A converted module's. Matrices that have to be transposed are first cut to their `part`."""
     family: Family = getattr(module, _FAMILY)
-    first, down, *biases = (getattr(module, name) for name in family.names)
+    first, down, *biases = [getattr(module, name) for name in family.names]
     if family.transposed:
         first, down = part(first).mT, part(down).mT
     first_bias, down_bias = biases or (None, None)
@@ -83,7 +83,7 @@ def _forward(
         lora = tuple(factor for name in names for factor in adapters.get(name, (None, None)))
         weights = weights._replace(lora=lora)
     y = call_experts(module, hidden_states, top_k_index, top_k_weights, weights)
-    return y.to(hidden_states.dtype)
+    return y if y.dtype is hidden_states.dtype else y.to(hidden_states.dtype)
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:

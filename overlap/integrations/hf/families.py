@@ -31,7 +31,7 @@ class Family(NamedTuple):
     def names(self) -> list[str]:
         """The module's parameters, in the order of `Weights.tensors`."""
         matrices = ["gate_up_proj" if self.gated else "up_proj", "down_proj"]
-        return matrices + [f"{name}_bias" for name in matrices if self.biased]
+        return matrices + [f"{name}_bias" for name in matrices] if self.biased else matrices
 
     def activation(self, module: Any) -> experts.AnyActivation:
         """What the module computes between its projections."""
