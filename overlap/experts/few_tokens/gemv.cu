@@ -13,7 +13,8 @@
 #include "experts/fused/activation.cuh"
 
 constexpr bool kUp = UP;
-constexpr int kThreads = THREADS, kWarps = kThreads / 32, kDepth = 8;
+constexpr int kThreads = THREADS, kWarps = kThreads / 32;
+constexpr int kDepth = __CUDA_ARCH__ / 100 == 10 ? 6 : 8;  // there 8 would spill registers
 // An expert's picks are taken in groups of this many, each of which reads the weights again.
 constexpr int kGroup = 16;
 // With a gate, a strip is 8 of its rows and the same 8 of up.
@@ -99,7 +100,8 @@ DEVICE int group_picks(const Args& args, const ChunkRows& rows, int first) {
 }
 
 // One warp's piece of work.
-struct Strip : Group {
+struct Strip {
+  const Group& group;  // a copy would take registers that the loads need
   int column;
 
   // The upper (0) or the lower (1) of this lane's two rows, among the expert's outputs.
@@ -110,7 +112,7 @@ struct Strip : Group {
   }
 
   DEVICE u32 among_all(const Args& args, int lower) const {
-    return expert * (kPairs ? 2 : 1) * args.n + output(args, lower);
+    return group.expert * (kPairs ? 2 : 1) * args.n + output(args, lower);
   }
 };
 
@@ -184,7 +186,8 @@ DEVICE void run(const Args& args, const Strip& strip) {
   }
 #pragma unroll
   for (int o = 0; o < Octets; ++o) {
-    const Pick& pick = all_picks[strip.first_pick + min(8 * o + lane_index() / 4, strip.picks - 1)];
+    const Pick& pick =
+        all_picks[strip.group.first_pick + min(8 * o + lane_index() / 4, strip.group.picks - 1)];
     picks[o] = own + (kUp ? args.rows.at(pick.row, args.routing.chunk.tokens, row_bytes)
                           : row_address(args.rows.own, pick.entry, row_bytes));
   }
@@ -226,8 +229,8 @@ DEVICE void run(const Args& args, const Strip& strip) {
 #pragma unroll
   for (int i = 0; i < 2 * Octets; ++i) {
     const int pick = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-    if (pick < strip.picks) {
-      write(args, strip, all_picks[strip.first_pick + pick], sums[i / 2][i % 2],
+    if (pick < strip.group.picks) {
+      write(args, strip, all_picks[strip.group.first_pick + pick], sums[i / 2][i % 2],
             sums[i / 2][2 + i % 2]);
     }
   }
@@ -246,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (int number = strips * blockIdx.x / gridDim.x + warp_index(); number < end;
          number += kWarps) {
       const Strip strip = {groups[number / across], number % across * kStripColumns};
-      strip.picks > 8 ? run<2>(args, strip) : run<1>(args, strip);
+      strip.group.picks > 8 ? run<2>(args, strip) : run<1>(args, strip);
     }
   }
 }

@@ -26,15 +26,15 @@ constexpr int kTileReaders = kMultiplyingWarps + (kGathers ? kGatherThreads / 32
 DEVICE void multiply(const Args& args, Shared shared, const Status& status, int warp) {
   MultiplierOf<kProduct>::Type multiplier;
   Epilogue epilogue(shared.panel(warp / 4), warp);
-  Ring ring;
+  Feed feed = {shared, status, warp};
   TileReader tiles;
   for (Tile tile; tiles.next(tile, shared, status);) {
     if (tile.rows <= warp / 4 * kBox) {
       // An expert's last tile may have no row for this warpgroup. The other then runs faster.
-      for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-        mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
+      for (int step = 0; step < tile.steps; ++step, feed.advance()) {
+        feed.wait();
         __syncwarp();
-        release(shared, ring.stage);
+        release(shared, feed.ring.stage);
       }
       continue;
     }
@@ -42,12 +42,12 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
     // theirs in turn: while one writes, the other has the tensor cores.
     const int spacing = max(1, tile.steps / Epilogue::kAllSlices);
     int next_slice = warp / 4 * (spacing / 2);
-    multiplier.begin();
-    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-      mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
+    multiplier.begin(feed, tile.steps);
+    for (int step = 0; step < tile.steps; ++step) {
+      multiplier.wait(feed);
       const bool writes = step == next_slice && epilogue.busy();
       if (writes) epilogue.fetch_slice(args);
-      multiplier.add(shared, ring.stage, step, warp);
+      multiplier.add(feed, step, tile.steps);
       if (writes) epilogue.write_slice(args), next_slice += spacing;
     }
     multiplier.end(shared, tile.steps);

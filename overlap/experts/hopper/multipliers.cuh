@@ -7,24 +7,49 @@ DEVICE void release(Shared shared, int stage) {
   if (lane_index() < 2) mbarrier_arrive_remote(in_block(shared.stage_used(stage), lane_index()));
 }
 
+// A multiplying warp's place in the ring.
+struct Feed {
+  const Shared shared;
+  const Status& status;
+  const int warp;
+  Ring ring = {};
+  // The descriptors' lower words. They are carried along, since working them out from the stage
+  // takes a chain of slow uniform instructions.
+  u32 a = describe(shared.a(0) + warp / 4 * kBoxBytes), b = describe(shared.b(0));
+
+  DEVICE void wait() const {
+    mbarrier_wait_acquire_cta(shared.stage_loaded(ring.stage), ring.parity, status);
+  }
+
+  DEVICE void advance() {
+    ring.advance();
+    const int moved = (ring.stage == 0 ? 1 - kStages : 1) * (kStageBytes / 16);
+    a += moved, b += moved;
+  }
+};
+
+// Each multiplier below takes a tile in `begin`, then `wait` and `add` for each step, and `end`.
+
 // 16-bit operands. The tensor cores hold the sums, and are one stage behind the program.
 class PlainMultiplier {
  public:
   Accumulators sums = {};
 
-  DEVICE void begin() {}
+  DEVICE void begin(const Feed&, int) {}
+  DEVICE void wait(const Feed& feed) const { feed.wait(); }
 
-  DEVICE void add(Shared shared, int stage, int step, int warp) {
-    const u64 a = describe(shared.a(stage) + warp / 4 * kBoxBytes), b = describe(shared.b(stage));
+  DEVICE void add(Feed& feed, int step, int) {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      wgmma(sums, a + i * kNextSlice<kAAlongK>, b + i * kNextSlice<kBAlongK>, step + i > 0);
+      wgmma(sums, feed.a + i * kNextSlice<kAAlongK>, feed.b + i * kNextSlice<kBAlongK>,
+            step + i > 0);
     }
     wgmma_commit();
     wgmma_wait<1>();
-    if (step > 0) release(shared, last_stage_);
-    last_stage_ = stage;
+    if (step > 0) release(feed.shared, last_stage_);
+    last_stage_ = feed.ring.stage;
+    feed.advance();
   }
 
   DEVICE void end(Shared shared, int steps) {
@@ -39,17 +64,22 @@ class PlainMultiplier {
 
 // The tensor cores keep only about 14 bits of an FP8 sum. So they multiply half a stage from zero,
 // and the threads scale that and add it up in fp32, while the other warpgroup has the tensor cores.
+//
+// That lasts only 256 cycles. So all else is done while the warpgroup's own half is under way, even
+// the wait for the next stage.
 struct Fp8Sums {
   float sums[128];
 
-  DEVICE void begin() {
+  DEVICE void begin(const Feed& feed, int steps) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
+    if (steps > 0) feed.wait();
   }
 
-  static DEVICE void start_half(float (&part)[64], Shared shared, int stage, int half, int warp) {
-    const u64 a = describe(shared.a(stage) + warp / 4 * kBoxBytes);
-    const u64 b = describe(shared.b(stage)) + half * (2 * kBoxBytes / 16);
+  DEVICE void wait(const Feed&) const {}
+
+  static DEVICE void start_half(float (&part)[64], const Feed& feed, int half) {
+    const u32 a = feed.a, b = feed.b + half * (2 * kBoxBytes / 16);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -65,18 +95,27 @@ struct Fp8Sums {
 // Each row has a scale, and all columns of a half share one.
 class RowsMultiplier : public Fp8Sums {
  public:
-  DEVICE void add(Shared shared, int stage, int step, int warp) {
+  DEVICE void begin(const Feed& feed, int steps) {
+    Fp8Sums::begin(feed, steps);
+    read_exponents(feed, 0);
+  }
+
+  DEVICE void add(Feed& feed, int step, int steps) {
+    const int stage = feed.ring.stage;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float part[64];
-      start_half(part, shared, stage, half, warp);
-      if (half == 0) read_exponents(shared.scales(stage), upper_row(warp), step);
+      start_half(part, feed, half);
       const float wide = power_of_two(halves_[half] & 255);
-      const float scales[] = {power_of_two(rows_[0] & 255) * wide,
-                              power_of_two(rows_[1] & 255) * wide};
+      float scales[] = {power_of_two(rows_[0] & 255) * wide, power_of_two(rows_[1] & 255) * wide};
+      settle(scales);
+      if (half == 1) {
+        feed.advance();
+        if (step + 1 < steps) feed.wait(), read_exponents(feed, step + 1);
+      }
       wgmma_wait<0>();
       settle(part);
-      if (half == 1) release(shared, stage);
+      if (half == 1) release(feed.shared, stage);
 #pragma unroll
       for (int i = 0; i < 64; ++i) sums[64 * half + i] += part[i] * scales[row_of(i)];
       settle(sums);
@@ -86,13 +125,15 @@ class RowsMultiplier : public Fp8Sums {
   DEVICE void end(Shared, int) {}
 
  private:
-  // Leaves this step's in the lowest bytes.
-  DEVICE void read_exponents(u32 scales, u32 row, int step) {
+  // Leaves the step's in the lowest bytes.
+  DEVICE void read_exponents(const Feed& feed, int step) {
     if (step % 4 == 0) {
-      rows_[0] = ld_shared_word(scales + 4 * row),
-      rows_[1] = ld_shared_word(scales + 4 * (row + 8));
-      halves_[0] = ld_shared_word(scales + 4 * kTileM),
-      halves_[1] = ld_shared_word(scales + 4 * kTileM + 4);
+      const u32 scales = feed.shared.scales(feed.ring.stage), row = upper_row(feed.warp);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        rows_[i] = ld_shared_word(scales + 4 * (row + 8 * i));
+        halves_[i] = ld_shared_word(scales + 4 * (kTileM + i));
+      }
     } else {
       rows_[0] >>= 8, rows_[1] >>= 8, halves_[0] >>= 8, halves_[1] >>= 8;
     }
@@ -110,29 +151,35 @@ class PicksMultiplier : public Fp8Sums {
   static constexpr int kRange = 48;
 
  public:
-  DEVICE void begin() {
-    Fp8Sums::begin();
+  DEVICE void begin(const Feed& feed, int steps) {
+    Fp8Sums::begin(feed, steps);
     units_[0] = units_[1] = least_[0] = least_[1] = 1;
+    read_exponents(feed);
   }
 
-  DEVICE void add(Shared shared, int stage, int, int warp) {
+  DEVICE void add(Feed& feed, int step, int steps) {
+    const int stage = feed.ring.stage;
+    const u32 scales = feed.shared.scales(stage);
     float ratios[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float part[64];
-      start_half(part, shared, stage, half, warp);
-      if (half == 0) change_units(shared.scales(stage) + upper_row(warp), ratios);
+      start_half(part, feed, half);
+      if (half == 0) change_units(ratios);
       Unit<16> pairs[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        pairs[j] = ld_shared(shared.scales(stage) + (1 + 2 * half) * kTile + 64 * j +
-                             lane_index() % 4 * 16);
+        pairs[j] = ld_shared(scales + (1 + 2 * half) * kTile + 64 * j + lane_index() % 4 * 16);
       }
       // The branch also keeps the assembler from moving this in between the matrix instructions.
       if (__any_sync(kAllLanes, ratios[0] != 1 || ratios[1] != 1)) {
 #pragma unroll
         for (int i = 0; i < 64; ++i) sums[64 * half + i] *= ratios[row_of(i)];
         settle(sums);
+      }
+      if (half == 1) {
+        feed.advance();
+        if (step + 1 < steps) feed.wait(), read_exponents(feed);
       }
       wgmma_wait<0>();
       settle(part);
@@ -145,7 +192,7 @@ class PicksMultiplier : public Fp8Sums {
       settle(sums);
     }
     __syncwarp();
-    release(shared, stage);
+    release(feed.shared, stage);
   }
 
   DEVICE void end(Shared, int) {
@@ -154,16 +201,21 @@ class PicksMultiplier : public Fp8Sums {
   }
 
  private:
-  DEVICE void change_units(u32 exponents, float (&ratios)[2]) {
+  DEVICE void read_exponents(const Feed& feed) {
+    const u32 upper = feed.shared.scales(feed.ring.stage) + upper_row(feed.warp);
+    exponents_[0] = ld_shared_byte(upper), exponents_[1] = ld_shared_byte(upper + 8);
+  }
+
+  DEVICE void change_units(float (&ratios)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int unit = max(int(ld_shared_byte(exponents + 8 * i)), least_[i]);
+      const int unit = max(exponents_[i], least_[i]);
       ratios[i] = power_of_two(max(units_[i] - unit + 127, 0));
       units_[i] = unit, least_[i] = max(least_[i], unit - kRange);
     }
   }
 
-  int units_[2], least_[2];  // exponents
+  int exponents_[2], units_[2], least_[2];  // the last two are exponents too
 };
 
 template <Product>

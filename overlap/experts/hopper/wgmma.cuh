@@ -10,14 +10,13 @@ using Accumulators = float[kTileN / 2];
 
 // An operand in boxes with the 128-byte swizzle: groups of 8 lines lie 1024 bytes apart, and, if
 // its lines do not run along k, groups of 64 columns lie a box apart.
-DEVICE u64 describe(u32 address) {
-  return u64(address % 0x40000 / 16) | u64(kBoxBytes / 16) << 16 | u64(1024 / 16) << 32 |
-         u64(1) << 62;
-}
+// This is the lower word of its descriptor. The upper one is the same for all.
+DEVICE u32 describe(u32 address) { return address % 0x40000 / 16 | kBoxBytes / 16 << 16; }
+DEVICE u64 whole(u32 lower) { return lower | u64(1024 / 16) << 32 | u64(1) << 62; }
 
 // What a descriptor grows by for the next instruction along k.
 template <bool AlongK>
-constexpr u64 kNextSlice = (AlongK ? 32 : 16 * 128) / 16;
+constexpr u32 kNextSlice = (AlongK ? 32 : 16 * 128) / 16;
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -44,7 +43,7 @@ DEVICE void settle(float (&d)[Count]) {
 #define REGISTERS_64(i) \
   REGISTERS_16(i), REGISTERS_16(i + 16), REGISTERS_16(i + 32), REGISTERS_16(i + 48)
 
-DEVICE void wgmma(float (&d)[128], u64 a, u64 b, bool accumulate) {
+DEVICE void wgmma(float (&d)[128], u32 a, u32 b, bool accumulate) {
   asm volatile(
       "{ .reg .pred accumulate; setp.ne.b32 accumulate, %130, 0;"
       "wgmma.mma_async.sync.aligned.m64n256k16.f32" PTX_TYPE(ELEMENT) PTX_TYPE(ELEMENT) " {"
@@ -58,7 +57,7 @@ DEVICE void wgmma(float (&d)[128], u64 a, u64 b, bool accumulate) {
       "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127 "
       "}, %128, %129, accumulate, 1, 1, %131, %132; }"
       : REGISTERS_64(0), REGISTERS_64(64)
-      : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!kAAlongK)), "n"(int(!kBAlongK)));
+      : "l"(whole(a)), "l"(whole(b)), "r"(int(accumulate)), "n"(int(!kAAlongK)), "n"(int(!kBAlongK)));
 }
 
 #define NARROW_SUMS \
@@ -67,21 +66,21 @@ DEVICE void wgmma(float (&d)[128], u64 a, u64 b, bool accumulate) {
   "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
   "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}"
 
-DEVICE void wgmma(float (&d)[64], u64 a, u64 b, bool accumulate) {
+DEVICE void wgmma(float (&d)[64], u32 a, u32 b, bool accumulate) {
   asm volatile(
       "{ .reg .pred accumulate; setp.ne.b32 accumulate, %66, 0;"
       "wgmma.mma_async.sync.aligned.m64n128k16.f32" PTX_TYPE(ELEMENT) PTX_TYPE(ELEMENT) NARROW_SUMS
       ", %64, %65, accumulate, 1, 1, %67, %68; }"
       : REGISTERS_64(0)
-      : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(!kAAlongK)), "n"(int(!kBAlongK)));
+      : "l"(whole(a)), "l"(whole(b)), "r"(int(accumulate)), "n"(int(!kAAlongK)), "n"(int(!kBAlongK)));
 }
 
-DEVICE void wgmma_fp8(float (&d)[64], u64 a, u64 b, bool accumulate) {
+DEVICE void wgmma_fp8(float (&d)[64], u32 a, u32 b, bool accumulate) {
   asm volatile(
       "{ .reg .pred accumulate; setp.ne.b32 accumulate, %66, 0;"
       "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3" NARROW_SUMS
       ", %64, %65, accumulate, 1, 1; }"
       : REGISTERS_64(0)
-      : "l"(a), "l"(b), "r"(int(accumulate)));
+      : "l"(whole(a)), "l"(whole(b)), "r"(int(accumulate)));
 }
 // clang-format on

@@ -180,6 +180,11 @@ def _write_weight_grad(
 
 
 @triton.jit
+def _numbers(row_of: tensor, picks: tensor, end: tensor) -> tensor:
+    return tl.load(row_of + picks, picks < end, 0)
+
+
+@triton.jit
 def over_picks(
     visited: tensor,
     own: tensor,
@@ -211,17 +216,17 @@ def over_picks(
         for chunk in range(chunks):
             bounds = offsets + chunk * (experts + 1) + expert
             begin, end = tl.load(bounds), tl.load(bounds + 1)
-            # Row numbers are read a step early. Triton would otherwise give them half of the
-            # stages, and the operands only the other half.
-            numbers = tl.load(row_of + begin + along, begin + along < end, 0)
+            # Row numbers are read two steps early. Triton would give those of this step half of
+            # the stages, and wait for those of the next with the tensor cores idle.
+            starts = _gathered(own, received, tokens, _numbers(row_of, begin + along, end), m)
+            numbers = _numbers(row_of, begin + V.step + along, end)
             for first in range(begin, end, V.step):
                 real = along < end - first
-                starts = _gathered(own, received, tokens, numbers, m)
                 left = tl.load(starts[None, :] + in_a, real[None, :], 0.0)
                 right = b + tl.cast(first, tl.int64) * n + in_b
                 sums = tl.dot(left, tl.load(right, real[:, None], 0.0), sums)
-                following = first + V.step + along
-                numbers = tl.load(row_of + following, following < end, 0)
+                starts = _gathered(own, received, tokens, numbers, m)
+                numbers = _numbers(row_of, first + 2 * V.step + along, end)
         rounded = (sums * scale).to(out.dtype.element_ty)
         matrix = out + tl.cast(expert, tl.int64) * m * n
         _write_weight_grad(rounded, matrix, rows[:, None], first_column, m, n, adds, V)
