@@ -66,7 +66,7 @@ __shared__ Group groups[kThreads];
 DEVICE int group_picks(const Args& args, const ChunkRows& rows, int first) {
   __shared__ int ids[kThreads], leaders[kWarps];
   const Routing& routing = args.routing;
-  const int own = threadIdx.x, entry = first + own;
+  const int own = threadIdx.x, entry = first + own, warp = warp_index();
   const int entries = min(rows.count * routing.top_k - first, kThreads);
   const int row = rows.row(entry / routing.top_k), column = entry % routing.top_k;
   const int id = ids[own] = own < entries ? routing.id_at(row, column) : -1;
@@ -86,11 +86,11 @@ DEVICE int group_picks(const Args& args, const ChunkRows& rows, int first) {
   if (id >= 0) all_picks[lower + before] = {entry, row, weight};
   const bool leads = id >= 0 && before % kGroup == 0;
   const u32 leading = __ballot_sync(kAllLanes, leads);
-  if (lane_index() == 0) leaders[warp_index()] = __popc(leading);
+  if (lane_index() == 0) leaders[warp] = __popc(leading);
   __syncthreads();
 
   const int found = lane_index() < kWarps ? leaders[lane_index()] : 0;
-  const int earlier = __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? found : 0);
+  const int earlier = __reduce_add_sync(kAllLanes, lane_index() < warp ? found : 0);
   if (leads) {
     groups[earlier + __popc(leading & lanes_below())] = {id, lower + before,
                                                          min(kGroup, same - before)};
