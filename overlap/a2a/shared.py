@@ -305,7 +305,8 @@ class SharedTransport(Hop):
         mine = [words[size * n : size * (n + 1)] for n, words in enumerate(counts)]
         sent = sum(counts[0][size + ROWS : size * self.ranks : width])
         handle.traffic = Traffic(sent, sum([sum(words[ROWS::width]) for words in mine[1:]]))
-        if any(any(words[BAD_ID::width]) for words in mine):
+        bad_ids = [bad_id for words in mine for bad_id in words[BAD_ID::width]]
+        if any(bad_ids):
             sources = [self.members[source] for source in self._sources[self.rank].tolist()]
             counting.bad_id = find_bad_id(np.array(mine).reshape(self.ranks, -1, width), sources)
 

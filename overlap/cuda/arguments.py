@@ -9,13 +9,15 @@ from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from overlap.cuda import driver
 
 _ALIGNMENT = 64
-#: The driver's names for 16-bit elements, the 128-byte swizzle and 256-byte L2 promotion.
-_UINT16, _SWIZZLE_128B, _PROMOTE_256B = 1, 3, 3
+#: The driver's names for the 128-byte swizzle, 256-byte L2 promotion, and 16-bit elements.
+_SWIZZLE_128B, _PROMOTE_256B = 3, 3
+_ELEMENTS = {torch.uint16: 1, torch.float16: 6, torch.bfloat16: 9}
 
 
 class Ref:
@@ -74,10 +76,12 @@ class TensorMap(NamedTuple):
     #: In bytes, of the two outer dimensions.
     strides: tuple[Any, Any]
     box: tuple[int, int, int]
+    #: It matters only where the TMA adds.
+    dtype: torch.dtype = torch.uint16
 
     def numbers(self) -> tuple[Any, ...]:
         """All in a row, with the tensor as its address."""
-        return plus(self.tensor, 0), *self.sizes, *self.strides, *self.box
+        return plus(self.tensor, 0), *self.sizes, *self.strides, *self.box, _ELEMENTS[self.dtype]
 
 
 #: The field that a `TensorMap` fills.
@@ -91,9 +95,9 @@ def _encoded(numbers: tuple[int, ...]) -> bytes:
     """Of a `TensorMap`'s numbers, in their order. The allocator hands out few addresses."""
     memory, start = _aligned_memory(ctypes.sizeof(EncodedMap))
     status = driver.library().cuTensorMapEncodeTiled(
-        c_void_p(start), _UINT16, 3, c_void_p(numbers[0]),
+        c_void_p(start), numbers[9], 3, c_void_p(numbers[0]),
         (c_uint64 * 3)(*numbers[1:4]), (c_uint64 * 2)(*numbers[4:6]),
-        (c_uint32 * 3)(*numbers[6:]), (c_uint32 * 3)(1, 1, 1),
+        (c_uint32 * 3)(*numbers[6:9]), (c_uint32 * 3)(1, 1, 1),
         0, _SWIZZLE_128B, _PROMOTE_256B, 0,
     )  # fmt: skip
     driver.check(status, "cuTensorMapEncodeTiled")

@@ -13,8 +13,8 @@ using i64 = long long;
 constexpr u32 kAllLanes = 0xffffffffu;
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
-// Through a shuffle, so that the compiler knows that it is the same in every lane. So all lanes must
-// call it together.
+// Through a shuffle, so that the compiler knows that it is the same in every lane. So all lanes
+// must call it together.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE u32 lanes_below() { return (1u << lane_index()) - 1; }

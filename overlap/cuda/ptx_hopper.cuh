@@ -3,19 +3,6 @@
 
 #include "cuda/ptx.cuh"
 
-// Adds eight 16-bit numbers to those in memory, rounding to nearest. L2 does it, so nothing waits.
-DEVICE void red_add(BF16, char* to, const Unit<16>& unit) {
-  asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(to),
-               "r"(unit.word[0]), "r"(unit.word[1]), "r"(unit.word[2]), "r"(unit.word[3])
-               : "memory");
-}
-
-DEVICE void red_add(F16, char* to, const Unit<16>& unit) {
-  asm volatile("red.global.add.noftz.v4.f16x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(unit.word[0]),
-               "r"(unit.word[1]), "r"(unit.word[2]), "r"(unit.word[3])
-               : "memory");
-}
-
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Clusters
@@ -119,6 +106,9 @@ DEVICE void named_barrier_sync(int name, int threads) {
 // Bulk copies. They run in the async proxy, so a fence orders them with ordinary accesses.
 
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
+DEVICE void fence_proxy_async_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 DEVICE void bulk_load(u32 to, const char* from, u32 bytes, u32 barrier) {
   asm volatile(
@@ -161,6 +151,21 @@ DEVICE void tma_load_both(u32 to, const TensorMap& map, int x, int y, int z, u32
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(u16(3))
+      : "memory");
+}
+
+// Writes a box, or `adds` it to what is there, rounding to nearest. What hangs over the tensor's
+// edges is left out. It is not read again soon, so L2 is to let it go first.
+DEVICE void tma_store(const TensorMap& map, int x, int y, int z, u32 from, bool adds) {
+  asm volatile(
+      "{ .reg .pred adds; .reg .b64 policy; setp.ne.b32 adds, %5, 0;"
+      "  createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  @adds cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint"
+      "    [%0, {%1, %2, %3}], [%4], policy;"
+      "  @!adds cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+      "    [%0, {%1, %2, %3}], [%4], policy;"
+      "  cp.async.bulk.commit_group; }" ::"l"(&map),
+      "r"(x), "r"(y), "r"(z), "r"(from), "r"(int(adds))
       : "memory");
 }
 

@@ -26,7 +26,7 @@ class _Frame(NamedTuple):
 
 
 def takes(spec: LayerSpec) -> bool:
-    """Of a call with few tokens. One that is observed keeps its schedule, whose steps have names."""
+    """Of a call with few tokens. An observed one keeps its schedule, whose steps have names."""
     plain = spec.shared_path is None and not spec.codec.travel_packed
     alone, observed = spec.engine.transport.ranks == 1, tracing.current is not None or profiling()
     return plain and alone and not (torch.is_grad_enabled() or observed)

@@ -90,7 +90,8 @@ def over_picks(args, product, lora, offsets):
         windows = mapped(args.b)  # the last row of window p + 1 is pick p
         total = gathered(args, picks, args.m, lora).T @ windows[1:, -1][picks].float()
         total = total.T if product == "UpGrad" else total
-        out = memory(args.out, args.experts, *total.shape)[expert]
+        out = mapped(args.c)[expert]
+        assert out.shape == total.shape
         (out.add_ if args.adds else out.copy_)((total * args.scale).to(out.dtype))
 
 

@@ -12,7 +12,6 @@ from overlap.experiments import reference
 from overlap.experts import Shape
 from overlap.experts.fused.kernels import Sorted
 from overlap.experts.hopper import passes_fp8, quantizers
-from overlap.experts.hopper.kernels import in_order
 from overlap.experts.hopper.quantizers import Fp8Weights, Operand
 from tests.cases import Case, matches
 from tests.experts.problems import NAMES, Problem
@@ -132,7 +131,7 @@ def test_a_long_sum_with_wild_scales_is_as_good_as_its_output(stream):
     out = torch.empty(300, 384, dtype=torch.bfloat16, device="cuda")
     picks, packed = sorted_picks([[300]], torch.arange(300)), fp8.pack(x).cuda()
     with at_once(stream.device) as plan:
-        rows, shape = in_order(packed, packed.shape[1]), shape_of(out.dtype, [[300]])
+        rows, shape = passes_fp8.packed_in_order(packed, 300, 7168), shape_of(out.dtype, [[300]])
         passes_fp8.times(plan, stream, shape, picks, 0, rows, weights, 384, 7168, out=out)
     exact = fp8.expand(fp8.quantize(matrix[0], 128), torch.float32, 128).double()
     want = fp8.rounded(x).double() @ exact.T

@@ -16,7 +16,6 @@ from overlap.experiments.bench.timing import Variant, interleave
 from overlap.experiments.bench.workload import Workload
 from overlap.experts.fused.kernels import Sorted
 from overlap.experts.hopper import passes_fp8, quantizers
-from overlap.experts.hopper.kernels import in_order
 from overlap.runtime import Runtime
 
 #: Groups, rows of each, N and K: a shape for which DeepGEMM publishes its rate.
@@ -40,7 +39,7 @@ def _product(config: Config, runtime: Runtime) -> Table:
     picks = Sorted(*[torch.cat([offsets, offsets.new_zeros(1)])] * 4)
     shape = experts.Shape(x.dtype, groups, k, n, 1, 0, 1, 1, False, len(x))
     plan, stream = Plan(device), Stream.of_caller(device)
-    a = in_order(packed, packed.shape[1])
+    a = passes_fp8.packed_in_order(packed, len(x), k)
     passes_fp8.times(plan, stream, shape, picks, 0, a, weights, n, k, out=out)
 
     experts.convert(x, packed)

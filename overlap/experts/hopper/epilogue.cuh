@@ -18,25 +18,18 @@ struct Strip {
   int first_row;  // within the tile
 
   DEVICE Strip(u32 panel, int warp) : base(panel + warp % 4 * 4096), first_row(warp * 16) {}
-  DEVICE void sync() const { __syncwarp(); }
+  DEVICE void wait_until_read() const { __syncwarp(); }
   DEVICE u32 at(int row, int unit) const { return base + row * 256 + swizzled(unit, row); }
 
   DEVICE void fill(const u32* words) const {
+    wait_until_read();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       st_matrices<false>(at(lane_index() % 16, 2 * i + lane_index() / 16), words + 4 * i);
     }
+    __syncwarp();
   }
 };
-
-// A tile is rounded before it is added, so the sum has the bits that autograd's would have.
-DEVICE void put(const Args& args, char* to, const Unit<16>& unit) {
-  if (kOverPicks && args.adds) {
-    red_add(Element(), to, unit);
-  } else {
-    st_global(to, unit);
-  }
-}
 
 // As in PyTorch, a bias is added to the rounded product.
 DEVICE Unit<16> plus(const Eight& product, const Eight& bias, float weight = 1) {
@@ -50,7 +43,8 @@ DEVICE Unit<16> plus(const Eight& product, const Eight& bias, float weight = 1) 
 // `write` that follows it. They cannot start a step earlier: the assembler would wait for them in
 // front of the next step's barrier, with the tensor cores idle.
 
-// Down, InputGrad, DownGrad and both FP8 products. Down's bias is multiplied by the pick's weight.
+// Down, InputGrad, the two that shrink, and Fp8Rows. Down's bias is multiplied by the pick's
+// weight.
 struct PlainWriter : Strip {
   static constexpr int kSlices = 2;
   Unit<16> bias = {};
@@ -74,7 +68,7 @@ struct PlainWriter : Strip {
   DEVICE void write(const Args& args, const Tile& tile, int half, int slice) {
     const int unit = lane_index() % 16, column = tile.n + half * 128 + unit * 8;
     const int top = slice * 8 + lane_index() / 16;
-    const i64 first = (kOverPicks ? i64(tile.expert) * args.m : 0) + tile.m + first_row + top;
+    const i64 first = tile.m + first_row + top;
     char* to = args.out + (first * args.n + column) * 2;
     Unit<16> units[4];
 #pragma unroll
@@ -82,42 +76,56 @@ struct PlainWriter : Strip {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (first_row + top + 2 * i < tile.rows && column < args.n) {
-        put(args, to + i64(i) * args.n * 4, BIAS ? plus(units[i], bias, weights[i]) : units[i]);
+        st_global(to + i64(i) * args.n * 4, BIAS ? plus(units[i], bias, weights[i]) : units[i]);
       }
     }
   }
 };
 
-// UpGrad. The panel holds the transpose, 128 lines of 64, so the whole warpgroup shares it.
-struct TransposingWriter {
-  static constexpr int kSlices = 2;
+// The weight gradients. Their tiles can be only a few steps long, so the TMA writes them. A half is
+// two boxes, which the whole warpgroup fills; UpGrad transposes them. A tile is rounded before it
+// is added, so a sum has the bits that autograd's would have.
+struct BoxWriter {
+  static constexpr int kSlices = 1;
+  static constexpr bool kTransposes = kProduct == Product::UpGrad;
   u32 base;
   int warp;
 
-  DEVICE TransposingWriter(u32 panel, int warp) : base(panel), warp(warp) {}
-  DEVICE void sync() const { named_barrier_sync(1 + warp / 4, 128); }
-  DEVICE u32 at(int line, int unit) const { return base + line * 128 + swizzled(unit, line); }
+  DEVICE BoxWriter(u32 panel, int warp) : base(panel), warp(warp) {}
   DEVICE void begin(const Args&, const Tile&) {}
   DEVICE void fetch(const Args&, const Tile&, u32, u32) {}
+  DEVICE bool stores() const { return warp % 4 == 0 && lane_index() == 0; }
+  DEVICE void sync() const { named_barrier_sync(1 + warp / 4, 128); }
 
-  DEVICE void fill(const u32* words) const {
-    const int line = lane_index() / 16 * 8 + lane_index() % 8;
-    const int unit = warp % 4 * 2 + lane_index() / 8 % 2;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) st_matrices<true>(at(line, unit) + i * 16 * 128, words + 4 * i);
+  DEVICE void wait_until_read() const {
+    if (stores()) bulk_wait_read();
+    __syncwarp();
   }
 
-  DEVICE void write(const Args& args, const Tile& tile, int half, int slice) {
-    const int unit = lane_index() % 8, column = warp / 4 * kBox + unit * 8;
-    const int top = warp % 4 * 32 + slice * 16 + lane_index() / 8, row = tile.n + half * 128 + top;
-    char* to = args.out + ((i64(tile.expert) * args.n + row) * args.m + tile.m + column) * 2;
-    Unit<16> units[4];
+  DEVICE void fill(const u32* words) const {
+    wait_until_read();
+    sync();
+    const int lane = lane_index(), own = warp % 4;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) units[i] = ld_shared(at(top + 4 * i, unit));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (row + 4 * i < args.n && column < tile.rows) put(args, to + i64(i) * args.m * 8, units[i]);
+    for (int i = 0; i < 8; ++i) {
+      const int line = kTransposes ? i % 4 * 16 + lane / 16 * 8 + lane % 8 : own * 16 + lane % 16;
+      const int unit = kTransposes ? own * 2 + lane / 8 % 2 : i % 4 * 2 + lane / 16;
+      const u32 to = base + i / 4 * kBoxBytes + line * 128 + swizzled(unit, line);
+      st_matrices<kTransposes>(to, words + 4 * i);
     }
+    fence_proxy_async_shared();
+    sync();
+  }
+
+  DEVICE void write(const Args& args, const Tile& tile, int half, int) const {
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+      const int m = tile.m + warp / 4 * kBox, n = tile.n + half * 128 + box * kBox;
+      if (!stores() || n >= args.n) continue;
+      tma_store(args.c, kTransposes ? m : n, kTransposes ? n : m, tile.expert,
+                base + box * kBoxBytes, args.adds);
+    }
+    __syncwarp();
   }
 };
 
@@ -240,21 +248,21 @@ struct ActivationGradWriter : ActivationStrip<16> {
   }
 };
 
-template <Product>
+template <Product, bool OverPicks = kOverPicks>
 struct WriterOf {
   using Type = PlainWriter;
 };
 template <>
-struct WriterOf<Product::Up> {
+struct WriterOf<Product::Up, false> {
   using Type = ActivationWriter;
 };
 template <>
-struct WriterOf<Product::GateGrad> {
+struct WriterOf<Product::GateGrad, false> {
   using Type = ActivationGradWriter;
 };
-template <>
-struct WriterOf<Product::UpGrad> {
-  using Type = TransposingWriter;
+template <Product Any>
+struct WriterOf<Any, true> {
+  using Type = BoxWriter;
 };
 
 class Epilogue {
@@ -296,6 +304,9 @@ class Epilogue {
     while (busy()) fetch_slice(args), write_slice(args);
   }
 
+  // The panel must outlast what reads it.
+  DEVICE void end(const Args& args) { finish(args), writer_.wait_until_read(); }
+
  private:
   DEVICE void round(const Args& args, const float* sums) {
 #pragma unroll
@@ -310,11 +321,7 @@ class Epilogue {
     }
   }
 
-  DEVICE void show() {
-    writer_.sync();
-    writer_.fill(half_);
-    writer_.sync();
-  }
+  DEVICE void show() { writer_.fill(half_); }
 
   Writer writer_;
   Tile tile_ = {};

@@ -54,7 +54,7 @@ DEVICE void multiply(const Args& args, Shared shared, const Status& status, int 
     epilogue.finish(args);
     epilogue.begin(args, tile, multiplier.sums);
   }
-  epilogue.finish(args);
+  epilogue.end(args);
 }
 
 extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)

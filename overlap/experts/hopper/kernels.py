@@ -16,6 +16,7 @@ from overlap.experts.fused.kernels import (
     offsets_of,
     projection_of,
 )
+from overlap.experts.hopper.tensor_maps import matrices
 
 PRODUCTS = (*SIX_PRODUCTS, "Fp8Rows", "Fp8Picks")
 #: Only adapters need these, in narrow tiles.
@@ -30,7 +31,7 @@ _ALL_ROWS = 2**32 - 1
 
 class _GemmArgs(ctypes.Structure):
     _fields_ = (
-        *fields_of(EncodedMap, "a b"),
+        *fields_of(EncodedMap, "a b c"),
         *fields_of(c_void_p, "own received a_scales b_scales row_of weight_of offsets next_work"),
         *fields_of(c_void_p, "out preactivation activation dots"),
         *fields_of(c_int, "experts chunks m n k"),
@@ -77,7 +78,7 @@ def gemm_source(
 
 
 def in_order(rows: Any, row_bytes: int) -> dict[str, Any]:
-    """Those of a product, in FP8 or with `lora`, whose A has a row for each pick."""
+    """The fields of a product, in FP8 or with `lora`, whose A has a row for each pick."""
     return {"own": rows, "tokens": _ALL_ROWS, "row_bytes": row_bytes}
 
 
@@ -101,3 +102,21 @@ def gemm(
         offsets=offsets_of(picks, shape, chunk or 0), weight_of=picks.weight_of,
         next_work=offsets_of(picks, shape, shape.chunks), **fields,
     )  # fmt: skip
+
+
+def weight_grad(
+    plan: Plan,
+    stream: Stream,
+    shape: Shape,
+    product: str,
+    picks: Any,
+    *,
+    out: Any,
+    m: int,
+    n: int,
+    **more: Any,
+) -> None:
+    """Add one that sums over the picks of all chunks. `out` is [E, m, n], or UpGrad's [E, n, m]."""
+    rows, columns = (n, m) if product == "UpGrad" else (m, n)
+    c = matrices(out, shape.experts, rows, 2 * columns)._replace(dtype=shape.dtype)
+    gemm(plan, stream, shape, product, picks, None, c=c, m=m, n=n, **more)

@@ -38,6 +38,11 @@ DEVICE void load_b(const TensorMap& map, const Tile& tile, Corner corner, int bo
   }
 }
 
+// Run by one thread, for an A that has a row for each pick.
+DEVICE void load_a(const TensorMap& map, const Tile& tile, int step, int box, u32 a, u32 loaded) {
+  tma_load(a + box * kBoxBytes, map, step * kBox, tile.first_pick + tile.m + box * kBox, 0, loaded);
+}
+
 // Run by one thread of Fp8Picks. A tile that hangs over B's edge gets its first half's twice.
 DEVICE void load_slot_scales(const Args& args, const Tile& tile, i64 slot, u32 to, u32 loaded) {
   const auto of = [&](const char* scales, int channels, int first) {
@@ -62,9 +67,12 @@ DEVICE void load_stage(const Args& args, const Tile& tile, const PickCursor& pic
   }
 #pragma unroll
   for (int box = 0; box < 2; ++box) {
-    const u32 to = shared.a(stage) + box * kBoxBytes;
-    const int row = (kOverPicks ? 0 : tile.first_pick) + tile.m + box * kBox;
-    tma_load(to, args.a, kFp8 ? 0 : step * kBox, row, kFp8 ? picks.slot(args) : 0, loaded);
+    if constexpr (kFp8) {
+      const u32 to = shared.a(stage) + box * kBoxBytes;
+      tma_load(to, args.a, 0, tile.m + box * kBox, picks.slot(args), loaded);
+    } else {
+      load_a(args.a, tile, step, box, shared.a(stage), loaded);
+    }
   }
   if constexpr (kFp8) load_slot_scales(args, tile, picks.slot(args), shared.scales(stage), loaded);
 }
@@ -75,9 +83,7 @@ DEVICE void load_lora_box(const Args& args, const Tile& tile, const PickCursor& 
                           int box, Shared shared, int stage) {
   const u32 loaded = shared.stage_loaded(stage);
   load_b(args.factor, tile, b_corner(args, tile, picks, step, box), box, shared.b(stage), loaded);
-  if (box >= 2) return;
-  const int row = tile.first_pick + tile.m + box * kBox;
-  tma_load(shared.a(stage) + box * kBoxBytes, args.shrunk, step * kBox, row, 0, loaded);
+  if (box < 2) load_a(args.shrunk, tile, step, box, shared.a(stage), loaded);
 }
 
 // Step `step` of an adapter's. Nothing is gathered, but the barrier gets its usual arrivals.
@@ -104,6 +110,9 @@ DEVICE const char* gathered_row(const Args& args, u32 row) {
   const bool own = row < args.tokens;
   return row_address(own ? args.own : args.received, own ? row : row - args.tokens, args.row_bytes);
 }
+
+// In FP8, an A that has a row for each pick comes by TMA, and only its exponents are gathered.
+DEVICE bool takes_boxes(const Args& args) { return kFp8 && args.row_of == nullptr; }
 
 // A warp's quarter of A, in 8 copies of four lines each. `prepare` runs before the stage is free.
 template <bool OverPicks>
@@ -132,7 +141,7 @@ class Gatherer<false> {
     const u32 a = shared.a(stage);
     const int real_lines = step * kBox + unit * 8 < args.k ? tile.rows - first_line_ : 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 8 && !takes_boxes(args); ++i) {
       cp_async_or_zero(a + first_line_ * 128 + i * 512 + swizzled(unit, first_line_ + i % 2 * 4),
                        from_[i], 4 * i < real_lines);
     }
@@ -143,7 +152,7 @@ class Gatherer<false> {
   // Lines past the end are filled with zeros, and take the last row's exponents.
   static DEVICE const char* row_at(const Args& args, const Tile& tile, int line) {
     const u32 pick = tile.first_pick + tile.m + max(0, min(line, tile.rows - 1));
-    const u32 row = kFp8 && args.row_of == nullptr ? pick : args.row_of[pick];
+    const u32 row = takes_boxes(args) ? pick : args.row_of[pick];
     return gathered_row(args, row);
   }
 
@@ -168,12 +177,12 @@ class Gatherer<true> {
 
   // Inside a chunk, the rows' numbers are read a step ahead.
   DEVICE void prepare(const Args& args, const PickCursor& picks) {
-    if (!is_ahead_) look_up(args, picks.first(), picks.left());
+    if (!is_ahead_) look_up<true>(args, picks.first(), picks.left());
     const char* row = next_row_ < 0 ? nullptr : gathered_row(args, next_row_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) rows_[i] = from_lane(row, lane_index() / 8 + 4 * i);
     is_ahead_ = picks.left() > kBox;
-    look_up(args, picks.first() + kBox, picks.left() - kBox);
+    look_up<false>(args, picks.first() + kBox, picks.left() - kBox);
   }
 
   DEVICE void copy(const Args&, const Tile& tile, int, Shared shared, int stage) const {
@@ -193,12 +202,14 @@ class Gatherer<true> {
   }
 
  private:
+  template <bool First>
   DEVICE void look_up(const Args& args, int first, int left) {
     const int line = first_line_ / 16 * 16 + lane_index() % 16;
     if (LORA && args.row_of == nullptr) {
       next_row_ = line < left ? first + line : -1;
       return;
     }
+    if (First && line + kBox < left) prefetch_l1(args.row_of + first + line + kBox);
     if (line + 2 * kBox < left) prefetch_l1(args.row_of + first + line + 2 * kBox);
     next_row_ = line < left ? args.row_of[first + line] : -1;
   }
@@ -248,8 +259,10 @@ DEVICE void load(const Args& args, Shared shared, const Status& status, int warp
         cp_async_arrive(loaded);
         if (warp < kBoxesOfB && elect_one()) {
           const Corner corner = b_corner(args, tile, picks, step, warp);
-          mbarrier_arrive_expect(loaded, kBoxBytes);
+          const bool also_a = takes_boxes(args) && warp < 2;
+          mbarrier_arrive_expect(loaded, (1 + also_a) * kBoxBytes);
           load_b(args.b, tile, corner, warp, shared.b(ring.stage), loaded);
+          if (also_a) load_a(args.a, tile, step, warp, shared.a(ring.stage), loaded);
         }
       } else if (elect_one()) {
         load_stage(args, tile, picks, step, shared, ring.stage);

@@ -6,7 +6,7 @@ from overlap.cuda import Plan, Stream
 from overlap.experts.base import Shape
 from overlap.experts.fused.kernels import projection_of
 from overlap.experts.fused.passes import FusedBackward, FusedForward, Products
-from overlap.experts.hopper.kernels import form_defines, gemm
+from overlap.experts.hopper.kernels import form_defines, gemm, weight_grad
 from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
 
 
@@ -49,7 +49,7 @@ class _Products(Products):
         cls, plan: Plan, stream: Stream, shape: Shape, this: Any, product: str, **fields: Any
     ) -> None:
         fields["b"] = windows(fields["b"], this.batch.picks, 2 * fields["n"])
-        gemm(plan, stream, shape, product, this.sorted, None, cls.tile, **fields)
+        weight_grad(plan, stream, shape, product, this.sorted, tile=cls.tile, **fields)
 
     @classmethod
     def _before(

@@ -10,11 +10,17 @@ from overlap.cuda import Plan, Stream
 from overlap.experts.base import Backward, Shape
 from overlap.experts.fused.kernels import both, gathering
 from overlap.experts.fused.passes import dot_parts, find_kept, sum_gradients
-from overlap.experts.hopper.kernels import gemm, in_order
+from overlap.experts.hopper.kernels import gemm, in_order, weight_grad
 from overlap.experts.hopper.passes import HopperForward
 from overlap.experts.hopper.quantizers import NO_OPERAND, Fp8Weights, Operand, pair, quantize_picks
 from overlap.experts.hopper.tensor_maps import matrices
 from overlap.fp8 import TILE, empty_packed, packed_width
+
+
+def packed_in_order(rows: Any, count: Any, width: int) -> dict[str, Any]:
+    """What `times` takes if each of `count` picks has its own packed row, of so many columns."""
+    row_bytes = packed_width(width)
+    return {**in_order(rows, row_bytes), "a": matrices(rows, 1, count, row_bytes)}
 
 
 def times(
@@ -57,7 +63,7 @@ class Fp8Forward(HopperForward):
             plan, stream, shape, "Activation", this.sorted, chunk, channels=width,
             source=this.preactivation, packed=this.activation, row_bytes=packed_width(width),
         )  # fmt: skip
-        activation = in_order(this.activation, packed_width(width))
+        activation = packed_in_order(this.activation, this.batch.picks, width)
         multiply(activation, this.fp8.down, hidden, width, out=this.results, out_of_chunk=True)
 
 
@@ -93,8 +99,8 @@ class Fp8Backward(Backward):
             transposed=pair(this.gate_grad_slots), activation=pair(this.activation_slots),
         )  # fmt: skip
         multiply(
-            in_order(this.gate_grad, packed_width(shape.outputs)), fp8.gate_up_transposed,
-            hidden, shape.outputs, out=this.results, out_of_chunk=True,
+            packed_in_order(this.gate_grad, this.batch.picks, shape.outputs),
+            fp8.gate_up_transposed, hidden, shape.outputs, out=this.results, out_of_chunk=True,
         )  # fmt: skip
         sum_gradients(plan, stream, shape, this, chunk)
 
@@ -123,8 +129,8 @@ class Fp8Backward(Backward):
                 arrived=both(arrived), tokens=this.batch.tokens, row_bytes=packed_width(hidden),
                 transposed=pair(rows),
             )  # fmt: skip
-            gemm(
-                plan, stream, shape, "Fp8Picks", this.sorted, None,
+            weight_grad(
+                plan, stream, shape, "Fp8Picks", this.sorted,
                 a=matrices(left.values, this.slots, m, TILE), a_scales=left.scales, m=m,
                 b=matrices(right.values, this.slots, n, TILE), b_scales=right.scales, n=n,
                 out=out, scale=scale, adds=this.adds[number],

@@ -23,7 +23,7 @@ from torch import Tensor
 from overlap.cuda import Plan, Stream, plus
 from overlap.experts.base import Batch, Shape
 from overlap.experts.fused.kernels import gathering, projection_of
-from overlap.experts.hopper.kernels import gemm, in_order
+from overlap.experts.hopper.kernels import gemm, in_order, weight_grad
 from overlap.experts.hopper.passes import HopperBackward, HopperForward
 from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
 
@@ -197,8 +197,8 @@ class LoraBackward(HopperBackward):
         for name, want, job in zip(_Factors._fields, wanted[4:], products, strict=True):
             product, wide, m, shrunk, rank = job
             if want:
-                gemm(
-                    plan, stream, shape, product, this.sorted, None, _NARROW_TILE, lora=True,
+                weight_grad(
+                    plan, stream, shape, product, this.sorted, tile=_NARROW_TILE, lora=True,
                     **wide, b=windows(shrunk, this.batch.picks, 2 * rank), m=m, n=rank,
                     out=getattr(this.factor_grads, name), scale=scale,
                 )  # fmt: skip

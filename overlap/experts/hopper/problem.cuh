@@ -20,7 +20,7 @@
 //   ShrinkGrad    [picks, r]       grad, gathered       b [E, H, r]       H
 //
 // In FP8 the first four are one kernel, Fp8Rows, whose A is packed rows, and the last two another,
-// Fp8Picks, whose operands lie in slots. Both have the plain epilogue.
+// Fp8Picks, whose operands lie in slots. Neither has an activation in its epilogue.
 #pragma once
 
 #include "cuda/ptx_hopper.cuh"
@@ -74,7 +74,7 @@ DEVICE u32 swizzled(int unit, int line) { return (unit ^ (line & 7)) * 16; }
 
 // Tensors with a row for each pick cover the whole call. Only `out` may hold just one chunk's.
 struct Args {
-  TensorMap a, b;
+  TensorMap a, b, c;           // over picks, `c` takes the place of `out`
   const char *own, *received;  // the rows that A is gathered from, as in chunk.cuh
   const char *a_scales, *b_scales;
   const int* row_of;  // for Fp8Rows and with LORA, null if `own` has a row for each pick
@@ -91,7 +91,7 @@ struct Args {
   int row_bytes;
   u32 tokens;        // the rows of `own`
   int out_of_chunk;  // whether `out` begins at the chunk's first pick
-  int adds;          // over picks: whether the result is added to what `out` holds
+  int adds;          // over picks: whether the result is added to what `c` holds
   const char* bias;  // [E, outputs]
   int padding[12];
 #if LORA

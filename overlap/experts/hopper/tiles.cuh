@@ -8,7 +8,7 @@
 
 #include "experts/hopper/problem.cuh"
 
-constexpr int kBand = 8;
+constexpr int kBand = kOverPicks ? 4 : 8;
 
 // How one expert's output is cut up.
 struct Tiling {
@@ -57,6 +57,9 @@ class Scheduler {
   DEVICE void draw(const Args& args) {
     drawn_ = 0;
     if (elect_one()) drawn_ = atomicAdd(args.next_work, 1);
+    if (lane_index() < args.chunks) {
+      prefetch_l1(args.offsets + lane_index() * (args.experts + 1) + expert_);
+    }
   }
 
   // False if there are no more tiles, which is posted too.
