@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import overlap
+from overlap.errors import InputError
 from overlap.experiments import reference
 from overlap.experts import choose
 from overlap.experts.few_tokens import FewTokensForward
@@ -88,11 +89,11 @@ def test_it_refuses_a_bad_id_and_a_graph_that_has_no_capacity():
         x = torch.randn(1, 264, dtype=torch.bfloat16, device="cuda")
         ids, weights = torch.tensor([[0, 7]], device="cuda"), x[:, :2]
         want = experts(x, ids, weights)
-        with pytest.raises(overlap.InputError, match="8"):
+        with pytest.raises(InputError, match="8"):
             experts(x, ids + 1, weights)
         with (
             mock.patch.object(passes, "capturing", return_value=True),
-            pytest.raises(overlap.InputError, match="capacity_factor"),
+            pytest.raises(InputError, match="capacity_factor"),
         ):
             experts(x, ids, weights)
         assert torch.equal(want, experts(x, ids, weights))

@@ -8,7 +8,7 @@
 
 #include "experts/hopper/problem.cuh"
 
-constexpr int kBand = kOverPicks ? 4 : 8;
+constexpr int kBand = 8;
 
 // How one expert's output is cut up.
 struct Tiling {
