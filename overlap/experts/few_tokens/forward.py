@@ -18,13 +18,15 @@ from overlap.experts.fused.kernels import RoutingField, SplitField, activation_d
 _THREADS = 512
 #: For each expert, on average. With more, the weights would be read several times.
 _MOST_PICKS = 8
+#: What a warp of the sum loads of a row at once. A whole row would be several waits for memory.
+_PIECE_BYTES = 1024
 
 
 class _Args(ctypes.Structure):
     _fields_ = (
         ("routing", RoutingField),
         ("rows", SplitField),
-        *fields_of(c_void_p, "matrices bias out place_of"),
+        *fields_of(c_void_p, "matrices following bias out place_of"),
         *fields_of(c_int, "n k narrow_weights padding"),
     )
 
@@ -77,11 +79,13 @@ class FewTokensForward(Forward):
         multiply(
             gemv_source(True, shape.dtype, shape.activation), stream, rows=both(this.x),
             matrices=weights.gate_up, bias=weights.gate_up_bias, n=shape.intermediate,
-            k=shape.hidden, out=this.activation, place_of=this.place_of,
+            k=shape.hidden, out=this.activation, place_of=this.place_of, following=weights.down,
         )  # fmt: skip
         multiply(
             gemv_source(False, shape.dtype), stream, rows=(this.activation, None),
             matrices=weights.down, bias=weights.down_bias, n=shape.hidden, k=shape.intermediate,
             out=this.results,
         )  # fmt: skip
-        kernels.sum_picks(plan, stream, shape, this, chunk, this.out, place_of=this.place_of)
+        kernels.sum_picks(
+            plan, stream, shape, this, chunk, this.out, _PIECE_BYTES, place_of=this.place_of
+        )

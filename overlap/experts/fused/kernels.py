@@ -73,7 +73,7 @@ class _SumArgs(ctypes.Structure):
         ("chunk", _Chunk),
         *fields_of(c_void_p, "results place_of first_pick dots"),
         *fields_of(SplitField, "out grad_weights"),
-        *fields_of(c_int, "top_k row_bytes parts"),
+        *fields_of(c_int, "top_k row_bytes parts piece_bytes"),
     )
 
 
@@ -184,14 +184,27 @@ def sort(plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> Non
 
 
 def sum_picks(
-    plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, out: Any, **fields: Any
+    plan: Plan,
+    stream: Stream,
+    shape: Shape,
+    this: Any,
+    chunk: int,
+    out: Any,
+    piece_bytes: int | None = None,
+    **fields: Any,
 ) -> None:
-    """Add each row's `this.results` into `out`, and in a backward pass each pick's `dots` too."""
+    """Add each row's `this.results` into `out`, and in a backward pass each pick's `dots` too.
+
+    A warp takes a whole row, or only `piece_bytes` of it.
+    """
+    row_bytes = shape.hidden * shape.dtype.itemsize
+    piece_bytes = piece_bytes or row_bytes
+    pieces = shape.rows * -(-row_bytes // piece_bytes)
     plan.launch(
         sum_source(shape.dtype), stream,
-        blocks=max(1, min(stream.sms, shape.rows)), threads=32 * _SUM_WARPS,
+        blocks=max(1, min(stream.sms, pieces)), threads=32 * _SUM_WARPS,
         chunk=_chunk(shape, this.batch, chunk), results=this.results, out=both(out),
-        top_k=shape.top_k, row_bytes=shape.hidden * shape.dtype.itemsize, **fields,
+        top_k=shape.top_k, row_bytes=row_bytes, piece_bytes=piece_bytes, **fields,
     )  # fmt: skip
 
 
