@@ -26,7 +26,7 @@ class _Args(ctypes.Structure):
     _fields_ = (
         ("routing", RoutingField),
         ("rows", SplitField),
-        *fields_of(c_void_p, "matrices following bias out place_of"),
+        *fields_of(c_void_p, "matrices bias out place_of"),
         *fields_of(c_int, "n k narrow_weights padding"),
     )
 
@@ -79,7 +79,7 @@ class FewTokensForward(Forward):
         multiply(
             gemv_source(True, shape.dtype, shape.activation), stream, rows=both(this.x),
             matrices=weights.gate_up, bias=weights.gate_up_bias, n=shape.intermediate,
-            k=shape.hidden, out=this.activation, place_of=this.place_of, following=weights.down,
+            k=shape.hidden, out=this.activation, place_of=this.place_of,
         )  # fmt: skip
         multiply(
             gemv_source(False, shape.dtype), stream, rows=(this.activation, None),

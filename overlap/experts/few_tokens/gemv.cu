@@ -25,7 +25,6 @@ struct Args {
   Routing routing;
   Split<const char> rows;  // for Down, `own` has a row for each entry
   const char* matrices;    // [experts, outputs, k]
-  const char* following;   // for Up: Down's matrices, [experts, k, n]
   const u16* bias;         // [experts, outputs], or null
   u16* out;                // [entries, n]
   int* place_of;           // [tokens + rows, top_k]: its entry or -1. Up writes it, for the sum
@@ -238,16 +237,6 @@ DEVICE void run(const Args& args, const Strip& strip) {
   __syncwarp();
 }
 
-// Memory would idle until Down has started. So L2 is asked for the first loads of its rows.
-DEVICE void prefetch_following(const Args& args, int group_count) {
-  const u32 thread = blockIdx.x * kThreads + threadIdx.x, row = thread / 4 % args.k;
-  const u32 group = thread / 4 / args.k, at = thread % 4 * 128;
-  if (args.following == nullptr || group >= group_count) return;
-  const char* start = row_address(args.following, groups[group].expert * args.k + row, 2 * args.n);
-  if (at < 2 * args.n) prefetch_l2(start + at);
-  if (at + 64 < 2 * args.n) prefetch_l2(start + at + 64);
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     gemv(const __grid_constant__ Args args, const Status status) {
   status.mark_sm();
@@ -255,14 +244,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int across = ceil_div(args.n, kStripColumns);
   for (int first = 0; first < rows.count * args.routing.top_k; first += kThreads) {
     // Each block takes a run of the strips.
-    const int group_count = group_picks(args, rows, first);
-    const i64 strips = i64(group_count) * across;
+    const i64 strips = i64(group_picks(args, rows, first)) * across;
     const int end = strips * (blockIdx.x + 1) / gridDim.x;
     for (int number = strips * blockIdx.x / gridDim.x + warp_index(); number < end;
          number += kWarps) {
       const Strip strip = {groups[number / across], number % across * kStripColumns};
       strip.group.picks > 8 ? run<2>(args, strip) : run<1>(args, strip);
     }
-    if constexpr (kUp) __syncthreads(), prefetch_following(args, group_count);
   }
 }
