@@ -133,6 +133,7 @@ KNOBS = (
     "mover",
     "bytes_in_flight",
     "confine_dense",
+    "gemm",
     "gemm_tile",
 )
 #: Those that a live runtime can change. The others would need new groups, buffers or weights.
@@ -160,6 +161,7 @@ class RuntimeConfig(Section):
     mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
     link_gb_s: Annotated[Rate, Field(ge=1e-3)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
+    gemm: Annotated[Literal["auto", "torch"], Word] = "auto"
     gemm_tile: Annotated[Literal[128, 256], BeforeValidator(_integer)] = 256
     expert_grads: Annotated[Literal["mean", "sum"], Word] = "mean"
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 300.0

@@ -22,7 +22,7 @@ from overlap.experts.base import (
 from overlap.experts.convert import Conversion, convert, lower_convert
 from overlap.experts.lora import Adapter
 from overlap.experts.recognition import recognise
-from overlap.experts.select import Path, choose
+from overlap.experts.select import Path, choose, choose_for
 
 __all__ = [
     "ACTIVATIONS",
@@ -43,6 +43,7 @@ __all__ = [
     "Weights",
     "activation_of",
     "choose",
+    "choose_for",
     "convert",
     "lower_convert",
     "own_rows_only",

@@ -19,6 +19,11 @@ from overlap.cuda import Plan, Stream, driver
 from overlap.experts.base import Backward, Batch, Forward, Shape, Split, Weights
 
 
+def has_grouped_gemm(device: torch.device) -> bool:
+    """Elsewhere PyTorch's grouped GEMM is itself a loop, and waits for the device first."""
+    return device.type == "cuda" and driver.architecture(device) in ("sm_90a", "sm_100")
+
+
 class _Groups:
     """Products over picks that are sorted by expert."""
 
@@ -26,10 +31,8 @@ class _Groups:
         self._slices = [slice(*pair) for pair in pairwise([0, *accumulate(counts)])]
         self._ends = None
         down = weights.down
-        # Elsewhere PyTorch's grouped GEMM is itself a loop, and waits for the device first.
         if (
-            down.is_cuda
-            and driver.architecture(down.device) in ("sm_90a", "sm_100")
+            has_grouped_gemm(down.device)
             and down.dtype == torch.bfloat16
             and down.shape[1] % 8 == down.shape[2] % 8 == 0
             and len(counts) < 1024

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from overlap.config import RuntimeConfig
 from overlap.cuda import driver, triton_obstacle
 from overlap.experts import hopper, portable, reference, reference_fp8
 from overlap.experts.base import Backward, Forward, Kind
@@ -116,3 +117,12 @@ def choose(
     if obstacle is None:
         return Path("hopper", *_FUSED[bool(kind.form.lora_ranks), tile])
     return Path("torch", obstacle, reference.TorchForward, reference.TorchBackward)
+
+
+def choose_for(config: RuntimeConfig, kind: Kind, top_k: int, fp8: bool = False) -> Path:
+    """The same under a runtime's settings."""
+    if config.gemm == "torch" and not fp8:
+        return Path(
+            "torch", "gemm is set to torch", reference.TorchForward, reference.TorchBackward
+        )
+    return choose(kind, top_k, config.kernels, fp8=fp8, tile=config.gemm_tile)

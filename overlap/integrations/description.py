@@ -20,9 +20,8 @@ def _weights(module: nn.Module) -> experts.Weights | None:
 def _expected(mark: Sharded, kind: experts.Kind) -> experts.Path:
     engine, (_, hidden, width) = mark.engine, kind.sizes
     sizes = (engine.local_experts(mark.num_experts), hidden, width)
-    config, fp8 = engine.config, mark.quantized is not None
     mine = kind._replace(device=engine.device, sizes=sizes)
-    return experts.choose(mine, 1, config.kernels, fp8=fp8, tile=config.gemm_tile)
+    return experts.choose_for(engine.config, mine, 1, mark.quantized is not None)
 
 
 def _lines(mark: Sharded, weights: experts.Weights | None) -> tuple[str, ...]:

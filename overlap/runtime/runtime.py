@@ -96,9 +96,9 @@ class Runtime:
         """Change some settings between steps. Every rank calls it, with the same ones.
 
         It waits for the GPU. These can change: `comm_sms`, `partition`, `schedule`, `chunks`,
-        `mover`, `bytes_in_flight`, `confine_dense`, `gemm_tile`, `link_gb_s`, `dispatch_dtype`,
-        `capacity_factor` and `expert_grads`. After a `ConfigError`, which all ranks raise, nothing
-        has changed. A CUDA graph keeps the settings that it was captured with.
+        `mover`, `bytes_in_flight`, `confine_dense`, `gemm`, `gemm_tile`, `link_gb_s`,
+        `dispatch_dtype`, `capacity_factor` and `expert_grads`. After a `ConfigError`, which all
+        ranks raise, nothing has changed. A CUDA graph keeps the settings that it was captured with.
         """
         engine = self.engine
         if engine.closed:

@@ -65,8 +65,8 @@ def spec_of(
 
 
 def _warn_of_a_fallback(engine: Engine, path: experts.Path) -> None:
-    """Once for each reason, and on one rank. Whoever has set `kernels` knows."""
-    unasked = path.name == "torch" and engine.config.kernels == "auto"
+    """Once for each reason, and on one rank. Whoever has set `kernels` or `gemm` knows."""
+    unasked = path.name == "torch" and engine.config.kernels == engine.config.gemm == "auto"
     if unasked and engine.device.type == "cuda" and path.reason not in engine.warned:
         engine.warned.add(path.reason)
         if engine.transport.health.rank == 0:
@@ -92,7 +92,7 @@ def _make(
     codec = codec_of(engine, dtype, fp8)
     back = hidden * dtype.itemsize
     out = packed_width(hidden) if codec.travel_packed else back
-    path = experts.choose(kind, top_k, config.kernels, fp8=fp8, tile=config.gemm_tile)
+    path = experts.choose_for(config, kind, top_k, fp8)
     _warn_of_a_fallback(engine, path)
     # On a CPU nothing runs ahead of the host, so experts lose nothing by counting for themselves.
     waits_anyway = path.forward.wants_counts and engine.device.type == "cuda"
@@ -105,7 +105,7 @@ def _make(
         path,
         len(weights.tensors()),
         form,
-        shared and experts.choose(shared, 1, config.kernels, tile=config.gemm_tile),
+        shared and experts.choose_for(config, shared, 1),
         codec,
         codec.conversion(dtype, hidden),
         grad_scale,

@@ -22,10 +22,12 @@ from overlap.cuda import Plan, Stream, driver, triton_compiler, triton_obstacle
 from overlap.cuda.triton_compiler import build_triton
 from overlap.errors import DeviceError
 from overlap.experiments.kernels import ARCHITECTURES, sass
+from overlap.experiments.sweep import tuner
 from overlap.experts import Form, Kind, choose
 from overlap.experts.fused.kernels import SIX_PRODUCTS
 from overlap.experts.portable import tiling_for
 from overlap.experts.portable.kernels import gemm_source
+from tests.driver_stub import stubbed_driver
 from tests.experts.emulator import emulated_kernels
 from tests.experts.problems import FORMS, Problem
 from tests.ranks import shared_runtime
@@ -213,6 +215,33 @@ def test_a_missing_or_old_triton_is_the_reason(request, module, reason):
     request.addfinalizer(triton_obstacle.cache_clear)
     with mock.patch.dict(sys.modules, triton=module):
         assert re.match(rf"torch \(the portable kernels need Triton.*{reason}", chosen("sm_80"))
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("architecture", "settings", "tried"),
+    [
+        ("sm_100", {}, ["gemm"]),
+        ("sm_100", {"capacity_factor": 2}, []),
+        ("sm_90a", {}, ["gemm_tile"]),
+    ],
+    ids=str,
+)
+def test_tune_holds_pytorchs_gemm_against_them(architecture, settings, tried):
+    with (
+        stubbed_driver(architecture) as stub,
+        overlap.Runtime(device="cpu", **settings) as runtime,
+        mock.patch.object(tuner, "has_grouped_gemm", return_value=True),
+    ):
+        experts = overlap.MoE(64, 32, 4, 2, runtime, dtype=torch.bfloat16).experts
+        call = (torch.ones(3, 64).bfloat16(), torch.zeros(3, 2).long(), torch.ones(3, 2))
+        experts(*call)
+        assert [key for key, _ in tuner._ladders(runtime, pairs=False)] == tried
+        runtime.configure(gemm="torch")
+        stub.log.clear()
+        experts(*call)
+        assert str(experts.path) == "torch (gemm is set to torch)"
+        assert [name for name, stream, _ in stub.log if stream and name != "record"] == ["count"]
 
 
 # On a GPU

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from overlap import experts, fp8
 from overlap.a2a import Format, Kind, Rows
+from overlap.config import RuntimeConfig
 from overlap.cuda import FRAME, Cache, Plan, Stream
 from overlap.experiments.bench.workload import Tokens, Workload
 from overlap.experts import Split
@@ -31,11 +32,11 @@ class Compute:
             self._weights = workload.local_weights().map(Tensor.detach)
             got = runtime.dispatch(workload.x, workload.ids, workload.weights, count)
             grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
-        x, top_k, kernels = got.x, got.topk_ids.shape[1], runtime.config.kernels
+        x, top_k = got.x, got.topk_ids.shape[1]
         self._choose = partial(
-            experts.choose, self._weights.kind(), top_k, kernels, fp8=workload.fp8_experts
+            experts.choose_for, kind=self._weights.kind(), top_k=top_k, fp8=workload.fp8_experts
         )
-        self.path = self._choose(tile=runtime.config.gemm_tile)
+        self.path = self._choose(runtime.config)
         if self.path.quantize:
             x, grad = fp8.pack(x), fp8.pack(grad)
             quantized = self.path.quantize(self._weights.gate_up, self._weights.down)
@@ -48,10 +49,10 @@ class Compute:
         self._batch = batch._replace(picks=picks, chunk_picks=picks, counts=[counts])
         self._plans = Cache[tuple[Plan, Plan]]()
 
-    def with_tile(self, tile: int) -> Self:
-        """The same with another `gemm_tile`."""
+    def under(self, settings: RuntimeConfig) -> Self:
+        """The same with their `gemm` and `gemm_tile`."""
         other = copy(self)
-        other.path = self._choose(tile=tile)
+        other.path = self._choose(settings)
         return other
 
     def _lower(self, stream: Stream) -> tuple[Plan, Plan]:

@@ -146,7 +146,7 @@ def lanes(spans: Sequence[Span]) -> str:
     """A bar for each track. Backward steps are hatched."""
     tracks = sorted({span.track for span in spans}, reverse=True)
     figure = Figure(figsize=(10, 1.2 + 0.45 * len(tracks)), layout="constrained")
-    axes, seen = figure.subplots(), {}
+    axes, seen, whole = figure.subplots(), {}, max(span.end for span in spans)
     for track, name, start, end, *_ in spans:
         phase = next(phase for phase in _COLOURS if phase in name)
         seen[phase] = Patch(color=_COLOURS[phase], label=phase)
@@ -155,7 +155,7 @@ def lanes(spans: Sequence[Span]) -> str:
             (tracks.index(track) - 0.35, 0.7),
             facecolor=_COLOURS[phase],
             edgecolor="white",
-            linewidth=0.5,
+            linewidth=0.5 * (end - start > 0.005 * whole),  # an edge would hide a thin bar
             hatch="///" if name.startswith("backward") else None,
         )
     axes.set_yticks(range(len(tracks)), tracks)

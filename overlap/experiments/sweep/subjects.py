@@ -58,7 +58,7 @@ class LayerStep(Subject):
 
     def parts(self) -> dict[str, Variant]:
         runtime = self.runtime
-        experts = self._experts.with_tile(runtime.config.gemm_tile)
+        experts = self._experts.under(runtime.config)
         parts: dict[str, Variant] = {
             "compute": self._compute,
             "experts": partial(experts.on_lane, runtime.engine.lanes),

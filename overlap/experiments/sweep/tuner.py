@@ -10,6 +10,7 @@ from overlap.config import RuntimeConfig
 from overlap.errors import ConfigError
 from overlap.experiments.bench.harness import Broken, Failed, Harness
 from overlap.experiments.bench.table import Timing
+from overlap.experts.reference import has_grouped_gemm
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded
 from overlap.schedulers.costs import BUDGETS, PCIE
@@ -43,17 +44,26 @@ class Trial:
         return f"{self.key}={self.value}: {outcome}{', kept' * self.kept}"
 
 
+def _gemm_ladders(runtime: Runtime) -> Iterator[Ladder]:
+    """PyTorch's grouped GEMM may beat the portable kernels, but no CUDA graph can capture it."""
+    marks = filter(None, map(Sharded.of, runtime.engine.modules))
+    paths = {mark.path.name for mark in marks if mark.path and not mark.quantized}
+    if "hopper" in paths:
+        yield "gemm_tile", [256, 128]
+    rival = "portable" in paths and has_grouped_gemm(runtime.device)
+    if rival and not runtime.config.capacity_factor:
+        yield "gemm", ["torch"]
+
+
 def _ladders(runtime: Runtime, pairs: bool) -> Iterator[Ladder]:
     """Each key with its values, in the order of the search. The step has run, and maybe in `pairs`.
 
     A new knob needs its ladder here, and its name in `config.KNOBS`.
     """
     on_gpu, transport = runtime.device.type == "cuda", runtime.transport
-    marks = filter(None, map(Sharded.of, runtime.engine.modules))
-    fused = any(mark.path and mark.path.name == "hopper" and not mark.quantized for mark in marks)
-    budgets, tiles = [("comm_sms", [0, *BUDGETS])] * on_gpu, [("gemm_tile", [256, 128])] * fused
+    budgets, gemms = [("comm_sms", [0, *BUDGETS])] * on_gpu, list(_gemm_ladders(runtime))
     if transport.ranks == 1:
-        yield from tiles
+        yield from gemms
         return
     yield from budgets
     yield "chunks", [1, 2, 4, 8, 16]
@@ -65,7 +75,7 @@ def _ladders(runtime: Runtime, pairs: bool) -> Iterator[Ladder]:
         yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
     if on_gpu and pairs:
         yield "confine_dense", [not runtime.engine.confines_dense]
-    yield from tiles
+    yield from gemms
     yield from budgets  # the best one depends on the rest
     if pairs:
         yield "schedule", ["chunked"]
