@@ -231,7 +231,7 @@ def as_sent(x: Tensor, ids: Tensor, weights: Tensor, widens: bool = True) -> Row
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
     ids = ids if ids.dtype is torch.int64 else ids.long()
     weights = weights.to(wide) if widens and weights.dtype is not wide else weights
-    return Rows(x, ids.contiguous(), weights.contiguous())
+    return Rows(x, aligned(ids), aligned(weights))
 
 
 class _Running:

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import overlap
 from overlap.cuda import Cache
@@ -88,6 +89,16 @@ def test_decoding_on_one_rank_is_one_short_plan(stub):
         assert [name for name, _ in launches] == ["count", "record", "gemv", "gemv", "sum_picks"]
         assert launches[2][1].routing.weights[0] == weights.data_ptr()
         assert calls.total() <= 60, calls
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_picks_from_an_asynchronous_collective_get_an_address(stub, grad):
+    with overlap.Runtime(device="cpu") as runtime, torch.set_grad_enabled(grad):
+        experts = overlap.MoE(256, 128, 32, 4, runtime, dtype=torch.bfloat16).experts
+        picks = map(AsyncCollectiveTensor, (torch.zeros(2, 4).long(), torch.zeros(2, 4)))
+        experts(torch.zeros(2, 256, dtype=torch.bfloat16), *picks)
+    routing = next(arguments.routing for name, _, arguments in stub.log if name in ("sort", "gemv"))
+    assert routing.own_ids and routing.weights[0]
 
 
 def test_a_step_that_lowers_anew_is_seen(stub):
