@@ -37,13 +37,18 @@ class Layer(NamedTuple):
 
 
 def _forward(
-    layer: Layer, tokens: Rows, weights: Weights, shared: Weights | None, x: Tensor
+    layer: Layer,
+    tokens: Rows,
+    weights: Weights,
+    shared: Weights | None,
+    x: Tensor,
+    again: bool = False,
 ) -> tuple[Call, ForwardPass]:
     spec = layer.spec
     call = Call.begin(
         spec.engine, tokens, spec.row, layer=layer.number, experts=spec.num_experts,
         grad=layer.needs_grad, sizes=spec.sizes, by_expert=spec.path.forward.wants_counts,
-        few_picks=spec.few_picks, repeatable=spec.few_picks >= 0,
+        few_picks=spec.few_picks, repeatable=spec.few_picks >= 0, again=again,
     )  # fmt: skip
     assert tokens.ids is not None
     few = not layer.needs_grad and call.handle.most_tokens <= spec.few_tokens
@@ -76,7 +81,7 @@ class ExpertParallel(torch.autograd.Function):
             if call.handle.overflowed:  # the forecast now knows this call
                 del call, this
                 with spec.engine.interleaver.holding_turn():  # other expert groups do not repeat
-                    call, this = _forward(layer, tokens, weights, shared, x)
+                    call, this = _forward(layer, tokens, weights, shared, x, again=True)
                 assert not call.handle.overflowed
 
         y = this.exchange.sums.x

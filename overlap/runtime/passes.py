@@ -60,12 +60,14 @@ class Call:
         by_expert: bool = True,
         few_picks: int = -1,
         repeatable: bool = False,
+        again: bool = False,
     ) -> "Call":
         """Count the picks. The pass that dispatches the `tokens` must follow.
 
         Args:
             row: The tokens' format before they were packed, since several widths pack alike.
             sizes: What chooses the chunks. None is one chunk, with no capacity.
+            again: Whether it repeats a call, whose picks a trace has counted.
         """
         transport, interleaver, automatic = engine.transport, engine.interleaver, engine.automatic
         factor = engine.config.capacity_factor if sizes else None
@@ -84,7 +86,7 @@ class Call:
             few_picks,
             repeatable=repeatable,
         )
-        if schedulers.tracing.current is not None:
+        if schedulers.tracing.current is not None and not again:
             assert tokens.ids is not None
             schedulers.tracing.current.begin_call(Routed(engine, layer, tokens.ids, experts))
         handle = transport.begin(request)

@@ -12,6 +12,7 @@ from overlap.a2a.forecast import Forecast
 from overlap.a2a.shared import SharedTransport
 from overlap.runtime import function
 from overlap.runtime.automatic import Choice
+from overlap.schedulers import tracing
 from tests import cases
 from tests.cases import Case
 from tests.ranks import new_runtime
@@ -66,6 +67,22 @@ def turns_of_a_group_that_repeats():
 def test_a_repeated_call_takes_no_turns_in_a_pair(pools):
     orders = pools(4, "cpu").run(turns_of_a_group_that_repeats)
     assert orders == orders[:1] * 4
+
+
+def traces_a_repeat(path):
+    with new_runtime(device="cpu", transport="peer", timeout=60) as runtime:
+        layer = cases.build(EVEN.on(runtime), runtime)
+        cases.forward(EVEN.on(runtime), layer)
+        with (
+            mock.patch.object(function, "_forward", wraps=function._forward) as forward,
+            overlap.trace(path, runtime),
+        ):
+            cases.forward(HOT.on(runtime), layer)
+            assert (forward.call_count, len(tracing.current.calls)) == (2, 1)
+
+
+def test_a_trace_counts_a_repeated_calls_picks_once(pools, tmp_path):
+    pools(2, "cpu").run(traces_a_repeat, tmp_path / "trace.json")
 
 
 def attempts(settings, order, change):
