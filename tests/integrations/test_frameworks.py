@@ -132,6 +132,9 @@ def fabric_step(before, after, wrapper):
     if after.is_dir():
         with pytest.raises(CheckpointError, match="in parts"):
             fabric.load(after)
+        with pytest.raises(CheckpointError, match=r"models \['model'\].*has \['teacher'\]"):
+            fabric.load(after, {"teacher": model})
+        assert fabric.load(after, {"model": model}).keys() == {"schedule", "steps", "note"}
     return state["steps"], weights(model.module)
 
 

@@ -20,6 +20,8 @@ from overlap.runtime.sharding import Sharded, expert_modules
 
 #: What `fabric.save` writes in its folder: our checkpoint, and a file of Fabric's with the rest.
 _FOLDER, _REST = "overlap", "rest.ckpt"
+#: In that file. Our checkpoint knows the models and optimizers only by their order.
+_KEYS = "overlap_keys"
 Method = Callable[..., Any]
 
 
@@ -71,6 +73,12 @@ def _divide(state: dict[str, Any]) -> tuple[nn.Module, list[Optimizer], dict[str
     return models, optimizers, rest
 
 
+def _keys(state: dict[str, Any]) -> list[list[str]]:
+    """Those of the models, and those of the optimizers."""
+    kinds = (nn.Module, Optimizer)
+    return [sorted(key for key in state if isinstance(state[key], kind)) for kind in kinds]
+
+
 def _save(
     stock: Method,
     strategy: Any,
@@ -89,7 +97,7 @@ def _save(
         stock(strategy, path, on_rank_zero(kept, models) or {}, storage_options)
         return
     save_checkpoint(Path(path, _FOLDER), models, optimizers)
-    stock(strategy, Path(path, _REST), rest, storage_options)
+    stock(strategy, Path(path, _REST), {**rest, _KEYS: _keys(state)}, storage_options)
 
 
 def _load_module(module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
@@ -113,8 +121,16 @@ def _load(
             f"{path} holds a model in parts: call fabric.load(path, state) on every rank, with "
             "the model in the dict `state`"
         )
+    given = _keys(state)
+    stored = stock(strategy, Path(path, _REST), None, *args, **kwargs).get(_KEYS, given)
+    if given not in (stored, [stored[0], []]):
+        raise CheckpointError(
+            f"{path} holds the models {stored[0]} and the optimizers {stored[1]}, but the state has "
+            f"{given[0]} and {given[1]}. Give it all those models, and all the optimizers or none"
+        )
     models, optimizers, rest = _divide(state)
     load_checkpoint(Path(path, _FOLDER), models, optimizers)
     remainder = stock(strategy, Path(path, _REST), rest, *args, **kwargs)
+    remainder.pop(_KEYS, None)
     state.update(rest)
     return remainder
