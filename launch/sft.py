@@ -11,6 +11,7 @@ and --use_cpu on CPUs. Stock transformers opens OUT.
 
 import trl
 from datasets import load_dataset
+from transformers import AutoProcessor
 
 import overlap
 
@@ -26,12 +27,16 @@ def main(data: trl.ScriptArguments, args: trl.SFTConfig, source: trl.ModelConfig
     }
     args.model_init_kwargs = None  # or TRL warns that they are ignored
     model = overlap.from_pretrained(source.model_name_or_path, runtime, **options)
+    processor = None  # TRL would load that of the main revision
+    if (revision := options["revision"]) != "main":
+        processor = AutoProcessor.from_pretrained(source.model_name_or_path, revision=revision)
     splits = load_dataset(data.dataset_name, data.dataset_config, streaming=data.dataset_streaming)
     trainer = overlap.adapt_trainer(trl.SFTTrainer)(
         model=model,
         args=args,
         train_dataset=splits[data.dataset_train_split],
         eval_dataset=splits[data.dataset_test_split] if args.eval_strategy != "no" else None,
+        processing_class=processor,
         peft_config=trl.get_peft_config(source),
     )
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)

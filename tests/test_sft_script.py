@@ -79,6 +79,16 @@ def test_model_init_kwargs_reach_the_model(tmp_path):
     assert load.call_args.kwargs.items() >= {"expert_dtype": "fp8", "dtype": "bfloat16"}.items()
 
 
+def test_the_tokenizer_has_the_models_revision(tmp_path):
+    with (
+        mock.patch("overlap.from_pretrained"),
+        mock.patch("transformers.AutoProcessor.from_pretrained", side_effect=EOFError) as load,
+        suppress(EOFError),
+    ):
+        script("sft.py", "--output_dir", tmp_path, "--use_cpu", "--model_revision", "v2")
+    assert load.call_args.kwargs == {"revision": "v2"}
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_a_real_model(pools, device, tmp_path):
