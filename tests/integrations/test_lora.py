@@ -103,6 +103,23 @@ def test_on_one_rank_too(device, tmp_path):
     trains_like_stock({"device": device}, tmp_path, "qwen3_moe", "all", "ddp")
 
 
+def loads_through_transformers(folder, want):
+    runtime = shared_runtime(device="cpu")
+    model = overlap.parallelize(stock("qwen3_moe"), runtime)
+    for name, trainable in (("frozen", False), ("trained", True)):
+        model.load_adapter(folder, name, is_trainable=trainable)
+        model.set_adapter(name)
+        assert_close(model(mine(TEXT, runtime)).logits, mine(want, runtime))
+    factors = [p for m in expert_modules(model) for n, p in m.named_parameters() if "lora_" in n]
+    assert factors and all(2 * local(p).numel() == p.numel() for p in factors)
+
+
+def test_transformers_own_load_adapter(pools, tmp_path):
+    reference = adapted("qwen3_moe", "both")
+    reference.save_pretrained(tmp_path)
+    pools(2, "cpu").run(loads_through_transformers, str(tmp_path), reference(TEXT).logits.detach())
+
+
 class Sizes(TorchDispatchMode):
     """The shapes of all new tensors."""
 

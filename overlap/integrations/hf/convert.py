@@ -17,7 +17,7 @@ from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.hf.families import Family, experts_in, family_of
-from overlap.integrations.hf.peft_hook import watch_for_adapters
+from overlap.integrations.hf.peft_hook import load_adapter_method, watch_for_adapters
 from overlap.integrations.hf.saving import save_pretrained_method
 from overlap.integrations.joining import joined
 from overlap.runtime import Runtime
@@ -182,6 +182,7 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
             vars(module)["_init_weights"] = MethodType(_init_weights, module)
     if runtime.mesh is not None and isinstance(model, transformers.PreTrainedModel):
         vars(model)["save_pretrained"] = MethodType(save_pretrained_method, model)
+        vars(model)["load_adapter"] = MethodType(load_adapter_method, model)
 
 
 def _refuse_unloaded(model: nn.Module, runtime: Runtime) -> None:

@@ -7,6 +7,8 @@ on several ranks it has the shape [out, r, E], with the same numbers in the same
 Only `peft_hook` imports this file, once PEFT is in use.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from overlap.errors import ConfigError
 from overlap.experts.lora import RANK_MULTIPLE, Adapter
 from overlap.integrations.hf.families import family_of
 from overlap.integrations.whole_state import take_own_weights
+from overlap.patching import changed
 from overlap.runtime.sharding import Sharded, local, spread, whole
 
 
@@ -30,6 +33,18 @@ def take_over(wrapper: Any, experts: nn.Module) -> None:
         wrapper.__class__ = ParamWrapper
         Sharded.on(experts).attach(wrapper)
         wrapper.register_load_state_dict_pre_hook(take_own_weights)
+
+
+@contextmanager
+def whole_new_adapters(model: nn.Module) -> Iterator[None]:
+    """Adapters that are added in this context are spread only when it ends."""
+    try:
+        with changed([(ParamWrapper, "keep_own_parts", lambda _: None)]):
+            yield
+    finally:
+        for module in model.modules():
+            if isinstance(module, ParamWrapper):
+                module.keep_own_parts()
 
 
 def _is_transposed(experts: nn.Module) -> bool:
@@ -51,15 +66,19 @@ class ParamWrapper(lora.ParamWrapper):
                 "target_parameters"
             )
         super().update_layer(adapter_name, *args, **kwargs)
+        self.keep_own_parts()
+
+    def keep_own_parts(self) -> None:
+        """Of the adapters that are still whole."""
         engine = Sharded.on(self).engine
-        if engine.mesh is None:
-            return
-        a, b = self.lora_A[adapter_name], self.lora_B[adapter_name]
-        by_expert = b.weight.unflatten(1, (-1, self.num_experts))
-        for holder, drawn, dimension in ((a, a.weight, 0), (b, by_expert, 2)):
-            mine = drawn.detach().chunk(engine.ep_size, dimension)[engine.ep_rank]
-            mine = mine.clone(memory_format=torch.contiguous_format)
-            replace_parameter(holder, "weight", spread(mine, engine, dimension))
+        for a, b in zip(self.lora_A.values(), self.lora_B.values(), strict=True):
+            if engine.mesh is None or isinstance(a.weight, DTensor):
+                continue
+            by_expert = b.weight.unflatten(1, (-1, self.num_experts))
+            for holder, drawn, dimension in ((a, a.weight, 0), (b, by_expert, 2)):
+                mine = drawn.detach().chunk(engine.ep_size, dimension)[engine.ep_rank]
+                mine = mine.clone(memory_format=torch.contiguous_format)
+                replace_parameter(holder, "weight", spread(mine, engine, dimension))
 
     def _factors(self, name: str, take: Any = local) -> Adapter:
         """Of the experts whose parts `take` gives."""

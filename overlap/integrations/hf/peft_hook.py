@@ -54,3 +54,11 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any)
         )
     kwargs.pop("is_main_process", None)
     return save_pretrained(model, save_directory, **kwargs)
+
+
+def load_adapter_method(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' own would cut the experts' adapters up as if they had the stored shape."""
+    from overlap.integrations.hf.lora import whole_new_adapters
+
+    with whole_new_adapters(model):
+        return type(model).load_adapter(model, *args, **kwargs)
