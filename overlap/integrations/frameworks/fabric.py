@@ -125,8 +125,8 @@ def _load(
     stored = stock(strategy, Path(path, _REST), None, *args, **kwargs).get(_KEYS, given)
     if given not in (stored, [stored[0], []]):
         raise CheckpointError(
-            f"{path} holds the models {stored[0]} and the optimizers {stored[1]}, but the state has "
-            f"{given[0]} and {given[1]}. Give it all those models, and all the optimizers or none"
+            f"{path} holds the models {stored[0]} and the optimizers {stored[1]}, but the state "
+            f"has {given[0]} and {given[1]}. Give it those models, and all the optimizers or none"
         )
     models, optimizers, rest = _divide(state)
     load_checkpoint(Path(path, _FOLDER), models, optimizers)
