@@ -131,8 +131,6 @@ DEVICE void st_global(char* to, const Unit<Bytes>& unit) {
   }
 }
 
-DEVICE void prefetch_l2(const char* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-
 // One instruction each: subnormal numbers count as zero.
 
 DEVICE float exp2_approx(float x) {

@@ -186,6 +186,7 @@ DEVICE void cp_async_arrive(u32 barrier) {
 }
 
 DEVICE void prefetch_l1(const void* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }
+DEVICE void prefetch_l2(const char* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Shared memory
 

@@ -123,6 +123,13 @@ def test_a_key_that_changes_nothing_is_not_swept(overlap_command, command, key):
     assert status == 2 and f"sweep.{key}: changes no measurement" in errors
 
 
+def test_a_baseline_has_the_points_gemm_but_not_its_other_knobs():
+    config = Config().updated({"runtime.gemm": "torch", "runtime.gemm_tile": 128})
+    serial = harness.Harness.plain_serial(config.runtime)
+    assert (serial.gemm, serial.gemm_tile) == ("torch", 256)
+    assert runner._subject_of(config) != runner._subject_of(Config())
+
+
 def test_names_from_a_config_stay_text(overlap_command):
     names = ["=1+1", "<script>alert(1)<", '$x^$ & "y"']
     for name in names[:2]:

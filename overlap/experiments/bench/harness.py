@@ -22,7 +22,8 @@ from overlap.runtime.runtime import reconnect
 T = TypeVar("T")
 #: `expert_grads` changes a step's results and not its time, so it stays as the runtime has it.
 SEARCHED = tuple(key for key in CHANGEABLE if key != "expert_grads")
-USUAL_KNOBS = RuntimeConfig().model_dump(include=set(KNOBS))
+#: A baseline keeps `gemm`, or its speed-up would be that of other kernels and not of the overlap.
+USUAL_KNOBS = RuntimeConfig().model_dump(include=set(KNOBS) - {"gemm"})
 
 
 class Failed(OverlapError):
@@ -91,7 +92,7 @@ class Harness:
 
     @staticmethod
     def plain_serial(settings: RuntimeConfig) -> RuntimeConfig:
-        """The serial schedule with the same work and link, whatever the knobs."""
+        """The serial schedule with the same work, GEMM and link, whatever the other knobs."""
         return settings.changed(USUAL_KNOBS | SERIAL)
 
     def use(self, settings: RuntimeConfig) -> None:
