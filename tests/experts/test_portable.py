@@ -85,8 +85,19 @@ def interpreted(seed, sizes, form="plain", architecture="sm_80"):
     return problem, run
 
 
+def drop_picks_at_a_limit(problem):
+    """There a rounding decides whether a gradient passes, and one such would be all the error."""
+    weights, ids = problem.weights, problem.ids.long()
+    outputs = torch.einsum("rh,rkoh->rko", problem.x.double(), weights.gate_up.double()[ids])
+    if weights.gate_up_bias is not None:
+        outputs += weights.gate_up_bias[ids]
+    problem.ids[((outputs.abs() - weights.activation.limit).abs() < 2e-3).any(2)] = -1
+    assert (problem.ids >= 0).sum() > (ids >= 0).sum() / 2
+
+
 def accurate(*case):
     problem, run = interpreted(*case)
+    drop_picks_at_a_limit(problem)
     assert_accurate(problem, run(), 1.5)
 
 
