@@ -128,11 +128,7 @@ class Checks:
         yield named == hot, f"a hot rank {hot}: rank {named} is named"
 
     def leaks(self, rate: float) -> Iterator[Check]:
-        """Once each setting has run, a hundred more changes must add nothing.
-
-        PyTorch's allocator counts with its tensors alone. What it cannot give back beside those
-        depends on where the last gradients happen to lie.
-        """
+        """Once each setting has run, a hundred more changes must add nothing."""
         grid = {key: self.grid[key] for key in self.grid if key != "chunks"} or self.grid
         points = [dict(zip(grid, one, strict=True)) for one in itertools.product(*grid.values())]
         runtime, streams, held = self.runtime, set[int](), []
@@ -144,11 +140,11 @@ class Checks:
                 streams |= {s.handle for s in (lanes.compute, lanes.comm) if s.queue is not None}
             runtime.check()
             gc.collect()
+            torch.cuda.empty_cache()
             free = torch.cuda.mem_get_info()[0] if runtime.device.type == "cuda" else 0
-            outside = -free - torch.cuda.memory_reserved()
-            held.append((len(streams), torch.cuda.memory_allocated(), outside))
+            held.append((len(streams), torch.cuda.memory_allocated(), -free))
         more, tensors, card = (after - before for before, after in zip(*held, strict=True))
-        added = f"{more} streams, {tensors} bytes of tensors and {card} outside PyTorch"
+        added = f"{more} streams, {tensors} bytes of tensors and {card} on the card"
         yield not more and max(tensors, card) <= MOST_GROWTH, f"100 changes added {added}"
 
 
