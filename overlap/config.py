@@ -1,9 +1,8 @@
 """Every setting, with its default and its range. `config_file` reads them from YAML."""
 
-import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import (
@@ -18,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from overlap.config_errors import Conflict, SettingError, explain
 from overlap.errors import ConfigError
 
 MAX_CHUNKS = 64
@@ -121,7 +121,7 @@ class Section(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise _explain(cls, error.errors()[0]) from None
+            raise explain(cls, error.errors()[0]) from None
 
 
 #: The keys of `runtime:` that change how a step runs, but neither its work nor its link.
@@ -179,24 +179,24 @@ class RuntimeConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.comm_sms == 0 and self.partition != "off" and self.mover != "copy_engines":
-            raise _Conflict(
+            raise Conflict(
                 "comm_sms",
                 "must be from 1 to two fewer than the GPU's SMs. To reserve none, use "
                 "partition: off, or mover: copy_engines",
             )
         if self.mover == "copy_engines" and self.capacity_factor:
-            raise _Conflict(
+            raise Conflict(
                 "mover",
                 "the copy engines take their sizes from the host, so they rule out capacity_factor",
             )
         if self.mover == "copy_engines" and self.transport == "collective":
-            raise _Conflict("mover", "the copy engines need the peer or the host transport")
+            raise Conflict("mover", "the copy engines need the peer or the host transport")
         if self.mirror and self.ranks_per_node:
-            raise _Conflict("ranks_per_node", "a mirror has one hop, and no nodes")
+            raise Conflict("ranks_per_node", "a mirror has one hop, and no nodes")
         if self.link_gb_s and not self.mirror:
-            raise _Conflict("link_gb_s", "only a mirror's link can be slowed: set mirror too")
+            raise Conflict("link_gb_s", "only a mirror's link can be slowed: set mirror too")
         if self.mirror and self.transport == "collective":
-            raise _Conflict("transport", "a mirror needs host or peer")
+            raise Conflict("transport", "a mirror needs host or peer")
         return self
 
     def keywords(self, **changes: Any) -> dict[str, Any]:
@@ -235,7 +235,7 @@ class RouterConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.top_groups and self.top_groups > self.groups:
-            raise _Conflict("top_groups", f"must be at most groups, {self.groups}")
+            raise Conflict("top_groups", f"must be at most groups, {self.groups}")
         return self
 
     def check_groups(self, experts: int, top_k: int) -> None:
@@ -275,11 +275,11 @@ class ModelConfig(ExpertsConfig):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.vocab_size and not self.transformers:
-            raise _Conflict("vocab_size", "is for model.transformers; our own model reads bytes")
+            raise Conflict("vocab_size", "is for model.transformers; our own model reads bytes")
         if self.top_k > self.num_experts:
-            raise _Conflict("top_k", f"must be at most num_experts, {self.num_experts}")
+            raise Conflict("top_k", f"must be at most num_experts, {self.num_experts}")
         if self.heads and self.hidden_size % self.heads:
-            raise _Conflict("heads", f"must divide hidden_size, {self.hidden_size}")
+            raise Conflict("heads", f"must divide hidden_size, {self.hidden_size}")
         return self
 
     def torch_dtype(self, device: torch.device) -> torch.dtype:
@@ -404,65 +404,3 @@ class Config(Section):
             section, _, name = key.partition(".")
             values.setdefault(section, {})[name] = value
         return self.parse(values)
-
-
-class SettingError(ConfigError):
-    """A wrong setting, with the path to its key."""
-
-    def __init__(self, path: tuple[str, ...], problem: str) -> None:
-        super().__init__(f"{'.'.join(path)}: {problem}")
-        self.path, self.problem = path, problem
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path, self.problem)
-
-
-class _Conflict(ValueError):
-    """A value that is wrong only beside another."""
-
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(problem)
-        self.key = key
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """The choice that `word` was most likely meant to be."""
-    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
-
-
-def not_one_of(given: object, choices: Collection[str]) -> str:
-    """What to say of a value that is none of the choices."""
-    meant = nearest(str(given), choices)
-    return f"{given!r} is not one of {', '.join(choices)}; did you mean {meant}?"
-
-
-def _sections(root: type[Section]) -> dict[str, type[Section]]:
-    kinds = {name: field.annotation for name, field in root.model_fields.items()}
-    return {
-        name: kind
-        for name, kind in kinds.items()
-        if isinstance(kind, type) and not get_args(kind) and issubclass(kind, Section)
-    }
-
-
-def _explain(root: type[Section], error: Any) -> SettingError:
-    path = tuple(part for part in error["loc"] if isinstance(part, str))
-    value, context = error["input"], error.get("ctx", {})
-    cause = context.get("error")
-    if isinstance(cause, _Conflict):
-        return SettingError((*path, cause.key), str(cause))
-    if error["type"] == "extra_forbidden":
-        sections = _sections(root)
-        owner = sections[path[0]] if len(path) > 1 else root
-        homes = [name for name, kind in sections.items() if path[-1] in kind.model_fields]
-        meant = f"{homes[0]}.{path[-1]}" if homes else nearest(path[-1], owner.model_fields)
-        return SettingError(path, f"unknown key; did you mean {meant}?")
-    if value is None:
-        return SettingError(path, "has no value; give one, or leave the key out for its default")
-    if error["type"] == "literal_error":
-        choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        return SettingError(path, not_one_of(value, choices))
-    if error["type"] in ("model_type", "dict_type"):
-        return SettingError(path, f"must be a section of keys and values, not {value!r:.60}")
-    problem = str(cause) if cause else error["msg"].replace("Input should", "must")
-    return SettingError(path, f"{problem.split(', unable')[0]}, not {value!r:.60}")

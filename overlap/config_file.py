@@ -16,7 +16,8 @@ from typing import Any
 
 import yaml
 
-from overlap.config import Config, SettingError
+from overlap.config import Config
+from overlap.config_errors import SettingError
 from overlap.errors import ConfigError
 
 MAX_FILE_BYTES = 2**20

@@ -19,7 +19,7 @@ ROWS = [
     ["cuda"],
     ["config_file", "_torch_pipelining"],
     ["config"],
-    ["files"],
+    ["files", "config_errors"],
     ["errors", "fp8", "_torch_private", "_torch_foreach"],
     ["patching"],
 ]

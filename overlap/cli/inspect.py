@@ -8,7 +8,7 @@ import rich.table
 import typer
 from rich.console import Console
 
-from overlap.config import not_one_of
+from overlap.config_errors import not_one_of
 from overlap.cuda.compiler import build
 from overlap.errors import ConfigError
 from overlap.experiments import kernels

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 from overlap import experts
 from overlap._torch_private import local_region
 from overlap.a2a.header import FLOATS
-from overlap.config import ExpertsConfig, RouterConfig, nearest
+from overlap.config import ExpertsConfig, RouterConfig
+from overlap.config_errors import nearest
 from overlap.errors import ConfigError, InputError
 from overlap.moe import balancing
 from overlap.moe.init import draw_like_linear

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from overlap import config_file
-from overlap.config import KNOBS, Config, RuntimeConfig, SettingError
+from overlap.config import KNOBS, Config, RuntimeConfig
+from overlap.config_errors import SettingError
 from overlap.errors import ConfigError, InputError, OverlapError
 from overlap.experiments import folder
 from overlap.experiments.bench.harness import SEARCHED, Harness, second_channel
