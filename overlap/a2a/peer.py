@@ -97,5 +97,5 @@ class PeerTransport(SharedTransport):
         kind = DirectCopies if exchange.spec.by_copy_engines else SharedLowering
         return kind(self, exchange.spec, exchange.lanes, this)
 
-    def _memories(self) -> list[SharedMemory]:
-        return [*super()._memories(), *self.heap.segments]
+    def close(self) -> None:
+        self._node.close(self.heap.segments)

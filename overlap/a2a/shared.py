@@ -8,7 +8,6 @@ counts while they travel. If they did not fit, all ranks grow and send them agai
 engines need the counts before a row leaves.
 """
 
-import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,22 +36,20 @@ from overlap.a2a.forecast import Forecast
 from overlap.a2a.handle import Counting, Exchange, Handle, Request, Spec
 from overlap.a2a.header import Header
 from overlap.a2a.link import Link, Rates
-from overlap.a2a.meeting import Meeting
-from overlap.a2a.memory import SharedMemory, fence, shared_arrays
+from overlap.a2a.memory import SharedMemory, fence
+from overlap.a2a.node import Node
 from overlap.a2a.ops import Ops
 from overlap.a2a.ops.base import LEVEL, STAMP
 from overlap.a2a.peers import Peers
 from overlap.a2a.rows import Buffers, Format, Rows
 from overlap.a2a.runs import Runs
-from overlap.a2a.signals import CHANNELS, Signal, Signals
+from overlap.a2a.signals import CHANNELS, Signal
 from overlap.a2a.transport import Hop
-from overlap.a2a.watchdog import Watchdog
 from overlap.config import MAX_CHUNKS, MAX_EXPERTS, RuntimeConfig
-from overlap.cuda import FRAME, Cache, Event, Plan, Stream, capturing, driver
+from overlap.cuda import FRAME, Cache, Event, Plan, Stream
 from overlap.errors import DeviceError
 from overlap.sm_partition import Lanes
 
-_CLOSING_SECONDS = 2.0
 _MOST_PIECES = 16
 _ANY_ROOM = 2**31 - 1
 
@@ -89,23 +86,18 @@ class SharedTransport(Hop):
     ) -> None:
         group = peers.group
         super().__init__(ops, device, group.health, peers.members, group.rank, counters)
-        self.peers, self._closed = peers, False
+        self.peers = peers
         self._link = Link(pcie or self.staged).under(RuntimeConfig())
         self.buffers = BufferSet(peers, device, self.share)
         self._plans, self._forecast = Cache[Plan](), Forecast()
         self._counted = [Event(device) for _ in range(CHANNELS)]
-        self._last_caller: int | None = None
-        self._last_stream = Stream.current(device)
         #: [target, record]: the rank whose record that is.
         self._sources = np.subtract.outer(*[np.arange(self.ranks)] * 2) % self.ranks
         self._records = np.arange(self.ranks)
 
         words = MAX_CHUNKS * (self.ranks * COLUMNS + MAX_EXPERTS)
-        self._counts_memory, (counts,) = shared_arrays(group, device, (np.int64, (CHANNELS, words)))
-        #: [rank, channel, word]
-        self.counts = peers.each_row(counts)
-        self._own_counts = list(torch.from_numpy(counts[self.rank]))
-        self.signals = Signals(peers, device)
+        self._node = node = Node(ops, device, peers, counters, self.buffers, words)
+        self.counts, self.signals, self.meeting = node.counts, node.signals, node.meeting
         # What every call reads, as memoryviews: NumPy is slow to start on so few numbers.
         stamps, nearest_first = (
             self.signals.words[..., Signal.READY, STAMP],
@@ -116,13 +108,6 @@ class SharedTransport(Hop):
             [self.counts[source, channel].data for source in nearest_first]
             for channel in range(CHANNELS)
         ]
-        self.meeting = Meeting(peers, self.signals, counters)
-        self._watchdog = Watchdog(self.signals, self.meeting, peers)
-        try:
-            self.buffers.verify(ops)
-        except BaseException:
-            self.close()
-            raise
 
     @property
     def link(self) -> Link:
@@ -171,20 +156,10 @@ class SharedTransport(Hop):
     def gather(self, request: Request, numbers: Sequence[int]) -> Sequence[Sequence[int]]:
         return self.meeting.gather(request.header, numbers)
 
-    def _follow_last_pass(self) -> None:
-        """READY means that this rank is done with its buffers, on whichever stream it used them."""
-        if not driver.has_streams(self.device):
-            return
-        caller = driver.current_stream(self.device)
-        if caller != self._last_caller and not capturing(self.device):
-            stream = Stream.current(self.device)
-            stream.wait(self._last_stream.record())
-            self._last_caller, self._last_stream = caller, stream
-
     def begin(self, request: Request) -> Handle:
         header, ids, channel = request.header, request.tokens.ids, request.channel
         assert ids is not None
-        self._follow_last_pass()
+        self._node.follow_last_pass()
         tokens = self._meet(request)
         most = max(tokens)
         shares = request.shares_for(most)
@@ -199,7 +174,7 @@ class SharedTransport(Hop):
         by_expert = request.by_expert and not (sized or forecasts)
         sizes = (header.top_k, header.experts, self.ranks, self.rank, pieces, blocks)
         cut = Cut(*sizes, by_expert, to_self=self.to_self)
-        counting = Counting(cut, ids, bounds, header.layer, self._own_counts[channel])
+        counting = Counting(cut, ids, bounds, header.layer, self._node.own_counts[channel])
         counting.stamp = self.meeting.posted % 2**32
         routes, starts = counting.allocate(), ids.new_empty(pieces + 1, dtype=torch.int32)
         handle = Handle(header, most, chunks, bounds, routes, starts, counting)
@@ -282,7 +257,7 @@ class SharedTransport(Hop):
         assert isinstance(exchange, SharedExchange)
         spec = exchange.spec
         if spec.cut is None:
-            self._follow_last_pass()
+            self._node.follow_last_pass()
             self.meeting.post(header)
             self.raise_if_failed()
             self.signals.note_pass(channel, header)
@@ -366,36 +341,8 @@ class SharedTransport(Hop):
     def look(self) -> None:
         self.signals.look()
 
-    def _memories(self) -> list[SharedMemory]:
-        return self.buffers.memories()
-
     def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        if self.health.captured:  # a replay runs on a stream that we do not know
-            torch.cuda.synchronize(self.device)
-        self._last_stream.synchronize()
-        every = self._memories()
-        for memory in every:
-            memory.unmap()
-        self.signals.closed[self.rank] = 1
-        # The driver forbids freeing what another process has mapped. If one is slow to let go, the
-        # blocks stay until this process ends.
-        if all(memory.outlives_its_owner for memory in every) or self._all_have_closed():
-            for memory in every:
-                memory.free()
-        self._watchdog.stop()
-        self.meeting.close()
-        self.signals.close()
-        self._counts_memory.unmap()
-        self._counts_memory.free()
-
-    def _all_have_closed(self) -> bool:
-        closed, deadline = self.signals.closed, time.monotonic() + _CLOSING_SECONDS
-        while not closed.all() and time.monotonic() < deadline:
-            time.sleep(1e-3)
-        return bool(closed.all())
+        self._node.close()
 
 
 def _no_room(header: Header, row: Format, rows: int, error: DeviceError) -> DeviceError:
