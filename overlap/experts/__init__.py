@@ -11,6 +11,7 @@ from overlap.experts.activation import (
 from overlap.experts.base import (
     Backward,
     Batch,
+    Copies,
     Form,
     Forward,
     Kind,
@@ -34,6 +35,7 @@ __all__ = [
     "Backward",
     "Batch",
     "Conversion",
+    "Copies",
     "Form",
     "Forward",
     "Kind",

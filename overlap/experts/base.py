@@ -12,7 +12,7 @@ launch plan. Those get a `Ref` of the object, `this`, so they cannot depend on a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple
 
@@ -102,6 +102,7 @@ class Shape(NamedTuple):
     """All that lowering may know of a call."""
 
     dtype: torch.dtype
+    #: The `spare` ones included.
     experts: int
     hidden: int
     intermediate: int
@@ -116,6 +117,10 @@ class Shape(NamedTuple):
     #: About how many rows a chunk has. It only sizes grids.
     rows: int
     form: Form = Form()
+    #: How many of the experts, the last ones, are spare slots. Their tensors are a pass's `copies`.
+    spare: int = 0
+    #: Adds the wait for those to the plan, if it is not there yet.
+    await_copies: Callable[[], None] = lambda: None
 
     @property
     def activation(self) -> Activation:
@@ -127,6 +132,36 @@ class Shape(NamedTuple):
     def outputs(self) -> int:
         """Those of the first projection: 2I, or I."""
         return (1 + self.activation.gated) * self.intermediate
+
+
+class Copies:
+    """The tensors of a rank's spare slots, under the names that a pass has for its own experts'.
+
+    Of the `weights`, only those that the pass `reads` are there. An empty slot holds anything.
+    """
+
+    def __init__(self, weights: Weights, grads: Sequence[Tensor | None] = (None,) * 4) -> None:
+        self.weights, self.grads, self.adds = weights, grads, [0, 0]
+        self.grad_gate_up, self.grad_down, self.grad_gate_up_bias, self.grad_down_bias = grads
+        self.fp8: Any = None
+
+
+class Bank(NamedTuple):
+    """A run of experts whose tensors lie together. A product takes one launch for each."""
+
+    first: int
+    experts: int
+    #: A `Ref` of what has those tensors: the pass, or its `copies`.
+    tensors: Any = None
+
+
+def banks(shape: Shape, this: Any) -> Iterator[Bank]:
+    """The rank's own experts come first, so that the copies can arrive under their work."""
+    own = shape.experts - shape.spare
+    yield Bank(0, own, this)
+    if shape.spare:
+        shape.await_copies()
+        yield Bank(own, shape.spare, this.copies)
 
 
 class Split(NamedTuple):
@@ -193,10 +228,16 @@ class Forward(ABC):
         ids: Split,
         pick_weights: Split,
         out: Split,
+        copies: Copies | None = None,
     ) -> None:
-        self.shape, self.weights, self.batch = shape, weights, batch
+        self.shape, self.weights, self.batch, self.copies = shape, weights, batch, copies
         self.x, self.ids, self.pick_weights, self.out = x, ids, pick_weights, out
         self.allocate()
+
+    @staticmethod
+    def reads(weights: Weights) -> Weights:
+        """What a copy of an expert needs for such a pass, with None for all else."""
+        return weights
 
     @abstractmethod
     def allocate(self) -> None:
@@ -233,8 +274,10 @@ class Backward(ABC):
         grad_pick_weights: Split,
         wanted: Sequence[bool],
         totals: Sequence[Tensor | None] = (None, None),
+        copies: Copies | None = None,
     ) -> None:
         self.shape, self.weights, self.batch, self.saved = shape, weights, batch, saved
+        self.copies = copies
         self.x, self.grad, self.grad_x, self.grad_pick_weights = x, grad, grad_x, grad_pick_weights
         self.adds = [int(total is not None) for total in totals]
         #: The gradients of `Weights.tensors()`, laid out as they are, or their `totals`. None if
@@ -251,6 +294,11 @@ class Backward(ABC):
         self.grad_gate_up, self.grad_down = self.grads[:2]
         self.grad_gate_up_bias, self.grad_down_bias = self.grads[2:4]
         self.allocate()
+
+    @staticmethod
+    def reads(weights: Weights, saved: Sequence[Tensor]) -> Weights:
+        """As for a forward pass."""
+        return weights
 
     @abstractmethod
     def allocate(self) -> None:
@@ -276,4 +324,7 @@ class Backward(ABC):
         wanted: Sequence[bool],
         scale: float,
     ) -> None:
-        """Add the weights' gradients, times `scale`, after every chunk."""
+        """Add the `wanted` weights' gradients, times `scale`, after every chunk.
+
+        Those of one projection can be added apart from the other's.
+        """

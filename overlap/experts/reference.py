@@ -16,7 +16,7 @@ from torch import Tensor
 
 from overlap._torch_private import sm_carveout
 from overlap.cuda import Plan, Stream, driver
-from overlap.experts.base import Backward, Batch, Forward, Shape, Split, Weights
+from overlap.experts.base import Backward, Batch, Copies, Forward, Shape, Split, Weights
 
 
 def has_grouped_gemm(device: torch.device) -> bool:
@@ -67,6 +67,10 @@ class Operands:
         """Rows as they have arrived, in the weights' dtype."""
         return rows
 
+    def usable(self, copies: Weights, own: Weights) -> Weights:
+        """Copies of experts as they have arrived, in the form of the rank's own."""
+        return copies
+
     def by_channels(self, picks: Tensor) -> Tensor:
         """For a product that sums over a pick's channels."""
         return picks
@@ -109,6 +113,17 @@ def _sum_picks(results: Tensor, order: Tensor, rows: int, top_k: int) -> Tensor:
     return total
 
 
+def _with_copies(own: Weights, copies: Copies | None, operands: Operands) -> Weights:
+    """All experts in one stack. The fused kernels need no such copy."""
+    if copies is None:
+        return own
+    pairs = zip(own.tensors(), operands.usable(copies.weights, own).tensors(), strict=True)
+    stacks = [
+        None if one is None or more is None else torch.cat([one, more]) for one, more in pairs
+    ]
+    return Weights.of(stacks, own.activation)
+
+
 def _picks_of(counts: Sequence[Sequence[int]], chunk: int) -> slice:
     first = sum(map(sum, counts[:chunk]))
     return slice(first, first + sum(counts[chunk]))
@@ -136,6 +151,7 @@ class TorchForward(Forward):
 
     @classmethod
     def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+        shape.await_copies()
         plan.call(stream, cls._run, this, stream, chunk)
 
     def _sort(self, chunk: int, tokens: slice, rows: slice) -> tuple[Tensor, Tensor]:
@@ -156,7 +172,9 @@ class TorchForward(Forward):
         return keys[:picks].clamp(max=count - 1), positions[:picks]
 
     def _run(self, stream: Stream, chunk: int) -> None:
-        weights, top_k = self.weights, self.shape.top_k
+        if chunk == 0:
+            self._all = _with_copies(self.weights, self.copies, self.operands)
+        weights, top_k = self._all, self.shape.top_k
         where = self.batch.slices(self.shape, chunk)
         with _beside_the_comm_lane(stream):
             keys, positions = self._sort(chunk, *where)
@@ -196,6 +214,7 @@ class TorchBackward(Backward):
 
     @classmethod
     def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+        shape.await_copies()
         plan.call(stream, cls._run, this, stream, chunk)
 
     @classmethod
@@ -208,10 +227,12 @@ class TorchBackward(Backward):
         wanted: Sequence[bool],
         scale: float,
     ) -> None:
-        plan.call(stream, cls._weight_grads, this, stream, scale)
+        plan.call(stream, cls._weight_grads, this, stream, wanted, scale)
 
     def _run(self, stream: Stream, chunk: int) -> None:
-        weights, top_k, picks = self.weights, self.shape.top_k, _picks_of(self._counts, chunk)
+        if chunk == 0:
+            self._all = _with_copies(self.weights, self.copies, self.operands)
+        weights, top_k, picks = self._all, self.shape.top_k, _picks_of(self._counts, chunk)
         preactivation, weight, experts, order = (part[picks] for part in self.saved[:4])
         where = self.batch.slices(self.shape, chunk)
         with _beside_the_comm_lane(stream):
@@ -254,37 +275,42 @@ class TorchBackward(Backward):
         ]
         return self.operands.unpack(torch.cat(chunks)[merged], self.weights)
 
-    def _weight_grads(self, stream: Stream, scale: float) -> None:
-        gate_up, down, gate_up_bias, down_bias, *lora = self.grads
-        first, second = self.weights.adapters()
+    def _store(
+        self, number: int, groups: _Groups, left: Tensor, right: Tensor, scale: float
+    ) -> None:
+        """Make one of the first four `grads`. A bias's is a product with one column."""
+        own, adds = self.grads[number], number < 2 and self.adds[number]
+        assert own is not None
+        direct = not (adds or self.copies)
+        out = own if direct else own.new_empty((self.shape.experts, *own.shape[1:]))
+        groups.outer(left, right, out if number < 2 else out[..., None], scale)
+        if not direct:
+            (own.add_ if adds else own.copy_)(out[: len(own)])
+        if self.copies and (slots := self.copies.grads[number]) is not None:
+            slots.copy_(out[len(own) :])
+
+    def _weight_grads(self, stream: Stream, wanted: Sequence[bool], scale: float) -> None:
+        gate_up, down, gate_up_bias, down_bias = wanted[:4]
+        (first, second), lora = self.weights.adapters(), self.grads[4:]
         counts = [sum(expert) for expert in zip(*self._counts, strict=True)]
         with _beside_the_comm_lane(stream):
             experts, merged = self.saved[2][: sum(counts)].sort(stable=True)
             groups = _Groups(experts, counts, self.weights)
-
-            def outer(matrix: int, left: Tensor, right: Tensor, total: Tensor) -> None:
-                out = torch.empty_like(total) if self.adds[matrix] else total
-                groups.outer(left, right, out, scale)
-                if self.adds[matrix]:
-                    total.add_(out)
-
             by_picks = partial(self.operands.by_picks, counts=counts)
             grad_preactivation = self._grad_preactivation[merged]
-            if gate_up is not None or first:
+            if gate_up or first:
                 x = self._by_pick(self.x, merged)
-                if gate_up is not None:
-                    outer(0, by_picks(grad_preactivation), by_picks(x), gate_up)
+                if gate_up:
+                    self._store(0, groups, by_picks(grad_preactivation), by_picks(x), scale)
                 if first:
                     first.weight_grads(groups, x, grad_preactivation, lora[0], lora[1], scale)
                 del x
             grad = self._by_pick(self.grad, merged)
-            if down is not None:
-                outer(1, by_picks(grad), by_picks(self._activation[merged]), down)
+            if down:
+                self._store(1, groups, by_picks(grad), by_picks(self._activation[merged]), scale)
             if second:
                 second.weight_grads(groups, self._activation[merged], grad, lora[2], lora[3], scale)
-            if gate_up_bias is not None:
-                ones = grad.new_ones((len(merged), 1))
-                groups.outer(grad_preactivation, ones, gate_up_bias[..., None], scale)
-            if down_bias is not None:
-                weight = self.saved[1][merged].to(grad.dtype)
-                groups.outer(grad, weight, down_bias[..., None], scale)
+            if gate_up_bias:
+                self._store(2, groups, grad_preactivation, grad.new_ones((len(merged), 1)), scale)
+            if down_bias:
+                self._store(3, groups, grad, self.saved[1][merged].to(grad.dtype), scale)

@@ -41,9 +41,18 @@ def _expanded(weights: Weights, quantized: Sequence[Tensor]) -> Weights:
     return weights._replace(gate_up=gate_up, down=down)
 
 
+def _without_matrices(weights: Weights, quantized: Sequence[Tensor]) -> Weights:
+    return Weights.of([None, None, *weights.tensors()[2:]], weights.activation, tuple(quantized))
+
+
 class _Rounded(Operands):
     def unpack(self, rows: Tensor, weights: Weights) -> Tensor:
         return fp8.unpack(rows, weights.down.shape[1], weights.down.dtype)
+
+    def usable(self, copies: Weights, own: Weights) -> Weights:
+        slots = len(copies.quantized[0])
+        gate_up, down = (one.new_empty((slots, *one.shape[1:])) for one in own[:2])
+        return _expanded(copies._replace(gate_up=gate_up, down=down), copies.quantized)
 
     def by_channels(self, picks: Tensor) -> Tensor:
         return fp8.rounded(picks)
@@ -57,6 +66,10 @@ class Fp8Forward(TorchForward):
 
     operands = _Rounded()
 
+    @staticmethod
+    def reads(weights: Weights) -> Weights:
+        return _without_matrices(weights, weights.quantized)
+
     def allocate(self) -> None:
         self.weights = _expanded(self.weights, self.weights.quantized)
         super().allocate()
@@ -67,6 +80,10 @@ class Fp8Backward(TorchBackward):
     """The gradients pass straight through the rounding, to the parameters."""
 
     operands = _Rounded()
+
+    @staticmethod
+    def reads(weights: Weights, saved: Sequence[Tensor]) -> Weights:
+        return _without_matrices(weights, saved[-4:])
 
     def allocate(self) -> None:
         self.weights = _expanded(self.weights, self.saved[-4:])

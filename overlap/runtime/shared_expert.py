@@ -28,8 +28,8 @@ def forward(
     """Its result is `out.own`."""
     # Padding has no pick at all, and gets nothing from this expert either.
     real = (ids >= 0).any(1, keepdim=True).to(torch.promote_types(x.dtype, torch.float32))
-    splits = map(Split, (x, ids.new_zeros((len(x), 1)), real, torch.empty_like(x)))
-    return path.forward(*_sizes(weights, len(x)), *splits)
+    x_, ids_, real_, out = map(Split, (x, ids.new_zeros((len(x), 1)), real, torch.empty_like(x)))
+    return path.forward(*_sizes(weights, len(x)), x_, ids_, real_, out)
 
 
 def backward(

@@ -57,6 +57,14 @@ def rows_of(chunk):
     return [*range(chunk.first_token, chunk.end_token), *received]
 
 
+def offsets_of(args, defines):
+    """[chunks, experts + 1] of the launch's bank."""
+    stride = args.experts + 1 + defines.get("BESIDE", 0)
+    return [
+        words(args.offsets + 4 * stride * c, args.experts + 1).tolist() for c in range(args.chunks)
+    ]
+
+
 def sort(args, _):
     if not args.placing:
         return
@@ -107,7 +115,7 @@ def gemm(args, defines):
     product, lora, n = defines["PRODUCT"], defines["LORA"], args.n
     activation = activation_in(defines)
     outputs = (1 + activation.gated) * n
-    offsets = words(args.offsets, args.chunks, args.experts + 1).tolist()
+    offsets = offsets_of(args, defines)
     if product in ("UpGrad", "DownGrad"):
         return over_picks(args, product, lora, offsets)
 
@@ -143,14 +151,14 @@ def gemm(args, defines):
             total, dots[:, :1] = torch.autograd.grad(weighted, leaves, total)
             if args.activation:
                 memory(args.activation, end, n)[first:] = weighted.detach()
-        origin = offsets[0][0] if args.out_of_chunk else 0
+        origin = int(words(args.offsets - 4 * defines.get("BEFORE", 0), 1)) * args.out_of_chunk
         memory(args.out, end - origin, total.shape[1])[first - origin :] = total
     return None
 
 
 def biases(args, defines):
     dtype = DTYPES[defines["ELEMENT"]]
-    offsets = words(args.offsets, args.chunks, args.experts + 1).tolist()
+    offsets = offsets_of(args, defines)
     for expert in range(args.experts):
         total = torch.zeros(args.width)
         for pick in (pick for chunk in offsets for pick in range(*chunk[expert : expert + 2])):

@@ -7,7 +7,7 @@ import torch
 
 from overlap.cuda import FRAME, Plan, Stream, driver
 from overlap.experiments import reference
-from overlap.experts import Activation, Batch, Form, Shape, Split, Weights, choose
+from overlap.experts import Activation, Batch, Copies, Form, Shape, Split, Weights, choose
 from overlap.fp8 import pack
 
 NAMES = ("output", "x", "routing", "gate_up", "down")
@@ -26,6 +26,18 @@ FORMS = {
     "llama4": Form(Activation(weights_input=True), BOTH),
     "softcapped": Form(Activation(gate_softcap=0.75, up_softcap=1.5)),
 }
+
+
+def _bank(weights, part):
+    """In memory of its own, so that a kernel cannot read on into the other's."""
+    weights = weights.map(lambda tensor: tensor[part].clone())
+    return weights._replace(quantized=tuple(tensor[part].clone() for tensor in weights.quantized))
+
+
+def assert_copies_change_no_bit(run):
+    plain = run()
+    for spare in (1, 3):
+        assert all(map(torch.equal, plain, run(spare=spare)))
 
 
 class Problem:
@@ -86,7 +98,8 @@ class Problem:
     def split(self, tensor):
         return Split(*(part.clone() for part in tensor.tensor_split([self.tokens])))
 
-    def run(self, kernels, sms=None, tile=256, frozen=False, totals=(None, None)):
+    def run(self, kernels, sms=None, tile=256, frozen=False, totals=(None, None), spare=0):
+        """The last `spare` experts are copies, whose gradients are then joined to the others'."""
         ids, chunks, weights = self.split(self.ids), len(self.bounds) - 1, self.weights
         counts = [
             (torch.cat([ids.own[slice(*own)], ids.received[slice(*received)]]).flatten() + 1)
@@ -101,6 +114,7 @@ class Problem:
         ids, sizes = ids._replace(own=ids.own.long() + 5), weights.down.shape
         kind = weights.kind()
         shape = Shape(self.x.dtype, *sizes, self.top_k, 5, chunks, 1, True, len(self.x), kind.form)
+        shape, own = shape._replace(spare=spare), self.experts - spare
         stream = Stream(self.device, None, sms or driver.sm_count(self.device))
         path = choose(kind, self.top_k, kernels, fp8=self.fp8, tile=tile)
         assert path.name == ("hopper" if kernels == "auto" else kernels)
@@ -118,13 +132,23 @@ class Problem:
         out, *grads = (
             self.split(torch.full_like(like, torch.nan)) for like in (self.x, self.x, self.routing)
         )
-        forward = path.forward(shape, weights, batch, x, ids, self.split(self.routing), out)
+        weights, slots = (_bank(weights, part) for part in (slice(own), slice(own, None)))
+        copies = Copies(path.forward.reads(slots)) if spare else None
+        forward = path.forward(shape, weights, batch, x, ids, self.split(self.routing), out, copies)
         plans[0].run(forward)
+        if spare:
+            pairs = zip(slots.tensors(), wanted, strict=True)
+            empty = [torch.full_like(one, torch.nan) if want else None for one, want in pairs]
+            copies = Copies(path.backward.reads(slots, (None, *slots.quantized)), empty)
         backward = path.backward(
-            shape, self.weights, batch, forward.saved, x, grad, *grads, wanted, totals
-        )
+            shape, weights._replace(quantized=()), batch, forward.saved, x, grad, *grads, wanted,
+            totals, copies,
+        )  # fmt: skip
         plans[1].run(backward)
-        return [*map(torch.cat, (out, *grads)), *(g for g in backward.grads if g is not None)]
+        results = [g for g in backward.grads if g is not None]
+        if spare:
+            results = map(torch.cat, zip(results, (g for g in empty if g is not None), strict=True))
+        return [*map(torch.cat, (out, *grads)), *results]
 
     def assert_as_accurate_as_pytorch(self, ours):
         """Over each whole result of plain experts, and in its worst row."""

@@ -1,12 +1,14 @@
 """The fused kernels against float64, held to the error of PyTorch's own kernels."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import overlap
 from overlap.experiments import reference
 from overlap.experts import Weights
-from tests.experts.problems import FORMS, RANKS, Problem
+from tests.experts.problems import FORMS, RANKS, Problem, assert_copies_change_no_bit
 from tests.ranks import shared_runtime
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -44,6 +46,22 @@ def test_and_for_other_forms_of_expert(seed, form):
     for number, (got, other, want) in enumerate(zip(ours, theirs, exact, strict=True)):
         assert (got - want).norm() <= 1.5 * (other - want).norm() < 0.3 * want.norm(), number
     assert all(map(torch.equal, ours, problem.run("auto", 6, tile=128 if seed == 3 else 256)))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "form", "fp8"),
+    [
+        ("auto", None, False),
+        ("auto", "gpt-oss", False),
+        ("auto", None, True),
+        ("portable", "gpt-oss", False),
+    ],
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_copies_change_no_bit(seed, kernels, form, fp8):
+    sizes = (700, 640, 384, 5, 2)
+    problem = Problem(seed, torch.bfloat16, fp8, form=FORMS.get(form), sizes=sizes)
+    assert_copies_change_no_bit(partial(problem.run, kernels))
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,10 +1,13 @@
 """What the fused passes tell their kernels, carried out on a CPU, against float64."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 
 from tests.experts.emulator import emulated_kernels
-from tests.experts.problems import FORMS, RANKS, Problem
+from tests.experts.problems import FORMS, RANKS, Problem, assert_copies_change_no_bit
 
 
 @pytest.mark.parametrize("ranks", [(), *RANKS], ids=str)
@@ -36,3 +39,14 @@ def test_only_given_sizes_fix_the_loads():
         return any((problem.ids == 2).any() for problem in problems)
 
     assert third_expert_is_picked() and not third_expert_is_picked(sizes=(40, 8, 8, 3, 2))
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("form", [None, "gpt-oss"])
+def test_copies_change_no_bit(form, kernels):
+    problem = Problem(
+        2, torch.bfloat16, device="cpu", form=FORMS.get(form), sizes=(30, 40, 24, 5, 2)
+    )
+    assert len(problem.bounds) > 2
+    with emulated_kernels() if kernels == "auto" else nullcontext():
+        assert_copies_change_no_bit(partial(problem.run, kernels))

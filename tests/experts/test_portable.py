@@ -29,7 +29,7 @@ from overlap.experts.portable import tiling_for
 from overlap.experts.portable.kernels import gemm_source
 from tests.driver_stub import stubbed_driver
 from tests.experts.emulator import emulated_kernels
-from tests.experts.problems import FORMS, Problem
+from tests.experts.problems import FORMS, Problem, assert_copies_change_no_bit
 from tests.ranks import shared_runtime
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")
@@ -132,6 +132,14 @@ def repeatable():
 
 def test_sm_counts_totals_frozen_weights_and_nans(interpreter):
     interpreter(repeatable)
+
+
+def with_copies():
+    assert_copies_change_no_bit(interpreted(2, (20, 8, 8, 5, 2), "gpt-oss", "sm_89")[1])
+
+
+def test_copies_change_no_bit(interpreter):
+    interpreter(with_copies)
 
 
 # The code

@@ -6,6 +6,7 @@
 // One warp makes a whole dot product, and one block a whole sum, so both have a fixed order.
 #include "experts/chunk.cuh"
 #include "experts/fused/activation.cuh"
+#include "experts/fused/bank.cuh"
 
 enum class Job { Dots, Sums };
 
@@ -52,7 +53,7 @@ DEVICE void add_dots(const Args& args) {
 DEVICE Eight sum_of_picks(const Args& args, int expert, int column) {
   Eight sum = {};
   for (int chunk = 0; chunk < args.chunks && column < args.width; ++chunk) {
-    const int* offsets = args.offsets + chunk * (args.experts + 1) + expert;
+    const int* offsets = args.offsets + chunk * (args.experts + BESIDE + 1) + expert;
     const int end = offsets[1];
 #pragma unroll 4
     for (int pick = offsets[0] + threadIdx.x / kLanes; pick < end; pick += 32 * kWarps / kLanes) {

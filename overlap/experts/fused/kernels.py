@@ -9,7 +9,7 @@ import torch
 
 from overlap.cuda import ELEMENTS, Plan, Source, Stream, fields_of, plus
 from overlap.experts.activation import SWIGLU, Activation
-from overlap.experts.base import Batch, Shape
+from overlap.experts.base import Bank, Batch, Shape
 
 #: What `passes` asks of the GEMMs.
 SIX_PRODUCTS = ("Up", "Down", "GateGrad", "InputGrad", "DownGrad", "UpGrad")
@@ -97,9 +97,9 @@ def sum_source(dtype: torch.dtype) -> Source:
 
 
 @functools.cache
-def bias_source(job: str, dtype: torch.dtype) -> Source:
+def bias_source(job: str, dtype: torch.dtype, bank: Defines = ()) -> Source:
     """The variant of `biases.cu`."""
-    defines = (("JOB", job), ("ELEMENT", ELEMENTS[dtype]))
+    defines = (("JOB", job), ("ELEMENT", ELEMENTS[dtype]), *bank)
     return Source("experts/fused/biases.cu", "biases", _BiasArgs, defines)
 
 
@@ -133,9 +133,20 @@ def sorted_bytes(shape: Shape, batch: Batch) -> tuple[int, ...]:
     return 4 * words, 4 * picks, 4 * picks, 4 * places
 
 
-def offsets_of(picks: Any, shape: Shape, chunk: int) -> Any:
-    """The address of one chunk's offsets."""
-    return plus(picks.offsets, 4 * chunk * (shape.experts + 1))
+def offsets_of(picks: Any, shape: Shape, chunk: int, expert: int = 0) -> Any:
+    """The address of one chunk's offsets, from an expert's on."""
+    return plus(picks.offsets, 4 * (chunk * (shape.experts + 1) + expert))
+
+
+def around(shape: Shape, bank: Bank, over_picks: bool, out_of_chunk: bool) -> tuple[int, int]:
+    """What a kernel has to know of the experts outside its bank: see `bank.cuh`."""
+    before, beside = bank.first, shape.experts - bank.experts
+    return before * (over_picks or out_of_chunk), beside * over_picks
+
+
+def bank_defines(before: int, beside: int) -> Defines:
+    """The macros of `bank.cuh`."""
+    return tuple(pair for pair in (("BEFORE", before), ("BESIDE", beside)) if pair[1])
 
 
 def both(split: Any) -> tuple[Any, Any]:
@@ -209,13 +220,21 @@ def sum_picks(
 
 
 def biases(
-    plan: Plan, stream: Stream, shape: Shape, job: str, picks: Any, chunk: int | None, **fields: Any
+    plan: Plan,
+    stream: Stream,
+    shape: Shape,
+    job: str,
+    picks: Any,
+    chunk: int | None,
+    bank: Bank,
+    **fields: Any,
 ) -> None:
     """Add one of the `BIAS_JOBS`, over a chunk or over all. `fields` are those of its `Args`."""
+    defines = bank_defines(*around(shape, bank, chunk is None, False))
     plan.launch(
-        bias_source(job, shape.dtype), stream, blocks=stream.sms, threads=_BIAS_THREADS,
-        experts=shape.experts, chunks=shape.chunks if chunk is None else 1,
-        offsets=offsets_of(picks, shape, chunk or 0), **fields,
+        bias_source(job, shape.dtype, defines), stream, blocks=stream.sms, threads=_BIAS_THREADS,
+        experts=bank.experts, chunks=shape.chunks if chunk is None else 1,
+        offsets=offsets_of(picks, shape, chunk or 0, bank.first), **fields,
     )  # fmt: skip
 
 

@@ -20,7 +20,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from overlap.cuda import Plan, Stream, plus
-from overlap.experts.base import Backward, Batch, Forward, Shape
+from overlap.experts.base import Backward, Bank, Batch, Forward, Shape, banks
 from overlap.experts.fused import kernels, workspace
 from overlap.experts.fused.kernels import Sorted, both, gathering
 
@@ -76,14 +76,22 @@ class Products(ABC):
         this: Any,
         chunk: int,
         product: str,
+        bank: Bank,
         **fields: Any,
     ) -> None:
-        """Add one of the four that multiply a chunk's picks by a projection's matrices."""
+        """Add one of the four that multiply a chunk's picks by a bank's matrices."""
 
     @classmethod
     @abstractmethod
     def _weight_grad(
-        cls, plan: Plan, stream: Stream, shape: Shape, this: Any, product: str, **fields: Any
+        cls,
+        plan: Plan,
+        stream: Stream,
+        shape: Shape,
+        this: Any,
+        product: str,
+        bank: Bank,
+        **fields: Any,
     ) -> None:
         """Add one of the two that sum over the picks of all chunks."""
 
@@ -121,18 +129,20 @@ class FusedForward(Products, Forward):
     @classmethod
     def _multiply(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
         """Fill `preactivation` and `results`."""
-        hidden, width, weights = shape.hidden, shape.intermediate, this.weights
+        hidden, width = shape.hidden, shape.intermediate
         product = partial(cls._product, plan, stream, shape, this, chunk)
         first, second = shape.form.biased
-        product(
-            "Up", **gathering(this.x, this.batch, this.sorted, 2 * hidden), n=width, k=hidden,
-            bias=weights.gate_up_bias if first else None,
-            out=this.preactivation, activation=this.activation,
-        )  # fmt: skip
-        product(
-            "Down", a=this.activation, n=hidden, k=width,
-            bias=weights.down_bias if second else None, out=this.results, out_of_chunk=True,
-        )  # fmt: skip
+        for bank in banks(shape, this):
+            weights = bank.tensors.weights
+            product(
+                "Up", bank, **gathering(this.x, this.batch, this.sorted, 2 * hidden),
+                n=width, k=hidden, bias=weights.gate_up_bias if first else None,
+                out=this.preactivation, activation=this.activation,
+            )  # fmt: skip
+            product(
+                "Down", bank, a=this.activation, n=hidden, k=width,
+                bias=weights.down_bias if second else None, out=this.results, out_of_chunk=True,
+            )  # fmt: skip
 
 
 class FusedBackward(Products, Backward):
@@ -165,17 +175,22 @@ class FusedBackward(Products, Backward):
         hidden, width, outputs = shape.hidden, shape.intermediate, shape.outputs
         product = partial(cls._product, plan, stream, shape, this, chunk)
         gate_grad = plus(this.gate_grad, cls.spare_rows * 2 * outputs)
-        product(
-            "GateGrad", **gathering(this.grad, this.batch, this.sorted, 2 * hidden),
-            n=width, k=hidden, preactivation=this.preactivation, out=gate_grad, dots=this.dots,
-            activation=this.activation,
-        )  # fmt: skip
-        if shape.form.biased[1]:
-            kernels.biases(
-                plan, stream, shape, "Dots", this.sorted, chunk, **_grad_rows(shape, this),
-                bias=this.weights.down_bias, dots=this.dots, parts=dot_parts(shape),
+        for bank in banks(shape, this):
+            product(
+                "GateGrad", bank, **gathering(this.grad, this.batch, this.sorted, 2 * hidden),
+                n=width, k=hidden, preactivation=this.preactivation, out=gate_grad, dots=this.dots,
+                activation=this.activation,
             )  # fmt: skip
-        product("InputGrad", a=gate_grad, n=hidden, k=outputs, out=this.results, out_of_chunk=True)
+            if shape.form.biased[1]:
+                kernels.biases(
+                    plan, stream, shape, "Dots", this.sorted, chunk, bank,
+                    **_grad_rows(shape, this), bias=bank.tensors.weights.down_bias,
+                    dots=this.dots, parts=dot_parts(shape),
+                )  # fmt: skip
+            product(
+                "InputGrad", bank, a=gate_grad, n=hidden, k=outputs, out=this.results,
+                out_of_chunk=True,
+            )  # fmt: skip
         sum_gradients(plan, stream, shape, this, chunk)
 
     @classmethod
@@ -188,23 +203,26 @@ class FusedBackward(Products, Backward):
         wanted: Sequence[bool],
         scale: float,
     ) -> None:
-        operands = (
-            (this.x, this.gate_grad, shape.outputs, this.grad_gate_up),
-            (this.grad, this.padded_activation, shape.intermediate, this.grad_down),
-        )
-        for number, (rows, wide, width, out) in enumerate(operands):
-            if wanted[number]:
-                product = "DownGrad" if number != shape.form.transposed[number] else "UpGrad"
-                cls._weight_grad(
-                    plan, stream, shape, this, product,
-                    **gathering(rows, this.batch, this.sorted, 2 * shape.hidden),
-                    b=wide, m=shape.hidden, n=width, out=out, scale=scale, adds=this.adds[number],
-                )  # fmt: skip
-        sums = partial(kernels.biases, plan, stream, shape, "Sums", this.sorted, None, scale=scale)
-        if wanted[2]:
-            gate_grad = plus(this.gate_grad, cls.spare_rows * 2 * shape.outputs)
-            sums(rows=(gate_grad, None), width=shape.outputs, out=this.grad_gate_up_bias)
-        if wanted[3]:
-            sums(
-                **_grad_rows(shape, this), weight_of=this.sorted.weight_of, out=this.grad_down_bias
+        gate_grad = plus(this.gate_grad, cls.spare_rows * 2 * shape.outputs)
+        for bank in banks(shape, this):
+            grads = bank.tensors
+            operands = (
+                (this.x, this.gate_grad, shape.outputs, grads.grad_gate_up),
+                (this.grad, this.padded_activation, shape.intermediate, grads.grad_down),
             )
+            for number, (rows, wide, width, out) in enumerate(operands):
+                if wanted[number]:
+                    product = "DownGrad" if number != shape.form.transposed[number] else "UpGrad"
+                    cls._weight_grad(
+                        plan, stream, shape, this, product, bank,
+                        **gathering(rows, this.batch, this.sorted, 2 * shape.hidden), b=wide,
+                        m=shape.hidden, n=width, out=out, scale=scale, adds=grads.adds[number],
+                    )  # fmt: skip
+            sums = partial(
+                kernels.biases, plan, stream, shape, "Sums", this.sorted, None, bank, scale=scale
+            )
+            if wanted[2]:
+                sums(rows=(gate_grad, None), width=shape.outputs, out=grads.grad_gate_up_bias)
+            if wanted[3]:
+                rows = _grad_rows(shape, this)
+                sums(**rows, weight_of=this.sorted.weight_of, out=grads.grad_down_bias)

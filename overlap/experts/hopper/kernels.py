@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from overlap.cuda import ELEMENTS, EncodedMap, Plan, Source, Stream, fields_of
-from overlap.experts.base import Form, Shape
+from overlap.experts.base import Bank, Form, Shape
 from overlap.experts.fused.kernels import (
     SIX_PRODUCTS,
     Defines,
     activation_defines,
+    around,
+    bank_defines,
     offsets_of,
     projection_of,
 )
@@ -92,14 +94,17 @@ def gemm(
     tile: int = 256,
     lora: bool = False,
     form: Defines = (),
+    bank: Bank | None = None,
     **fields: Any,
 ) -> None:
     """Add one of the `PRODUCTS`, over a chunk or over all. `fields` are those of its `Args`."""
+    bank = bank or Bank(0, shape.experts)
+    form += bank_defines(*around(shape, bank, chunk is None, "out_of_chunk" in fields))
     plan.launch(
         gemm_source(product, shape.dtype, tile, lora, form), stream,
         blocks=stream.sms // 2 * 2, threads=_GEMM_THREADS, shared_bytes=GEMM_SHARED_BYTES,
-        experts=shape.experts, chunks=shape.chunks if chunk is None else 1,
-        offsets=offsets_of(picks, shape, chunk or 0), weight_of=picks.weight_of,
+        experts=bank.experts, chunks=shape.chunks if chunk is None else 1,
+        offsets=offsets_of(picks, shape, chunk or 0, bank.first), weight_of=picks.weight_of,
         next_work=offsets_of(picks, shape, shape.chunks), **fields,
     )  # fmt: skip
 
@@ -114,9 +119,12 @@ def weight_grad(
     out: Any,
     m: int,
     n: int,
+    bank: Bank | None = None,
     **more: Any,
 ) -> None:
     """Add one that sums over the picks of all chunks. `out` is [E, m, n], or UpGrad's [E, n, m]."""
     rows, columns = (n, m) if product == "UpGrad" else (m, n)
-    c = matrices(out, shape.experts, rows, 2 * columns)._replace(dtype=shape.dtype)
-    gemm(plan, stream, shape, product, picks, None, c=c, m=m, n=n, **more)
+    c = matrices(out, bank.experts if bank else shape.experts, rows, 2 * columns)._replace(
+        dtype=shape.dtype
+    )
+    gemm(plan, stream, shape, product, picks, None, bank=bank, c=c, m=m, n=n, **more)

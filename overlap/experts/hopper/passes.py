@@ -3,19 +3,19 @@
 from typing import Any
 
 from overlap.cuda import Plan, Stream
-from overlap.experts.base import Shape
+from overlap.experts.base import Bank, Shape
 from overlap.experts.fused.kernels import projection_of
 from overlap.experts.fused.passes import FusedBackward, FusedForward, Products
 from overlap.experts.hopper.kernels import form_defines, gemm, weight_grad
 from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
 
 
-def _matrices(shape: Shape, weights: Any, projection: int) -> Any:
+def _matrices(shape: Shape, bank: Bank, projection: int) -> Any:
     """Those of `gate_up` or of `down`, as they lie in memory."""
     sizes = (shape.hidden, shape.intermediate) if projection else (shape.outputs, shape.hidden)
     rows, columns = sizes[::-1] if shape.form.transposed[projection] else sizes
-    tensor = weights.down if projection else weights.gate_up
-    return matrices(tensor, shape.experts, rows, 2 * columns)
+    tensor = bank.tensors.weights.down if projection else bank.tensors.weights.gate_up
+    return matrices(tensor, bank.experts, rows, 2 * columns)
 
 
 class _Products(Products):
@@ -33,6 +33,7 @@ class _Products(Products):
         this: Any,
         chunk: int,
         product: str,
+        bank: Bank,
         **fields: Any,
     ) -> None:
         if "a" in fields:
@@ -40,16 +41,23 @@ class _Products(Products):
         fields |= cls._before(plan, stream, shape, this, chunk, product)
         gemm(
             plan, stream, shape, product, this.sorted, chunk, cls.tile,
-            form=form_defines(product, shape.form),
-            b=_matrices(shape, this.weights, projection_of(product)), **fields,
+            form=form_defines(product, shape.form), bank=bank,
+            b=_matrices(shape, bank, projection_of(product)), **fields,
         )  # fmt: skip
 
     @classmethod
     def _weight_grad(
-        cls, plan: Plan, stream: Stream, shape: Shape, this: Any, product: str, **fields: Any
+        cls,
+        plan: Plan,
+        stream: Stream,
+        shape: Shape,
+        this: Any,
+        product: str,
+        bank: Bank,
+        **fields: Any,
     ) -> None:
         fields["b"] = windows(fields["b"], this.batch.picks, 2 * fields["n"])
-        weight_grad(plan, stream, shape, product, this.sorted, tile=cls.tile, **fields)
+        weight_grad(plan, stream, shape, product, this.sorted, tile=cls.tile, bank=bank, **fields)
 
     @classmethod
     def _before(

@@ -1,13 +1,15 @@
 """The FP8 kernels put together into a forward and a backward pass. Shapes are as in `base`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from overlap.cuda import Plan, Stream
-from overlap.experts.base import Backward, Shape
+from overlap.experts.activation import SWIGLU
+from overlap.experts.base import Backward, Bank, Shape, Weights, banks
 from overlap.experts.fused.kernels import both, gathering
 from overlap.experts.fused.passes import dot_parts, find_kept, sum_gradients
 from overlap.experts.hopper.kernels import gemm, in_order, weight_grad
@@ -33,14 +35,35 @@ def times(
     weights: Any,
     n: int,
     k: int,
+    bank: Bank | None = None,
     **out: Any,
 ) -> None:
     """Each pick's packed row times its expert's [n, k] matrix of the `Operand`."""
-    b = matrices(weights.values, shape.experts, n, k)
+    b = matrices(weights.values, bank.experts if bank else shape.experts, n, k)
     gemm(
-        plan, stream, shape, "Fp8Rows", picks, chunk,
+        plan, stream, shape, "Fp8Rows", picks, chunk, bank=bank,
         **rows, b=b, b_scales=weights.scales, n=n, k=k, **out,
     )  # fmt: skip
+
+
+def _multiplier(
+    plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int
+) -> Callable[..., None]:
+    """`times` for each bank of a pass. It takes the `Operand` by its name in `Fp8Weights`."""
+
+    def multiply(rows: dict[str, Any], operand: str, n: int, k: int, **out: Any) -> None:
+        for bank in banks(shape, this):
+            weights = getattr(bank.tensors.fp8, operand)
+            times(plan, stream, shape, this.sorted, chunk, rows, weights, n, k, bank, **out)
+
+    return multiply
+
+
+def _only(quantized: tuple[Tensor, ...], *names: str) -> Weights:
+    """No tensors but those of some of the `Fp8Weights`."""
+    operands = Fp8Weights.of(quantized)._asdict().items()
+    kept = [part for name, one in operands for part in (one if name in names else NO_OPERAND)]
+    return Weights.of([None] * 4, SWIGLU, tuple(kept))
 
 
 class Fp8Forward(HopperForward):
@@ -49,6 +72,12 @@ class Fp8Forward(HopperForward):
     def allocate(self) -> None:
         super().allocate()
         self.fp8 = Fp8Weights.of(self.weights.quantized)
+        if self.copies:
+            self.copies.fp8 = Fp8Weights.of(self.copies.weights.quantized)
+
+    @staticmethod
+    def reads(weights: Weights) -> Weights:
+        return _only(weights.quantized, "gate_up", "down")
 
     def _activation_bytes(self) -> int:
         return packed_width(self.shape.intermediate)
@@ -56,25 +85,31 @@ class Fp8Forward(HopperForward):
     @classmethod
     def _multiply(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
         hidden, width = shape.hidden, shape.intermediate
-        multiply = partial(times, plan, stream, shape, this.sorted, chunk)
+        multiply = _multiplier(plan, stream, shape, this, chunk)
         x = gathering(this.x, this.batch, this.sorted, packed_width(hidden))
-        multiply(x, this.fp8.gate_up, shape.outputs, hidden, out=this.preactivation)
+        multiply(x, "gate_up", shape.outputs, hidden, out=this.preactivation)
         quantize_picks(
             plan, stream, shape, "Activation", this.sorted, chunk, channels=width,
             source=this.preactivation, packed=this.activation, row_bytes=packed_width(width),
         )  # fmt: skip
         activation = packed_in_order(this.activation, this.batch.picks, width)
-        multiply(activation, this.fp8.down, hidden, width, out=this.results, out_of_chunk=True)
+        multiply(activation, "down", hidden, width, out=this.results, out_of_chunk=True)
 
 
 class Fp8Backward(Backward):
     """Holds the gate's gradient and the activation, transposed, until the weight gradients."""
+
+    @staticmethod
+    def reads(weights: Weights, saved: Sequence[Tensor]) -> Weights:
+        return _only(tuple(saved[1:]), "gate_up_transposed", "down_transposed")
 
     def allocate(self) -> None:
         shape, batch, like = self.shape, self.batch, self.weights.down
         width, (for_gate_up, for_down) = shape.intermediate, (g is not None for g in self.grads[:2])
         self.preactivation, self.sorted = find_kept(self)
         self.fp8 = Fp8Weights.of(tuple(self.saved[1:]))
+        if self.copies:
+            self.copies.fp8 = Fp8Weights.of(self.copies.weights.quantized)
         self.activation_grad = like.new_empty((batch.picks, width))
         self.gate_grad = empty_packed(like, batch.picks, shape.outputs)
         self.results = like.new_empty((batch.chunk_picks, shape.hidden))
@@ -88,10 +123,10 @@ class Fp8Backward(Backward):
 
     @classmethod
     def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
-        hidden, width, fp8 = shape.hidden, shape.intermediate, this.fp8
-        multiply = partial(times, plan, stream, shape, this.sorted, chunk)
+        hidden, width = shape.hidden, shape.intermediate
+        multiply = _multiplier(plan, stream, shape, this, chunk)
         grad = gathering(this.grad, this.batch, this.sorted, packed_width(hidden))
-        multiply(grad, fp8.down_transposed, width, hidden, out=this.activation_grad)
+        multiply(grad, "down_transposed", width, hidden, out=this.activation_grad)
         quantize_picks(
             plan, stream, shape, "GateGrad", this.sorted, chunk, channels=width,
             source=this.preactivation, grad=this.activation_grad, dots=this.dots,
@@ -100,7 +135,7 @@ class Fp8Backward(Backward):
         )  # fmt: skip
         multiply(
             packed_in_order(this.gate_grad, this.batch.picks, shape.outputs),
-            fp8.gate_up_transposed, hidden, shape.outputs, out=this.results, out_of_chunk=True,
+            "gate_up_transposed", hidden, shape.outputs, out=this.results, out_of_chunk=True,
         )  # fmt: skip
         sum_gradients(plan, stream, shape, this, chunk)
 
@@ -116,8 +151,8 @@ class Fp8Backward(Backward):
     ) -> None:
         hidden, width, rows = shape.hidden, shape.intermediate, this.row_slots
         products = (
-            (this.x, this.gate_grad_slots, shape.outputs, rows, hidden, this.grad_gate_up),
-            (this.grad, rows, hidden, this.activation_slots, width, this.grad_down),
+            (this.x, this.gate_grad_slots, shape.outputs, rows, hidden, "grad_gate_up"),
+            (this.grad, rows, hidden, this.activation_slots, width, "grad_down"),
         )
         for number, (arrived, left, m, right, n, out) in enumerate(products):
             if not wanted[number]:
@@ -129,9 +164,10 @@ class Fp8Backward(Backward):
                 arrived=both(arrived), tokens=this.batch.tokens, row_bytes=packed_width(hidden),
                 transposed=pair(rows),
             )  # fmt: skip
-            weight_grad(
-                plan, stream, shape, "Fp8Picks", this.sorted,
-                a=matrices(left.values, this.slots, m, TILE), a_scales=left.scales, m=m,
-                b=matrices(right.values, this.slots, n, TILE), b_scales=right.scales, n=n,
-                out=out, scale=scale, adds=this.adds[number],
-            )  # fmt: skip
+            for bank in banks(shape, this):
+                weight_grad(
+                    plan, stream, shape, "Fp8Picks", this.sorted, bank=bank,
+                    a=matrices(left.values, this.slots, m, TILE), a_scales=left.scales, m=m,
+                    b=matrices(right.values, this.slots, n, TILE), b_scales=right.scales, n=n,
+                    out=getattr(bank.tensors, out), scale=scale, adds=bank.tensors.adds[number],
+                )  # fmt: skip

@@ -6,6 +6,7 @@
 // before they go right, so that the clusters that run together find their operands in L2.
 #pragma once
 
+#include "experts/fused/bank.cuh"
 #include "experts/hopper/problem.cuh"
 
 constexpr int kBand = 8;
@@ -20,11 +21,11 @@ struct Tiling {
     if constexpr (kOverPicks) {
       first_row = 0, rows = args.m, steps = 0;
 #pragma unroll 1
-      for (int c = 0; c < args.chunks; ++c, offsets += args.experts + 1) {
+      for (int c = 0; c < args.chunks; ++c, offsets += args.experts + BESIDE + 1) {
         steps += ceil_div(offsets[1] - offsets[0], kStep);
       }
     } else {
-      const int origin = args.out_of_chunk ? args.offsets[0] : 0;
+      const int origin = args.out_of_chunk ? args.offsets[-BEFORE] : 0;
       first_row = first_pick - origin, rows = end_pick - first_pick, first_pick = origin;
       steps = ceil_div(args.k, kStep) + lora_steps(args);
     }
@@ -58,7 +59,7 @@ class Scheduler {
     drawn_ = 0;
     if (elect_one()) drawn_ = atomicAdd(args.next_work, 1);
     if (lane_index() < args.chunks) {
-      prefetch_l1(args.offsets + lane_index() * (args.experts + 1) + expert_);
+      prefetch_l1(args.offsets + lane_index() * (args.experts + BESIDE + 1) + expert_);
     }
   }
 
@@ -119,8 +120,8 @@ struct TileReader {
 class PickCursor {
  public:
   DEVICE PickCursor(const Args& args, const Tile& tile)
-      : offsets_(args.offsets + args.experts + 1 + tile.expert),
-        stride_(args.experts + 1),
+      : offsets_(args.offsets + args.experts + BESIDE + 1 + tile.expert),
+        stride_(args.experts + BESIDE + 1),
         first_(tile.first_pick - kStep),
         end_(tile.end_pick) {}
 
@@ -134,7 +135,7 @@ class PickCursor {
   DEVICE int left() const { return end_ - first_; }  // in this chunk
   DEVICE int count() const { return min(kStep, left()); }
   DEVICE int slot(const Args& args) const {
-    return slot_of(first_, offsets_ - args.offsets - stride_);
+    return slot_of(first_, offsets_ - args.offsets - stride_ + BEFORE);
   }
 
  private:

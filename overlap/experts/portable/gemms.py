@@ -121,7 +121,7 @@ def by_matrices(
     OUTPUTS: constexpr = V.outputs if V.product == "Up" else 1
     _mark_sm(visited)
     across, width = tl.cdiv(n, V.columns // OUTPUTS), OUTPUTS * n
-    origin = tl.load(offsets) * out_of_chunk
+    origin = tl.load(offsets - V.before) * out_of_chunk
     tile = tl.program_id(0)  # counted from the current expert's first
     for expert in range(experts):
         begin, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
@@ -214,7 +214,7 @@ def over_picks(
         in_b = along[:, None] * n + _within(first_column + tl.arange(0, V.columns), n)[None, :]
         sums = _zeros(V.rows, V.columns)
         for chunk in range(chunks):
-            bounds = offsets + chunk * (experts + 1) + expert
+            bounds = offsets + chunk * (experts + (V.beside + 1)) + expert
             begin, end = tl.load(bounds), tl.load(bounds + 1)
             # Row numbers are read two steps early. Triton would give those of this step half of
             # the stages, and wait for those of the next with the tensor cores idle.

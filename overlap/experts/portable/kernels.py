@@ -31,6 +31,9 @@ class Variant:
     #: Whether a matrix's rows in memory run along the summed dimension.
     b_along_k: bool
     biased: bool
+    #: Those of `bank.cuh`.
+    before: int
+    beside: int
     #: Those of its `Activation`, except that a `limit` of 0 is none.
     function: str
     gated: bool
@@ -84,7 +87,9 @@ _ELEMENTS = {
 
 
 @functools.cache
-def gemm_source(product: str, dtype: torch.dtype, form: Form, tile: Tile) -> TritonSource:
+def gemm_source(
+    product: str, dtype: torch.dtype, form: Form, tile: Tile, before: int = 0, beside: int = 0
+) -> TritonSource:
     """Forms that differ only in what a product does not look at get the same variant."""
     over_picks, forward = product in ("DownGrad", "UpGrad"), product in ("Up", "Down")
     activation = form.activation if product in ("Up", "GateGrad") else SWIGLU
@@ -93,7 +98,7 @@ def gemm_source(product: str, dtype: torch.dtype, form: Form, tile: Tile) -> Tri
     variant = Variant(
         product, tile.rows, tile.columns, tile.step, tile.slice,
         b_along_k=not over_picks and forward != form.transposed[projection],
-        biased=forward and form.biased[projection],
+        biased=forward and form.biased[projection], before=before, beside=beside,
         **activation._replace(
             limit=float(activation.limit) if math.isfinite(activation.limit) else 0.0,
             alpha=float(activation.alpha), offset=float(activation.offset),
