@@ -23,6 +23,8 @@ from overlap.errors import ConfigError
 MAX_CHUNKS = 64
 MAX_EXPERTS = 4096
 MAX_RANKS = 1024
+#: The ranks that one token, or one expert's copies, can go to. Each gets a lane of a warp.
+MAX_FANOUT = 32
 
 #: Presets for a link, in GB/s each way for one GPU. None is measured here. DeepSeek-V3's report
 #: gives those of the H800 and of the network; the others are four fifths of the nominal rate.
@@ -69,18 +71,18 @@ def _integer(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.strip().isdigit() else value
 
 
-def _auto_or(kind: Any, name: str = "integer") -> PlainValidator:
+def _auto_or(kind: Any, name: str = "integer", word: str = "auto") -> PlainValidator:
     """Unlike a union, it gives the errors of `kind` alone."""
     other = TypeAdapter(kind).validate_python
 
     def validate(value: Any) -> Any:
-        if _word(value) == "auto":
-            return "auto"
+        if _word(value) == word:
+            return word
         try:
             return other(value)
         except ValidationError as error:
             if error.errors()[0]["type"].endswith("_parsing"):
-                raise ValueError(f"must be auto or a valid {name}") from None
+                raise ValueError(f"must be {word} or a valid {name}") from None
             raise
 
     return PlainValidator(validate)
@@ -138,6 +140,8 @@ KNOBS = (
 )
 #: Those that a live runtime can change. The others would need new groups, buffers or weights.
 CHANGEABLE = (*KNOBS, "link_gb_s", "dispatch_dtype", "capacity_factor", "expert_grads")
+#: The settings that make a mirror a single rank.
+NO_MIRROR = dict.fromkeys(("mirror", "mirror_rank", "link_gb_s"))
 
 
 class RuntimeConfig(Section):
@@ -154,11 +158,18 @@ class RuntimeConfig(Section):
     bytes_in_flight: Annotated[Whole, Field(ge=0)] | None = None
     dispatch_dtype: Annotated[Literal["auto", "bf16", "fp8"], Word] = "auto"
     capacity_factor: Annotated[float, Field(ge=1)] | None = None
+    spare_experts: Annotated[Whole, Field(ge=0, le=MAX_EXPERTS)] = 0
     confine_dense: Annotated[bool | Literal["auto"], _auto_or(bool, "boolean")] = "auto"
     ep_size: Count | None = None
     pp_size: Count | None = None
     ranks_per_node: Count | None = None
     mirror: Annotated[Count, Field(le=MAX_RANKS)] | None = None
+    mirror_rank: (
+        Annotated[
+            int | Literal["busiest"], _auto_or(Annotated[Whole, Field(ge=0)], "rank", "busiest")
+        ]
+        | None
+    ) = None
     link_gb_s: Annotated[Rate, Field(ge=1e-3)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
     gemm: Annotated[Literal["auto", "torch"], Word] = "auto"
@@ -197,7 +208,17 @@ class RuntimeConfig(Section):
             raise Conflict("link_gb_s", "only a mirror's link can be slowed: set mirror too")
         if self.mirror and self.transport == "collective":
             raise Conflict("transport", "a mirror needs host or peer")
+        if self.mirror_rank is not None:
+            self._check_mirror_rank(self.mirror or 0)
         return self
+
+    def _check_mirror_rank(self, ranks: int) -> None:
+        if not 1 < ranks <= MAX_FANOUT:
+            raise Conflict("mirror_rank", f"needs a mirror of 2 to {MAX_FANOUT} ranks")
+        if isinstance(self.mirror_rank, int) and self.mirror_rank >= ranks:
+            raise Conflict("mirror_rank", f"must be busiest, or a rank from 0 to {ranks - 1}")
+        if self.spare_experts >= ranks:
+            raise Conflict("spare_experts", f"with mirror_rank it must be below mirror, {ranks}")
 
     def keywords(self, **changes: Any) -> dict[str, Any]:
         """For a `Runtime` with these settings, but for the changes."""

@@ -23,9 +23,9 @@ _HEADROOM = 1.25
 _LEAST_BYTES = 2**20
 
 
-def buffer_bytes(need: int) -> int:
+def buffer_bytes(need: int, headroom: float = _HEADROOM) -> int:
     """The size of a buffer after a call that needed this many bytes has made it grow."""
-    return max(1, -(-int(need * _HEADROOM) // _LEAST_BYTES)) * _LEAST_BYTES
+    return max(1, -(-int(need * headroom) // _LEAST_BYTES)) * _LEAST_BYTES
 
 
 def _parts(name: Name, row: Format) -> list[tuple[str, torch.dtype, int] | None]:
@@ -41,8 +41,13 @@ class BufferSet:
     """A buffer is made when a pass first needs it, and has the same size on every rank."""
 
     def __init__(
-        self, peers: Peers, device: torch.device, share: Callable[[int], SharedMemory]
+        self,
+        peers: Peers,
+        device: torch.device,
+        share: Callable[[int], SharedMemory],
+        headroom: float = _HEADROOM,
     ) -> None:
+        self._headroom = headroom
         self._peers, self._device, self._share = peers, device, share
         self._memory: dict[tuple[int, str], SharedMemory] = {}
         #: Buffers that have been outgrown, but that a graph may still use.
@@ -60,7 +65,7 @@ class BufferSet:
                     self._memory.get((channel, buffer)),
                 )
                 if memory is None or memory.size < need:
-                    self._grow((channel, buffer), buffer_bytes(need))
+                    self._grow((channel, buffer), buffer_bytes(need, self._headroom))
             view = self._views[channel, name, row] = self._view(channel, name, row)
         return view[0]
 

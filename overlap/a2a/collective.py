@@ -244,6 +244,7 @@ class CollectiveTransport(Hop):
             self._to_device(arrivals.starts, torch.int32),
         )
         handle.fit(arrivals)
+        handle.computed = 0 if self._relays else handle.picks
 
         counting = (
             handle.counting if chunks == handle.chunks else self._count(handle, request, chunks)

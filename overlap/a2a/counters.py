@@ -27,6 +27,8 @@ class Counters:
         self._far = np.isin(np.arange(ranks), elsewhere)
         self._sent = self._received = self._sent_far = self._received_far = 0
         self._waited = np.zeros(ranks)
+        #: The picks that this rank's experts and copies have computed, in forward passes.
+        self.picks_computed = 0
 
     @property
     def bytes_sent(self) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,16 @@ from overlap.a2a.rows import Format, Rows
 from overlap.a2a.runs import Runs
 from overlap.cuda import Stream
 from overlap.sm_partition import Lanes
+
+
+class Levelling(NamedTuple):
+    """What a call asks of the spare slots."""
+
+    slots: int
+    #: A copy must take this many picks off its owner.
+    least_picks: int
+    #: Stands for the experts' tensors, which must be alike on all ranks.
+    form: int
 
 
 class Request(NamedTuple):
@@ -40,6 +50,7 @@ class Request(NamedTuple):
     bounds: list[int] | None = None
     #: Whether the caller can repeat the call. Its room may then be a forecast.
     repeatable: bool = False
+    levelling: Levelling | None = None
 
 
 @dataclass(slots=True)
@@ -62,11 +73,16 @@ class Counting:
     #: Once the host has read the counts: a rank that has a bad id, and that id or 0.
     bad_id: tuple[int, int] = (0, 0)
 
+    def allocate_tallies(self) -> None:
+        """Make the scratch of a counting in several blocks."""
+        cut = self.cut
+        self.tallies = self.ids.new_empty(cut.ranks * cut.pieces * cut.blocks_each * cut.width)
+
     def allocate(self) -> Tensor:
         """Make the kernels' scratch, and return room for the routes."""
         cut, like = self.cut, self.ids
         if cut.blocks_each > 1:
-            self.tallies = like.new_empty(cut.ranks * cut.pieces * cut.blocks_each * cut.width)
+            self.allocate_tallies()
         self.scratch = like.new_empty(2 * cut.pieces * cut.ranks, dtype=torch.int32)
         return like.new_empty((like.shape[0], cut.fanout, 2), dtype=torch.int32)
 
@@ -97,6 +113,8 @@ class Handle:
     #: If the host has read the counts.
     arrivals: Arrivals | None = None
     traffic: Traffic | None = None
+    #: The picks for this rank's experts, if the host has read them and the hop ends there.
+    computed: int = 0
     #: If the copy engines move the rows. The `routes` then lead into this rank's packed rows.
     runs: Runs | None = None
     #: If its room is, or might have been, a forecast: the tokens of all ranks.
@@ -105,6 +123,10 @@ class Handle:
     forecast: Room | None = None
     #: Whether it fell short on any rank. The results are then void, and all repeat the call.
     overflowed: bool = False
+    #: Until the first pass has ended: the ids that it sends, if they are not the caller's.
+    ids: Tensor | None = None
+    #: If the call has spare experts: its `spares.Placement`.
+    placement: Any = None
 
     @property
     def tokens(self) -> int:

@@ -14,6 +14,7 @@ from overlap.a2a.counts import (
     BAD_ID,
     COLUMNS,
     MOST_BLOCKS,
+    PICKS,
     Arrivals,
     Cut,
     blocks_for,
@@ -22,6 +23,7 @@ from overlap.a2a.counts import (
 )
 from overlap.a2a.faults import NO_RECORD, ErrorRecord, Fault
 from overlap.a2a.handle import Counting, Exchange, Handle, Request
+from overlap.a2a.header import DISPATCH
 from overlap.a2a.ops import NO_HANDSHAKE, Ops
 from overlap.a2a.transport import Lowering, Transport
 from overlap.config import MAX_EXPERTS
@@ -86,13 +88,15 @@ class LocalTransport(Transport):
         if not capacity:
             plan.record(stream, self.counted.event)
 
-    def checked_counts(self, cut: Cut) -> memoryview:
+    def checked_counts(self, counting: Counting) -> memoryview:
         """Wait for this thread's last counting, and raise if it has found a bad id."""
         self.counted.event.synchronize()
-        width = cut.width
+        cut, width = counting.cut, counting.cut.width
         words = self.counted.words[: cut.pieces * width]
         for bad_id in filter(None, words[BAD_ID::width]):
             refuse_bad_id(self.members[0], bad_id, cut.experts)
+        if counting.layer != DISPATCH:
+            self.counters.picks_computed += sum(words[PICKS::width])
         return words
 
     def begin(self, request: Request) -> Handle:
@@ -114,19 +118,19 @@ class LocalTransport(Transport):
     def allocate(self, exchange: Exchange, send_again: Callable[[], None]) -> None:
         handle, spec = exchange.handle, exchange.spec
         if not handle.sized:
-            cut = spec.cut
-            assert cut is not None
-            records = np.asarray(self.checked_counts(cut)).reshape(1, cut.pieces, cut.width)
+            assert handle.counting is not None
+            cut, words = handle.counting.cut, self.checked_counts(handle.counting)
+            records = np.asarray(words).reshape(1, cut.pieces, cut.width)
             handle.fit(Arrivals.of(records.sum(1, keepdims=True), 0, 1))
         if spec.back is not None:
             exchange.sums = spec.back.empty(handle.tokens, self.device)
 
     def finish(self, exchange: Exchange) -> None:
         """The host waits only now, with the experts queued, so the GPU never idles."""
-        handle, spec = exchange.handle, exchange.spec
-        handle.counting = None
-        if spec.cut is not None and not spec.capacity and handle.arrivals is None:
-            self.checked_counts(spec.cut)
+        handle = exchange.handle
+        counting, handle.counting = handle.counting, None
+        if counting is not None and not counting.capacity and handle.arrivals is None:
+            self.checked_counts(counting)
 
 
 class _Lowering(Lowering):

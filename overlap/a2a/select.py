@@ -18,11 +18,12 @@ from overlap.a2a.link import Rates
 from overlap.a2a.local import LocalTransport
 from overlap.a2a.ops import Kernels, Ops, Reference
 from overlap.a2a.peer import PeerTransport
-from overlap.a2a.peers import Mirror, Peers
+from overlap.a2a.peers import Mirror, Peers, UnevenMirror
 from overlap.a2a.shared import SharedTransport
+from overlap.a2a.spares import Spares
 from overlap.a2a.transport import Hop, Transport
 from overlap.a2a.two_hops import TwoHops
-from overlap.config import RuntimeConfig
+from overlap.config import MAX_FANOUT, RuntimeConfig
 from overlap.cuda import driver, pci
 from overlap.distributed.group import Group
 from overlap.distributed.topology import Team, Topology
@@ -94,6 +95,7 @@ class Connector:
             transport.reason = "a rank that holds all the experts has nothing to send"
         elif not topology.spans_nodes:
             transport = self._inside(group, topology.expert_groups, ops, counters, lanes.comm.sms)
+            self._add_spares(transport, group, topology.expert_groups)
         elif reason := why_one_hop(config, topology, self.device):
             transport = self._one_hop_across(group, ops, counters, lanes.comm.sms, reason)
         else:
@@ -121,6 +123,8 @@ class Connector:
         asked, has_mates = self.config.transport, max(map(len, self.topology.nodes)) > 1
         if asked in ("peer", "host"):
             raise ConfigError(f"transport {asked} cannot work here: {reason}")
+        if self.config.spare_experts:
+            raise ConfigError(f"spare_experts needs two hops across nodes, but {reason}")
         if has_mates and self.everyone.rank == 0:
             warnings.warn(
                 f"{reason}, so a token makes one hop, and crosses the network once for each "
@@ -135,6 +139,7 @@ class Connector:
         topology = self.topology
         rail, node = self._group(topology.rails), self._group(topology.nodes)
         inner = self._inside(node, topology.nodes, ops, counters, lanes.comm.sms)
+        self._add_spares(inner, node, topology.nodes)
         outer = self._collective(rail, ops, counters, lanes.between_nodes.sms, relays=True)
         mates = {rank: team for team in topology.nodes for rank in team}
         order = [rank for relay in rail.members for rank in mates[relay]]
@@ -175,6 +180,26 @@ class Connector:
         except DeviceError as error:
             return self._fall_back(make, f"peer failed: {error}")
         return peer if self.topology.spans_nodes else self._faster(peer, make)
+
+    def _add_spares(self, hop: Hop, group: Group, teams: list[Team]) -> None:
+        """On a GPU the experts read their slots in its own memory, where the owners must reach."""
+        if not self.config.spare_experts:
+            return
+        obstacle = self._obstacle(teams, hop.ops)
+        if self.device.type == "cuda" and hop.name != "peer":
+            obstacle = f"it needs the peer transport, and this is {hop.name}: {hop.reason}"
+        if hop.ranks > MAX_FANOUT:
+            obstacle = f"it levels {MAX_FANOUT} ranks of a node at most, not {hop.ranks}"
+        if obstacle:
+            raise ConfigError(f"spare_experts cannot work here: {obstacle}")
+
+        def make() -> None:
+            hop.spares = Spares(
+                hop, hop.peers if isinstance(hop, SharedTransport) else Peers(group)
+            )
+            self.cleanup.callback(hop.spares.close)
+
+        self.everyone.attempt(make, "share its spare slots")
 
     def _fall_back(self, make: Callable[[str, str], Hop], reason: str) -> Hop:
         try:
@@ -218,7 +243,11 @@ class Connector:
         """If one group cannot share memory, none does."""
         config, kind = self.config, PeerTransport if name == "peer" else HostTransport
         peers = Peers(group)
-        if config.mirror:
+        if config.mirror and config.mirror_rank is not None:
+            peers = UnevenMirror(
+                group, config.mirror, self.device, config.link_gb_s, config.mirror_rank
+            )
+        elif config.mirror:
             peers = Mirror(group, config.mirror, self.device, config.link_gb_s)
         pcie = name == "peer" and self._is_pcie(group)
         with ExitStack() as undo:

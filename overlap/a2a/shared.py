@@ -86,7 +86,7 @@ class SharedTransport(Hop):
     ) -> None:
         group = peers.group
         super().__init__(ops, device, group.health, peers.members, group.rank, counters)
-        self.peers = peers
+        self.peers, self.last_rank = peers, self.rank + peers.shift
         self._link = Link(pcie or self.staged).under(RuntimeConfig())
         self.buffers = BufferSet(peers, device, self.share)
         self._plans, self._forecast = Cache[Plan](), Forecast()
@@ -98,6 +98,7 @@ class SharedTransport(Hop):
         words = MAX_CHUNKS * (self.ranks * COLUMNS + MAX_EXPERTS)
         self._node = node = Node(ops, device, peers, counters, self.buffers, words)
         self.counts, self.signals, self.meeting = node.counts, node.signals, node.meeting
+        self.errors = self.signals.errors
         # What every call reads, as memoryviews: NumPy is slow to start on so few numbers.
         stamps, nearest_first = (
             self.signals.words[..., Signal.READY, STAMP],
@@ -159,6 +160,7 @@ class SharedTransport(Hop):
     def begin(self, request: Request) -> Handle:
         header, ids, channel = request.header, request.tokens.ids, request.channel
         assert ids is not None
+        ids, sent = self.peers.picks(ids, header.experts) if self.peers.shift else (ids, None)
         self._node.follow_last_pass()
         tokens = self._meet(request)
         most = max(tokens)
@@ -172,12 +174,12 @@ class SharedTransport(Hop):
         # Over PCIe the first chunk's rows take longer than the host does to read the counts.
         forecasts = request.repeatable and not (sized or self._link.pcie)
         by_expert = request.by_expert and not (sized or forecasts)
-        sizes = (header.top_k, header.experts, self.ranks, self.rank, pieces, blocks)
+        sizes = (ids.shape[1], header.experts, self.ranks, self.rank, pieces, blocks)
         cut = Cut(*sizes, by_expert, to_self=self.to_self)
         counting = Counting(cut, ids, bounds, header.layer, self._node.own_counts[channel])
         counting.stamp = self.meeting.posted % 2**32
         routes, starts = counting.allocate(), ids.new_empty(pieces + 1, dtype=torch.int32)
-        handle = Handle(header, most, chunks, bounds, routes, starts, counting)
+        handle = Handle(header, most, chunks, bounds, routes, starts, counting, ids=sent)
 
         if request.capacity_factor:
             picks = capacity_of(request.capacity_factor, tokens, header.top_k)
@@ -280,6 +282,7 @@ class SharedTransport(Hop):
         mine = [words[size * n : size * (n + 1)] for n, words in enumerate(counts)]
         sent = sum(counts[0][size + ROWS : size * self.ranks : width])
         handle.traffic = Traffic(sent, sum([sum(words[ROWS::width]) for words in mine[1:]]))
+        handle.computed = sum([sum(words[PICKS::width]) for words in mine])
         bad_ids = [bad_id for words in mine for bad_id in words[BAD_ID::width]]
         if any(bad_ids):
             sources = [self.members[source] for source in self._sources[self.rank].tolist()]

@@ -31,7 +31,8 @@ class SharedLowering(Lowering):
         rows = spec.tokens * (min(row.top_k, ranks - 1) if received else 1)
         each = -(-rows // (spec.chunks * spec.pieces_each))
         own = -1 if self.transport.to_self else self.transport.rank
-        return Transfer(row, each, in_flight, ranks, own, spec.experts // ranks, link.slowed_to)
+        job = Transfer(row, each, in_flight, ranks, own, spec.experts // ranks, link.slowed_to)
+        return job._replace(fanout=self.transport.peers.fanout)
 
     def awaiting(self, plan: Plan, stream: Stream, signal: Signal, piece: int) -> Handshake:
         """Add the wait for a piece, and return the handshake of the kernel that must follow it."""
@@ -65,6 +66,8 @@ class SharedLowering(Lowering):
     def send(self, plan: Plan, chunk: int) -> None:
         if chunk == 0:
             self.begin(plan)
+        if chunk == 0 and self.spec.cut is not None:
+            self.transport.peers.redirect(plan, self.sending, self.this.handle.routes)
         for piece in self.spec.pieces_of(chunk):
             self.send_piece(plan, piece)
 

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from overlap.a2a.counters import Counters
+from overlap.a2a.faults import NO_RECORD
 from overlap.a2a.handle import Exchange, Handle, Request, Spec
-from overlap.a2a.header import Header
+from overlap.a2a.header import DISPATCH, Header
 from overlap.a2a.link import Link
 from overlap.a2a.ops import Ops
 from overlap.a2a.rows import Format, Rows
@@ -63,6 +64,8 @@ class Transport(ABC):
     capturable = False
     #: Whether the ranks' counts meet in a collective, on the request's stream.
     counts_by_collective = False
+    #: Under `spare_experts`: the `Spares` that begin its calls.
+    spares: Any = None
 
     def __init__(
         self,
@@ -86,6 +89,11 @@ class Transport(ABC):
     def link(self) -> Link | None:
         """What is known of the link inside a node, if ranks share memory over it."""
         return None
+
+    @property
+    def last_hop(self) -> "Transport":
+        """The one that ends at the experts."""
+        return self
 
     def require_mover(self, config: RuntimeConfig) -> None:
         """Raise if rows would have to move in another way than the one asked for."""
@@ -131,7 +139,8 @@ class Transport(ABC):
         )
         exchange = self._exchange(handle, header, spec, lanes)
         if tokens is not None:
-            exchange.tokens = tokens
+            ids = handle.ids
+            exchange.tokens = tokens if ids is None else Rows(tokens.x, ids, tokens.weights)
         return exchange
 
     _exchange: type[Exchange] = Exchange
@@ -146,10 +155,12 @@ class Transport(ABC):
     def finish(self, exchange: Exchange) -> None:
         """The pass is queued. A call's first pass raises here for a bad id, at the latest."""
         handle, spec = exchange.handle, exchange.spec
-        handle.counting = None
+        handle.counting = handle.ids = None
         if handle.traffic is not None and not handle.overflowed:  # a capacity's is not known
             out, back = spec.out.bytes if spec.out else 0, spec.back.bytes if spec.back else 0
             self.counters.add_pass(handle.traffic, out, back)
+            if spec.cut is not None and handle.header.layer != DISPATCH:
+                self.counters.picks_computed += handle.computed
 
     def lowering(self, exchange: Exchange, this: Any) -> Lowering:
         """For passes like this one. It may use only what `key` gives, and the lanes."""
@@ -179,6 +190,8 @@ class Hop(Transport):
     to_self = False
     #: Whether its tokens arrive from another hop, a chunk at a time.
     is_second = False
+    #: Where kernels report a fault, if it is `capturable`.
+    errors = NO_RECORD
 
     @abstractmethod
     def gather(self, request: Request, numbers: Sequence[int]) -> Sequence[Sequence[int]]:

@@ -87,6 +87,10 @@ class TwoHops(Transport):
     def link(self) -> Link | None:
         return self.inner.link
 
+    @property
+    def last_hop(self) -> Transport:
+        return self.inner
+
     def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
         if config.capacity_factor and self.health.rank == 0:
             warnings.warn(
@@ -138,8 +142,13 @@ class TwoHops(Transport):
         inside = Request(
             self._inside(header), handle.relayed, lambda _: (1,) * outer.chunks, outer.chunks,
             request.stream, request.channel, request.by_expert, bounds=outer.arrivals.starts,
+            levelling=request.levelling,
         )  # fmt: skip
-        handle.inner = self.inner.begin(inside)
+        if request.levelling:  # at the relays, so that a copy stays inside its node
+            handle.inner, inside = self.inner.spares.begin(inside)
+            handle.placement = handle.inner.placement
+        else:
+            handle.inner = self.inner.begin(inside)
         self.inner.agree(handle.inner, inside)
 
     def _relay_picks(self, handle: _Handle, request: Request, picks: Rows) -> Rows:
@@ -181,8 +190,9 @@ class TwoHops(Transport):
         relayed = exchange.outer.received
         if relayed is not None and handle.relayed is not None:
             relayed = Rows(relayed.x, handle.relayed.ids, handle.relayed.weights)
+        inside = header._replace(experts=handle.inner.header.experts)
         exchange.delivered = exchange.inner = self.inner.open(
-            handle.inner, self._inside(header), relayed, back, lanes, channel
+            handle.inner, inside, relayed, back, lanes, channel
         )
         return exchange
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from overlap.a2a.ops import kernels as a2a
+from overlap.a2a.spares import kernels as spares
 from overlap.a2a.throttle import THROTTLE
 from overlap.cuda import Source
 from overlap.cuda.compiler import PACKAGE, Build
@@ -52,6 +53,10 @@ def catalogue(architecture: str) -> dict[str, Kernel]:
         "dispatch": Kernel(a2a.dispatch_source(hopper, 16, 8), buffers),
         "copy": Kernel(a2a.copy_source(hopper, 16), buffers),
         "combine": Kernel(a2a.combine_source(bf16, 16, 8)),
+        "plan": Kernel(spares.PLAN, None),
+        "assign": Kernel(spares.ASSIGN),
+        "lend": Kernel(spares.lend_source(hopper, 16), buffers),
+        "collect": Kernel(spares.collect_source(bf16, 16)),
         "throttle": Kernel(THROTTLE),
     }
     if has_fp8(architecture):

@@ -24,6 +24,13 @@ def _expected(mark: Sharded, kind: experts.Kind) -> experts.Path:
     return experts.choose_for(engine.config, mine, 1, mark.quantized is not None)
 
 
+def _spare(mark: Sharded) -> list[str]:
+    if (spares := mark.engine.transport.last_hop.spares) is None:
+        return []
+    slots, size = mark.engine.config.spare_experts, spares.pool.bytes / 2**20
+    return [f"spare_experts: {slots} on each rank, whose slots take {size:.1f} MiB for all layers"]
+
+
 def _lines(mark: Sharded, weights: experts.Weights | None) -> tuple[str, ...]:
     here = mark.engine.local_experts(mark.num_experts)
     count = f"{mark.num_experts} experts, {here} on this rank"
@@ -38,7 +45,7 @@ def _lines(mark: Sharded, weights: experts.Weights | None) -> tuple[str, ...]:
     how = (
         f"PyTorch's kernels, the slow path: {path.reason}" if path.name == "torch" else path.reason
     )
-    return f"{count}: {', '.join(traits)}", f"{when} on {how}"
+    return f"{count}: {', '.join(traits)}", f"{when} on {how}", *_spare(mark)
 
 
 def _together(names: list[str]) -> str:

@@ -1,6 +1,6 @@
 """What `auto` comes to, for the budget and for each call.
 
-A call's chunks decide the order of its weight gradients' sums. So they follow from the kind of
+A call's chunks and copies decide the order of its sums. So they follow from the kind of
 link, and never from a timing: only the budget does, which changes no bits.
 """
 
@@ -30,10 +30,7 @@ def _spans_nodes(transport: Transport) -> bool:
     return bool(set(transport.health.peers) & set(transport.health.elsewhere))
 
 
-def _nominal(config: RuntimeConfig, transport: Transport, topology: Topology) -> costs.Link:
-    """The same in all expert groups, since their pairs have to take the same turns."""
-    if topology.spans_nodes:
-        return costs.NETWORK
+def _inside_a_node(config: RuntimeConfig, transport: Transport) -> costs.Link:
     direct = costs.OWN_MEMORY if config.mirror else costs.NVLINK
     link = costs.PCIE if transport.link and transport.link.pcie else direct
     return link._replace(rate=min(link.rate, (config.link_gb_s or link.rate) * 1e9))
@@ -72,7 +69,9 @@ class Automatic:
         overlaps: bool,
     ) -> None:
         self._config, self._partition, self._overlaps = config, partition, overlaps
-        self._link = _nominal(config, transport, topology)
+        self._inside = _inside_a_node(config, transport)
+        #: The same in all expert groups, since their pairs have to take the same turns.
+        self._link = costs.NETWORK if topology.spans_nodes else self._inside
         self._timed = _measured(transport) or self._link
         counts = costs.EVEN_CHUNKS if transport.counts_by_collective else costs.CHUNKS
         self._counts = counts if config.chunks == "auto" else (config.chunks,)
@@ -115,6 +114,11 @@ class Automatic:
         may_run_alone = self._config.chunks == self._config.comm_sms == "auto"
         alone = may_run_alone and not costs.overlap_pays(layer, self._link, tokens, shares)
         return _ALONE if alone else Choice(shares), len(shares)
+
+    def least_picks_of_a_copy(self) -> int:
+        """With fewer, a spare expert does not pay. On a CPU every copy counts as paying."""
+        on_gpu = self._partition.lanes.compute.device.type == "cuda"
+        return costs.least_picks_of_a_copy(self._inside) if on_gpu else 1
 
     def one_turn(self, layer: costs.Layer | None) -> bool:
         """Which order its paired passes take: see `schedulers.pair`."""

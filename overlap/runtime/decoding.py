@@ -61,5 +61,5 @@ def run(
         )
         plan.run(_Frame(counting, routed))
         if not capacity:
-            transport.checked_counts(counting.cut)
+            transport.checked_counts(counting)
     return y

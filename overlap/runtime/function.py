@@ -10,7 +10,7 @@ from overlap.a2a import Kind, Rows
 from overlap.cuda import aligned
 from overlap.experts import AnyActivation, Split, Weights
 from overlap.experts.few_tokens import FewTokensForward
-from overlap.runtime import shared_expert
+from overlap.runtime import levelled, shared_expert
 from overlap.runtime.engine import refuse_second_derivative
 from overlap.runtime.inputs import InputWatch
 from overlap.runtime.layer_passes import BackwardPass, ForwardPass
@@ -49,11 +49,15 @@ def _forward(
         spec.engine, tokens, spec.row, layer=layer.number, experts=spec.num_experts,
         grad=layer.needs_grad, sizes=spec.sizes, by_expert=spec.path.forward.wants_counts,
         few_picks=spec.few_picks, repeatable=spec.few_picks >= 0, again=again,
+        levelling=levelled.levelling(spec, weights) if spec.spare else None,
     )  # fmt: skip
     assert tokens.ids is not None
-    few = not layer.needs_grad and call.handle.most_tokens <= spec.few_tokens
-    routed = FewTokensForward if few else spec.path.forward
-    this = ForwardPass(spec, routed, weights, shared, x, tokens.ids)
+    kind, routed = ForwardPass, spec.path.forward
+    if call.handle.placement:
+        kind = levelled.LevelledForward
+    elif not layer.needs_grad and call.handle.most_tokens <= spec.few_tokens:
+        routed = FewTokensForward
+    this = kind(spec, routed, weights, shared, x, tokens.ids)
     this.run(call, Kind.PLAN, tokens, spec.row)
     return call, this
 
@@ -130,7 +134,8 @@ class ExpertParallel(torch.autograd.Function):
                 total_of(master, matrix) if want and master is not None else None
                 for master, matrix, want in zip(layer.masters, parameters, wanted, strict=False)
             ]
-            this = BackwardPass(
+            kind = levelled.LevelledBackward if ctx.call.handle.placement else BackwardPass
+            this = kind(
                 spec, shape, batch, Weights.of(parameters[:spec.tensors], layer.activation),
                 Split(own, received), rest[:routed_count], wanted[:spec.tensors], shared, totals,
             )  # fmt: skip

@@ -1,6 +1,6 @@
 """The forward and the backward pass of a layer: the experts, between dispatch and combine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from overlap import experts
 from overlap.a2a import Exchange, Spec
 from overlap.cuda import Plan, Stream
-from overlap.experts import Batch, Shape, Split, Weights
+from overlap.experts import Batch, Copies, Shape, Split, Weights
 from overlap.runtime import shared_expert
 from overlap.runtime.codec import room_for
 from overlap.runtime.passes import Pass
@@ -16,7 +16,7 @@ from overlap.runtime.spec import LayerSpec
 from overlap.schedulers import Phase
 
 
-def shape_and_batch(spec: LayerSpec, last: Exchange) -> tuple[Shape, Batch]:
+def shape_and_batch(spec: LayerSpec, last: Exchange, spare: int) -> tuple[Shape, Batch]:
     """A call, as its experts see it."""
     handle, arrivals = last.handle, last.handle.arrivals
     batch = Batch(
@@ -24,28 +24,36 @@ def shape_and_batch(spec: LayerSpec, last: Exchange) -> tuple[Shape, Batch]:
         handle.rows, max(1, handle.picks), max(1, handle.chunk_picks),
         arrivals and arrivals.starts, arrivals and arrivals.by_expert, handle.all_tokens,
     )  # fmt: skip
-    return _shape(spec, last.spec), batch
+    return _shape(spec, last.spec, spare), batch
 
 
-def _shape(spec: LayerSpec, route: Spec) -> Shape:
+def _shape(spec: LayerSpec, route: Spec, spare: int) -> Shape:
     """The part of that which is known before the counts are."""
     sizes = spec.sizes
-    hop_ranks = route.experts // sizes.local_experts
+    count = sizes.local_experts + spare
+    hop_ranks = route.experts // count
     return Shape(
-        spec.dtype, sizes.local_experts, sizes.hidden, sizes.intermediate, sizes.top_k,
-        spec.engine.transport.last_rank * sizes.local_experts, route.chunks, route.pieces_each,
+        spec.dtype, count, sizes.hidden, sizes.intermediate, sizes.top_k,
+        spec.engine.transport.last_rank * count, route.chunks, route.pieces_each,
         hop_ranks > 1, -(-route.tokens * min(sizes.top_k, hop_ranks) // route.chunks),
-        spec.form,
+        spec.form, spare,
     )  # fmt: skip
 
 
-class _LayerPass(Pass):
+class LayerPass(Pass):
     """`arrived` is the rows as they came, and `taken` the same as the experts take them."""
 
     spec: LayerSpec
     batch: Batch
     routed: Any
     shared: Any = None
+    #: The spare slots of this call, and their tensors.
+    spare = 0
+    copies: Copies | None = None
+
+    def await_copies(self, plan: Plan) -> Callable[[], None]:
+        """`Shape.await_copies`."""
+        return lambda: None
 
     def _take_rows(self, last: Exchange) -> None:
         own, received, how = last.tokens.x, last.received, self.spec.conversion
@@ -55,7 +63,8 @@ class _LayerPass(Pass):
             self.taken = Split(room_for(how, own, len(own)), rows)
 
     def _lower_experts(self, kind: Any, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
-        shape, how = _shape(self.spec, self.exchange.last.spec), self.spec.conversion
+        shape, how = _shape(self.spec, self.exchange.last.spec, self.spare), self.spec.conversion
+        shape = shape._replace(await_copies=self.await_copies(plan))
         if how is not None:
             experts.lower_convert(
                 plan, stream, how, shape, this.batch, this.arrived, this.taken, chunk
@@ -63,7 +72,7 @@ class _LayerPass(Pass):
         kind.lower(plan, stream, shape, this.routed, chunk)
 
 
-class ForwardPass(_LayerPass):
+class ForwardPass(LayerPass):
     """Its backward pass needs what is `kept`, and `shared.saved`."""
 
     def __init__(
@@ -83,7 +92,7 @@ class ForwardPass(_LayerPass):
             self.key = (spec, routed, self.shared.shape)
 
     def allocate(self, last: Exchange) -> None:
-        self.shape, self.batch = shape_and_batch(self.spec, last)
+        self.shape, self.batch = shape_and_batch(self.spec, last, self.spare)
         self._take_rows(last)
         own, received, results = last.tokens, last.received, last.results
         assert own.ids is not None and own.weights is not None
@@ -91,7 +100,7 @@ class ForwardPass(_LayerPass):
             self.shape, self._weights, self.batch, self.taken,
             Split(own.ids, None if received is None else received.ids),
             Split(own.weights, None if received is None else received.weights),
-            Split(last.sums.x, None if results is None else results.x),
+            Split(last.sums.x, None if results is None else results.x), self.copies,
         )  # fmt: skip
 
     def kept(self) -> tuple[Batch, Split, tuple[Tensor, ...]]:
@@ -99,7 +108,7 @@ class ForwardPass(_LayerPass):
         last, (own, received) = self.exchange.last, self.taken
         if last.handle.forecast is None or received is None:
             return self.batch, self.taken, self.routed.saved
-        _, batch = shape_and_batch(self.spec, last)
+        _, batch = shape_and_batch(self.spec, last, self.spare)
         return batch, Split(own, received[: batch.rows]), self.routed.saved_for(batch)
 
     def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
@@ -109,7 +118,7 @@ class ForwardPass(_LayerPass):
         self.shared.lower(plan, stream, self.shared.shape, this.shared, 0)
 
 
-class BackwardPass(_LayerPass):
+class BackwardPass(LayerPass):
     """`wanted` says which of the routed experts' tensors need a gradient; `totals` is theirs."""
 
     def __init__(
@@ -138,7 +147,7 @@ class BackwardPass(_LayerPass):
             self.shape, self._weights, self.batch, self._saved, self._x, self.taken,
             Split(sums.x, None if results is None else results.x),
             Split(sums.weights, None if results is None else results.weights),
-            self._wanted, self._totals,
+            self._wanted, self._totals, self.copies,
         )  # fmt: skip
 
     def lower_chunk(self, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
@@ -148,6 +157,12 @@ class BackwardPass(_LayerPass):
         if phase is Phase.SHARED_EXPERT:
             shared_expert.lower_backward(plan, stream, self.shared, this.shared)
         else:
-            self.spec.path.backward.lower_weight_grads(
-                plan, stream, self.shape, this.routed, self._wanted, self.spec.grad_scale
-            )
+            self.lower_weight_grads(plan, stream, this, self._wanted)
+
+    def lower_weight_grads(
+        self, plan: Plan, stream: Stream, this: Any, wanted: Sequence[bool]
+    ) -> None:
+        """Add some of the routed experts'."""
+        self.spec.path.backward.lower_weight_grads(
+            plan, stream, self.shape, this.routed, wanted, self.spec.grad_scale
+        )

@@ -2,10 +2,23 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from overlap import schedulers
-from overlap.a2a import Exchange, Format, Handle, Header, Kind, Request, Rows, Transport
+from overlap.a2a import (
+    Exchange,
+    Format,
+    Handle,
+    Header,
+    Kind,
+    Levelling,
+    Lowering,
+    Placement,
+    Request,
+    Rows,
+    Transport,
+)
 from overlap.cuda import FRAME, Plan, Stream, capturing
 from overlap.errors import InputError
 from overlap.runtime.engine import Engine
@@ -61,6 +74,7 @@ class Call:
         few_picks: int = -1,
         repeatable: bool = False,
         again: bool = False,
+        levelling: Levelling | None = None,
     ) -> "Call":
         """Count the picks. The pass that dispatches the `tokens` must follow.
 
@@ -85,11 +99,15 @@ class Call:
             factor,
             few_picks,
             repeatable=repeatable,
+            levelling=levelling,
         )
         if schedulers.tracing.current is not None and not again:
             assert tokens.ids is not None
             schedulers.tracing.current.begin_call(Routed(engine, layer, tokens.ids, experts))
-        handle = transport.begin(request)
+        if levelling and transport.spares:
+            handle, request = transport.spares.begin(request)
+        else:
+            handle = transport.begin(request)
         one_turn = automatic.in_pairs and automatic.one_turn(sizes)
         if not one_turn:
             interleaver.give_way()
@@ -113,6 +131,8 @@ class Pass:
     #: With the class, it tells apart passes whose own work is lowered differently.
     key: Hashable = None
     shared_expert = weight_grads = False
+    #: Whether it has spare experts. It is then opened and closed.
+    levelled = False
 
     def run(
         self,
@@ -140,6 +160,8 @@ class Pass:
         engine.ran_backward |= backward
         lanes, self._transport = lanes or call.lanes(), transport
         self.exchange = exchange = transport.open(handle, header, tokens, back, lanes, channel)
+        if self.levelled:
+            self.open(handle.placement)
 
         how = (
             backward,
@@ -152,6 +174,8 @@ class Pass:
         program = engine.programs.get(key, self._lower, engine, *how)
         program.run(self, self._allocate, interleaver, header.layer)
         transport.finish(exchange)
+        if self.levelled:
+            self.close()
 
     def _allocate(self, send_again: Callable[[], None]) -> None:
         self._transport.allocate(self.exchange, send_again)
@@ -167,41 +191,50 @@ class Pass:
         sized: bool,
     ) -> Program:
         exchange, chunks = self.exchange, self.exchange.spec.chunks
-        extras = {"shared": self.shared_expert, "weight_grads": self.weight_grads}
+        extras = {
+            "shared": self.shared_expert,
+            "weight_grads": self.weight_grads,
+            "copies": self.levelled,
+        }
         if paired:
             schedule = schedulers.side(chunks, backward=backward, one_turn=one_turn, **extras)
         elif alone:
             schedule = schedulers.serial(**extras)
         else:
             schedule = schedulers.chunked(chunks, **extras)
-        moving, stream = engine.transport.lowering(exchange, FRAME.exchange), exchange.lanes.compute
-        on_the_link = {
-            Phase.DISPATCH: moving.send,
-            Phase.RECEIVE: moving.receive,
-            Phase.COMBINE: moving.combine,
-        }
-
-        def lower(plan: Plan, step: Step) -> int:
-            waiting, first = 0, len(plan.entries)
-            if step.chunk is None:
-                self.lower_whole(plan, stream, FRAME, step.phase)
-            elif step.phase is Phase.EXPERTS:
-                moving.acquire(plan, step.chunk)
-                waiting = len(plan.entries) - first
-                self.lower_chunk(plan, stream, FRAME, step.chunk)
-                moving.publish(plan, step.chunk)
-            else:
-                on_the_link[step.phase](plan, step.chunk)
-            return waiting
-
         return Program(
             schedule,
             exchange.lanes,
-            lower,
+            partial(self.lower_step, engine.transport.lowering(exchange, FRAME.exchange)),
             reads_counts=not sized,
             backward=backward,
             paired=paired,
         )
+
+    def lower_step(self, moving: Lowering, plan: Plan, step: Step) -> int:
+        """Add a step's work, and say how many entries at its start wait for other ranks."""
+        stream, waiting, first = self.exchange.lanes.compute, 0, len(plan.entries)
+        if step.chunk is None:
+            self.lower_whole(plan, stream, FRAME, step.phase)
+        elif step.phase is Phase.EXPERTS:
+            moving.acquire(plan, step.chunk)
+            waiting = len(plan.entries) - first
+            self.lower_chunk(plan, stream, FRAME, step.chunk)
+            moving.publish(plan, step.chunk)
+        else:
+            on_the_link = {
+                Phase.DISPATCH: moving.send,
+                Phase.RECEIVE: moving.receive,
+                Phase.COMBINE: moving.combine,
+            }
+            on_the_link[step.phase](plan, step.chunk)
+        return waiting
+
+    def open(self, placement: Placement) -> None:
+        """Begin the copies' exchange."""
+
+    def close(self) -> None:
+        """End it."""
 
     def allocate(self, last: Exchange) -> None:
         """Make the tensors whose sizes follow from the routing. `last` is the experts' hop."""

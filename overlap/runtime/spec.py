@@ -8,8 +8,9 @@ import torch
 
 from overlap import experts
 from overlap.a2a import Format
+from overlap.config import MAX_EXPERTS
 from overlap.cuda import Cache
-from overlap.errors import InputError
+from overlap.errors import ConfigError, InputError
 from overlap.experts import few_tokens
 from overlap.fp8 import packed_width
 from overlap.runtime.codec import Codec
@@ -46,6 +47,8 @@ class LayerSpec:
     #: What comes home in a forward pass, and in a backward pass.
     row: Format
     grad_row: Format
+    #: The slots that each rank has for copies of other ranks' experts.
+    spare: int
     #: What `runtime.decoding` has lowered.
     decoding: Cache[Any] = field(default_factory=Cache)
 
@@ -77,6 +80,20 @@ def _warn_of_a_fallback(engine: Engine, path: experts.Path) -> None:
             )
 
 
+def spare_slots(engine: Engine, kind: experts.Kind) -> int:
+    """How many a layer gets. More than the node's other experts could not be filled."""
+    ranks, count = engine.transport.last_hop.ranks, kind.sizes[0]
+    spare = min(engine.config.spare_experts, (ranks - 1) * count)
+    if spare and kind.form.lora_ranks:
+        raise ConfigError("spare_experts cannot copy experts that have LoRA adapters")
+    if ranks * (count + spare) > MAX_EXPERTS:
+        raise ConfigError(
+            f"with spare_experts, a node's {ranks * count} experts and {ranks * spare} slots are "
+            f"more than {MAX_EXPERTS}"
+        )
+    return spare
+
+
 def _make(
     engine: Engine,
     weights: experts.Weights,
@@ -92,7 +109,10 @@ def _make(
     codec = codec_of(engine, dtype, fp8)
     back = hidden * dtype.itemsize
     out = packed_width(hidden) if codec.travel_packed else back
-    path = experts.choose_for(config, kind, top_k, fp8)
+    spare = spare_slots(engine, kind)
+    path = experts.choose_for(
+        config, kind._replace(sizes=(count + spare, hidden, width)), top_k, fp8
+    )
     _warn_of_a_fallback(engine, path)
     # On a CPU nothing runs ahead of the host, so experts lose nothing by counting for themselves.
     waits_anyway = path.forward.wants_counts and engine.device.type == "cuda"
@@ -113,6 +133,7 @@ def _make(
         -1 if fp8 or path.name == "torch" else few_tokens.most_tokens(kind, top_k, ranks),
         Format(dtype, hidden, top_k),
         Format(dtype, hidden, top_k, weights=True),
+        spare,
     )
 
 

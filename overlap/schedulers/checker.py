@@ -3,17 +3,19 @@
 from overlap.errors import ConfigError
 from overlap.schedulers.schedule import Phase, Schedule, Step
 
-#: Its name, whether it is a backward pass's, and its chunk.
+#: Its name, whether it is a backward pass's, and its chunk or its projection.
 Buffer = tuple[str, bool, int | None]
 
 _IN_CHUNKS = (Phase.DISPATCH, Phase.RECEIVE, Phase.EXPERTS, Phase.COMBINE)
 #: What can be queued before the host knows the counts, and again if the rows did not fit.
-_EARLY = (Phase.DENSE, Phase.DISPATCH, Phase.SHARED_EXPERT)
+_EARLY = (Phase.DENSE, Phase.DISPATCH, Phase.COPY_WEIGHTS, Phase.SHARED_EXPERT)
 
 
 def _reads(step: Step, chunks: int) -> set[Buffer]:
     if step.phase is Phase.WEIGHT_GRADS:
         return {(name, step.backward, c) for name in ("rows", "results") for c in range(chunks)}
+    if step.phase is Phase.COPY_GRADS:
+        return {("weight gradients", step.backward, step.projection)}
     names = {Phase.RECEIVE: "sent rows", Phase.EXPERTS: "rows", Phase.COMBINE: "results"}
     name = names.get(step.phase)
     return set() if name is None else {(name, step.backward, step.chunk)}
@@ -23,6 +25,8 @@ def _writes(step: Step) -> set[Buffer]:
     if step.phase is Phase.EXPERTS:
         # All chunks use the same scratch memory.
         return {("results", step.backward, step.chunk), ("scratch", step.backward, None)}
+    if step.phase is Phase.WEIGHT_GRADS:
+        return {("weight gradients", step.backward, step.projection)}
     name = {Phase.DISPATCH: "sent rows", Phase.RECEIVE: "rows"}.get(step.phase)
     return set() if name is None else {(name, step.backward, step.chunk)}
 
@@ -56,6 +60,8 @@ def _check_allocation(steps: list[Step]) -> None:
             raise ConfigError(f"{step} is issued before its tensors are allocated")
         if allocated and step.phase is Phase.DISPATCH:
             raise ConfigError(f"{step} is issued too late to be sent again")
+        if allocated and step.phase is Phase.COPY_WEIGHTS:
+            raise ConfigError(f"the {step} are issued after experts that may wait for them")
 
 
 def _check_races(schedule: Schedule, chunks: int) -> None:

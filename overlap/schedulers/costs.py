@@ -168,6 +168,14 @@ def one_turn(layer: Layer, link: Link) -> bool:
     return _link_bound(layer, link) or _chunk(layer, _BUDGET_TOKENS, _SMS) < _SHORT_SECONDS
 
 
+def least_picks_of_a_copy(link: Link) -> int:
+    """Those that take as long as an expert's weights take on the link, in a pass of either kind.
+
+    A weight is two bytes, and costs each pick two operations. Backward has twice as much of both.
+    """
+    return round(_FLOPS / link.rate)
+
+
 def best_budget(layer: Layer, link: Link, tokens: int, counts: tuple[int, ...], most: int) -> int:
     """The fewest SMs, up to `most`, that give the shortest step."""
     tokens = max(tokens, _BUDGET_TOKENS)

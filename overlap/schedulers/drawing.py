@@ -10,6 +10,8 @@ _LETTERS = {
     Phase.EXPERTS: "E",
     Phase.COMBINE: "C",
     Phase.WEIGHT_GRADS: "W",
+    Phase.COPY_WEIGHTS: "L",
+    Phase.COPY_GRADS: "G",
 }
 
 
@@ -29,7 +31,7 @@ def draw(schedule: Schedule) -> str:
         if step.phase not in _LETTERS:  # it is the host's, or is drawn as a part of the dispatch
             ends.append(0)
             continue
-        if step.chunk is None and step.phase is not Phase.SHARED_EXPERT:
+        if step.chunk is None and step.phase in (Phase.DENSE, Phase.WEIGHT_GRADS):
             row += [_label(step) + "--", *["---"] * (chunks - 1)]
             row[-1] = row[-1][:-1] + " "
         else:

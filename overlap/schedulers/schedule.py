@@ -20,6 +20,9 @@ class Phase(Enum):
     EXPERTS = "experts"
     COMBINE = "combine"
     WEIGHT_GRADS = "weight gradients"
+    #: With spare experts: the weights go to their copies, and the copies' gradients come back.
+    COPY_WEIGHTS = "weights to the copies"
+    COPY_GRADS = "gradients from the copies"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Step:
     #: In a pair of micro-batches: whose step it is, and in which of that side's turns it is issued.
     backward: bool = False
     turn: int = 0
+    #: For weight gradients that are taken apart: 0 is `gate_up`'s, and 1 `down`'s.
+    projection: int | None = None
 
     def name(self, backward: bool) -> str:
         """For a timeline, in a pass of the given kind."""
@@ -42,6 +47,7 @@ class Step:
 
     def _named(self, phase: Phase, backward: bool) -> str:
         chunk = "" if self.chunk is None else f" {self.chunk}"
+        chunk += "" if self.projection is None else (" of gate_up", " of down")[self.projection]
         return "backward " * backward + phase.value + chunk
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ from overlap.experiments import kernels
 
 PAGE = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
 PORTABLE = ["route", "route.backward", "count", "place", "signal"]
-PORTABLE += ["dispatch", "copy", "combine", "throttle"]
+PORTABLE += ["dispatch", "copy", "combine", "plan", "assign", "lend", "collect", "throttle"]
 PORTABLE += ["sort", "gemv.Up", "gemv.Down", "biases.Dots", "biases.Sums", "sum_picks"]
 
 

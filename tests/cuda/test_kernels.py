@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from overlap.a2a.ops import kernels as a2a
+from overlap.a2a.spares import kernels as spares
 from overlap.a2a.throttle import THROTTLE
 from overlap.cuda import ELEMENTS, compiler
 from overlap.cuda.compiler import PACKAGE, Build, build
@@ -31,10 +32,13 @@ PORTABLE = [
     *(a2a.combine_source(dtype, unit, 8) for dtype in ELEMENTS for unit in (16, dtype.itemsize)),
 ]
 PORTABLE += [
+    spares.lend_source(False, 4),
+    spares.collect_source(torch.bfloat16, 16),
     a2a.dispatch_source(False, 16, 8, True),
     a2a.combine_source(torch.bfloat16, 16, 8, True),
 ]
 BULK = [a2a.copy_source(True, 16), a2a.dispatch_source(True, 16, 8)]
+BULK += [spares.lend_source(True, 16)]
 BULK += [a2a.copy_source(True, 16, True), a2a.dispatch_source(True, 16, 8, True)]
 HALVES = (torch.bfloat16, torch.float16)
 GEMMS = [experts.gemm_source(product, dtype) for product in experts.PRODUCTS for dtype in HALVES]
@@ -54,7 +58,13 @@ GEMMS += dict.fromkeys(
     for product in experts.PRODUCTS[:4]
     if (defines := experts.form_defines(product, form))
 )
+GEMMS += [
+    experts.gemm_source(product, torch.bfloat16, form=fused.bank_defines(4, beside))
+    for product, beside in (("Down", 0), ("UpGrad", 4), ("Fp8Rows", 0), ("Fp8Picks", 4))
+]
 BIASES = [fused.bias_source(job, dtype) for job in fused.BIAS_JOBS for dtype in HALVES]
+BIASES += [fused.bias_source("Sums", torch.bfloat16, fused.bank_defines(4, 4))]
+SPARES = [spares.PLAN, spares.lend_source(False, 2), spares.collect_source(torch.float32, 4)]
 GEMVS = [gemv_source(up, dtype) for dtype in HALVES for up in (True, False)]
 GEMVS += [
     gemv_source(True, torch.bfloat16, FORMS[name].activation) for name in ("gpt-oss", "relu2")
@@ -70,11 +80,11 @@ QUANTIZERS = [
 HOPPER = [*BULK, fused.SORT, *map(fused.sum_source, HALVES), *GEMMS, *GEMVS, *BIASES, *QUANTIZERS]
 CONVERTERS = [convert_source(pack, dtype) for pack in (True, False) for dtype in HALVES]
 ROUTERS = [route_source(dtype, backward) for dtype in ELEMENTS for backward in (False, True)]
-FUSED = [fused.SORT, fused.sum_source(torch.bfloat16), *GEMVS[:2], *BIASES[::2]]
+FUSED = [fused.SORT, fused.sum_source(torch.bfloat16), *GEMVS[:2], *BIASES[:4:2]]
 VARIANTS = [
     *((source, arch) for source in FUSED for arch in ARCHITECTURES if arch != "sm_90a"),
     *((source, architecture) for source in PORTABLE for architecture in ARCHITECTURES),
-    *((source, "sm_90a") for source in (*HOPPER, *ROUTERS[2:])),
+    *((source, "sm_90a") for source in (*HOPPER, *ROUTERS[2:], *SPARES, spares.ASSIGN)),
     (a2a.dispatch_source(True, 16, 256), "sm_90a"),
     *((source, arch) for source in (THROTTLE, *ROUTERS[:2]) for arch in ARCHITECTURES),
     *((source, arch) for source in CONVERTERS for arch in filter(has_fp8, ARCHITECTURES)),
@@ -144,7 +154,8 @@ def breaches(source, ptx):
     if source is not a2a.COUNT:
         # One block acquires at system scope and passes that on, and then the data may be read.
         entering = r"(?=.*ld\.acquire\.sys.*st\.release\.gpu)(?=.*ld\.acquire\.gpu)"
-        first_read = re.search(DATA, ptx) if source.entry in ("copy", "combine") else None
+        reads = source.entry in ("copy", "combine", "collect")
+        first_read = re.search(DATA, ptx) if reads else None
         entry = ptx[: first_read.start()] if first_read else before
         rules["acquire"] = re.match(entering, before, re.S) and "ld.acquire" in entry
         rules["coherent loads"] = "ld.global.nc" not in ptx
@@ -157,7 +168,7 @@ def breaches(source, ptx):
     return [rule for rule, kept in rules.items() if not kept]
 
 
-@pytest.mark.parametrize("source", [*PORTABLE, *BULK], ids=name)
+@pytest.mark.parametrize("source", [*PORTABLE, *BULK, *SPARES], ids=name)
 def test_signals_are_acquired_before_the_data_and_released_after_it(source):
     assert breaches(source, built(source, "sm_90a").ptx) == []
 

@@ -11,6 +11,7 @@ from overlap.cuda import kernel
 from overlap.experiments.kernels import catalogue
 from overlap.experts.hopper import quantizers
 from overlap.router import fused
+from tests.a2a.spares.common import copies_always_pay, hot, played_rank_matches
 from tests.cases import Case, matches
 from tests.ranks import close_runtimes, shared_runtime
 
@@ -52,6 +53,10 @@ def test_every_kernel_runs(monkeypatch):
     importlib.import_module("overlap.experts.convert")._plans.clear()
     for settings, case in STEPS:
         matches({"device": "cuda", "mirror": 2, "chunks": 2, "mover": "sms", **settings}, case)
+    for kernels, case in (("auto", FP8), ("portable", RAGGED)):
+        uneven = {"mirror": 4, "transport": "peer", "mirror_rank": 3, "spare_experts": 2}
+        with copies_always_pay():
+            played_rank_matches({"device": "cuda", "kernels": kernels, **uneven}, hot(case))
     routing = {"groups": 4, "top_groups": 2, "balance_loss": 0.1, "dtype": torch.bfloat16}
     layer = overlap.MoE(64, 32, 12, 3, shared_runtime(), shared_experts=1, **routing)
     (layer(torch.randn(70, 64).cuda().bfloat16()).sum() + layer.balance_loss()).backward()

@@ -83,6 +83,15 @@ def test_a_pair_has_deepseeks_order(chunks, shared):
     assert order(Lane.COMPUTE)[2:] == ["backward experts", "backward weight gradients", "experts"]
 
 
+def test_the_copies_traffic_has_its_place():
+    schedule = chunked(2, weight_grads=True, copies=True)
+    assert draw(schedule) in (Path(__file__).parents[2] / "docs/spare_experts.md").read_text()
+    with pytest.raises(ConfigError, match="copies of down may read the weight gradients before"):
+        check(changed(schedule, len(schedule) - 1, after=()))
+    with pytest.raises(ConfigError, match="weights to the copies are issued after experts"):
+        check((*schedule, schedule[1]))
+
+
 def test_the_checker_finds_a_dispatch_that_could_not_be_repeated():
     first, second, allocate, *rest = (replace(step, after=()) for step in chunked(2))
     with pytest.raises(ConfigError, match="dispatch 1 is issued too late"):

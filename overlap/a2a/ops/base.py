@@ -52,6 +52,8 @@ class Transfer(NamedTuple):
     gb_s: float | None = None
     #: How many pieces a dispatch or a combine takes at once, from the given one on.
     pieces: int = 1
+    #: A token's routes, if they are not one for each pick or rank, whichever are fewer.
+    fanout: int = 0
 
 
 class Ops(Protocol):

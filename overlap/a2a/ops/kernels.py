@@ -14,7 +14,7 @@ from overlap.a2a.faults import ErrorRecord
 from overlap.a2a.ops import engines
 from overlap.a2a.ops.base import READS_PER_WRITE, Handshake, Transfer
 from overlap.a2a.rows import Format
-from overlap.config import MAX_CHUNKS
+from overlap.config import MAX_CHUNKS, MAX_FANOUT
 from overlap.cuda import ELEMENTS, Plan, Source, Stream, fields_of, plus
 from overlap.errors import InputError
 
@@ -31,37 +31,38 @@ _SLICE_UNITS = 7 * 32
 _SUM_WARPS, _SUM_UNITS = 16, 16 * 32
 
 
-def _struct(*fields: tuple[str, Any]) -> type[ctypes.Structure]:
+def struct_of(*fields: tuple[str, Any]) -> type[ctypes.Structure]:
+    """A kernel's `Args`, or a part of them."""
     return type("Args", (ctypes.Structure,), {"_fields_": fields})
 
 
-_HANDSHAKE = (
+HANDSHAKE = (
     "handshake",
-    _struct(
+    struct_of(
         *fields_of(c_void_p, "awaited failed raised lowered progress"),
         *fields_of(c_int, "ranks stride level"),
     ),
 )
-_THROTTLE = ("throttle", _struct(("starts", c_void_p), ("nanoseconds", c_float)))
-_ERRORS = ("errors", _struct(*fields_of(c_void_p, "fields failed posted")))
+_THROTTLE = ("throttle", struct_of(("starts", c_void_p), ("nanoseconds", c_float)))
+_ERRORS = ("errors", struct_of(*fields_of(c_void_p, "fields failed posted")))
 _PICKS = (
     "picks",
-    _struct(
+    struct_of(
         ("ids", c_void_p),
         *fields_of(c_int, "top_k experts ranks origin width pieces blocks_each"),
         ("bounds", c_int * (MAX_CHUNKS + 1)),
     ),
 )
-_CountArgs = _struct(
-    _HANDSHAKE,
+_CountArgs = struct_of(
+    HANDSHAKE,
     _ERRORS,
     _PICKS,
     *fields_of(c_void_p, "tallies counts stamped"),
     ("stamp", c_uint32),
     *fields_of(c_int, "layer rank"),
 )
-_PlaceArgs = _struct(
-    _HANDSHAKE,
+_PlaceArgs = struct_of(
+    HANDSHAKE,
     _ERRORS,
     _PICKS,
     *fields_of(c_void_p, "tallies counts stamps scratch routes starts"),
@@ -69,9 +70,9 @@ _PlaceArgs = _struct(
     ("stamp", c_uint32),
     ("layer", c_int),
 )
-_SignalArgs = _struct(_HANDSHAKE, ("starts", c_void_p), ("pieces", c_int))
-_CopyArgs = _struct(
-    _HANDSHAKE,
+_SignalArgs = struct_of(HANDSHAKE, ("starts", c_void_p), ("pieces", c_int))
+_CopyArgs = struct_of(
+    HANDSHAKE,
     _THROTTLE,
     *fields_of(c_void_p * 3, "source target"),
     ("starts", c_void_p),
@@ -93,8 +94,8 @@ def copy_source(bulk: bool, unit: int, throttled: bool = False) -> Source:
 @functools.cache
 def dispatch_source(bulk: bool, unit: int, ranks: int, throttled: bool = False) -> Source:
     """The variant of `dispatch.cu`."""
-    arguments = _struct(
-        _HANDSHAKE,
+    arguments = struct_of(
+        HANDSHAKE,
         _THROTTLE,
         *fields_of(c_void_p, "x ids weights routes"),
         *fields_of(c_int, "first_token end_token fanout top_k experts_per_rank row_bytes"),
@@ -110,8 +111,8 @@ def dispatch_source(bulk: bool, unit: int, ranks: int, throttled: bool = False) 
 @functools.cache
 def combine_source(dtype: torch.dtype, unit: int, ranks: int, throttled: bool = False) -> Source:
     """The variant of `combine.cu`."""
-    arguments = _struct(
-        _HANDSHAKE,
+    arguments = struct_of(
+        HANDSHAKE,
         _THROTTLE,
         *fields_of(c_void_p, "x weights routes"),
         *fields_of(c_int, "first_token end_token fanout top_k row_bytes own"),
@@ -141,7 +142,7 @@ def _routes(job: Transfer, handle: Any, piece: int) -> dict[str, Any]:
         "routes": handle.routes,
         "first_token": handle.bounds[piece],
         "end_token": handle.bounds[piece + job.pieces],
-        "fanout": min(job.row.top_k, job.ranks),
+        "fanout": job.fanout or min(job.row.top_k, job.ranks),
         "top_k": job.row.top_k,
         "row_bytes": job.row.x_bytes,
         "own": job.own,
@@ -182,6 +183,15 @@ def _warps_for(in_flight: int, warp_bytes: int) -> int:
     return in_flight and max(1, round(in_flight / warp_bytes))
 
 
+def summing_grid(
+    stream: Stream, unit: int, items: int, item_bytes: int, in_flight: int
+) -> dict[str, int]:
+    """For a kernel in which a warp sums one item at a time, from so many bytes."""
+    allowed = _warps_for(in_flight, min(_SUM_UNITS * unit, item_bytes))
+    blocks, warps = _spread(stream, _SUM_WARPS, items, allowed)
+    return {"blocks": blocks, "threads": 32 * warps}
+
+
 class Kernels:
     """Implements `Ops`. Tensors are contiguous and aligned to 16 bytes where their rows are."""
 
@@ -196,6 +206,16 @@ class Kernels:
         bulk = self._hopper and unit == 16
         return bulk, BULK_SLICE_BYTES if bulk else _SLICE_UNITS * unit
 
+    def copying_grid(
+        self, stream: Stream, unit: int, size: int, in_flight: int, writes: bool
+    ) -> tuple[bool, dict[str, int]]:
+        """For a kernel that copies `size` bytes: whether in bulk, and its grid and slice."""
+        bulk, slice_bytes = self._mover(unit)
+        allowed = _warps_for(_writes(in_flight, bulk) if writes else in_flight, slice_bytes)
+        blocks, warps = _spread(stream, _WARPS, -(-size // slice_bytes), allowed)
+        grid = {"blocks": blocks, "threads": 32 * warps, "slice_bytes": slice_bytes}
+        return bulk, {**grid, "shared_bytes": bulk * warps * slice_bytes}
+
     def count(
         self,
         plan: Plan,
@@ -206,8 +226,8 @@ class Kernels:
         counting: Any,
         stamped: np.ndarray | None = None,
     ) -> None:
-        if cut.fanout > 32:  # each gets a lane of a warp
-            raise InputError(f"a token can go to 32 ranks at most, not {cut.fanout}")
+        if cut.fanout > MAX_FANOUT:
+            raise InputError(f"a token can go to {MAX_FANOUT} ranks at most, not {cut.fanout}")
         plan.launch(
             COUNT, stream, blocks=cut.pieces * cut.blocks_each, threads=32 * _PICK_WARPS,
             shared_bytes=4 * (cut.experts + _PICK_WARPS * cut.ranks),
@@ -306,17 +326,13 @@ class Kernels:
         writes: bool = False,
     ) -> None:
         row, unit = job.row, _unit(job.row)
-        bulk, slice_bytes = self._mover(unit)
-        allowed = _warps_for(_writes(job.in_flight, bulk) if writes else job.in_flight, slice_bytes)
-        blocks, warps = _spread(stream, _WARPS, -(-job.rows * row.x_bytes // slice_bytes), allowed)
+        bulk, grid = self.copying_grid(stream, unit, job.rows * row.x_bytes, job.in_flight, writes)
         plan.launch(
-            copy_source(bulk, unit, bool(job.gb_s)), stream, blocks=blocks, threads=32 * warps,
-            shared_bytes=bulk * warps * slice_bytes, handshake=handshake,
+            copy_source(bulk, unit, bool(job.gb_s)), stream, **grid, handshake=handshake,
             throttle=_throttle(job, starts, piece),
             source=_parts(source, row), target=_parts(target, row),
             starts=None if starts is None else plus(starts, 4 * piece), rows=rows,
-            row_bytes=row.x_bytes, top_k=row.top_k, slice_bytes=slice_bytes,
-            paced=writes and job.in_flight > 0,
+            row_bytes=row.x_bytes, top_k=row.top_k, paced=writes and job.in_flight > 0,
         )  # fmt: skip
 
     def combine(
@@ -331,11 +347,10 @@ class Kernels:
         sources: Any,
     ) -> None:
         row, unit, routes = job.row, _unit(job.row), _routes(job, handle, piece)
-        allowed = _warps_for(job.in_flight, min(_SUM_UNITS * unit, row.x_bytes * routes["fanout"]))
-        blocks, warps = _spread(stream, _SUM_WARPS, job.rows, allowed)
+        grid = summing_grid(stream, unit, job.rows, row.x_bytes * routes["fanout"], job.in_flight)
         plan.launch(
-            combine_source(row.dtype, unit, job.ranks, bool(job.gb_s)), stream, blocks=blocks,
-            threads=32 * warps, handshake=handshake,
+            combine_source(row.dtype, unit, job.ranks, bool(job.gb_s)), stream, **grid,
+            handshake=handshake,
             x=sums.x, weights=sums.weights if row.weights else None, **routes,
             from_x=_addresses(sources.x, job),
             from_weights=_addresses(sources.weights, job) if row.weights else None,

@@ -21,7 +21,8 @@ from overlap.a2a.throttle import hold
 from overlap.cuda import Plan, Stream
 
 
-def _acquire(handshake: Handshake) -> bool:
+def acquire(handshake: Handshake) -> bool:
+    """Whether no rank has failed. What the awaited signals cover may then be read."""
     fence()
     return handshake.failed is None or not handshake.failed.any()
 
@@ -124,7 +125,7 @@ def _place(
     counts: Any,
     stamps: Any,
 ) -> None:
-    healthy, records, ring = _acquire(handshake), _by_target(counts, cut), np.arange(cut.ranks)
+    healthy, records, ring = acquire(handshake), _by_target(counts, cut), np.arange(cut.ranks)
     if healthy and errors.fields is not None:
         healthy = _is_sound(errors, cut, counting, records[..., PICKS].sum((1, 2)), stamps)
     mine = (ring - cut.origin) % cut.ranks
@@ -149,7 +150,7 @@ def _place(
 
 
 def _signal(handshake: Handshake, starts: Tensor | None, pieces: range) -> None:
-    if not _acquire(handshake) and starts is not None:
+    if not acquire(handshake) and starts is not None:
         starts[pieces.start + 1 : pieces.stop + 1] = int(starts[pieces.start])
     _release(handshake)
 
@@ -181,7 +182,7 @@ def _dispatch(
     handshake: Handshake, job: Transfer, tokens: Rows, handle: Handle, piece: int, targets: Buffers
 ) -> None:
     started = time.monotonic()
-    for rank in range(job.ranks) if _acquire(handshake) else ():
+    for rank in range(job.ranks) if acquire(handshake) else ():
         chosen, rows = _routed(job, handle, piece, rank)
         if rank == job.own or not len(chosen):
             continue
@@ -206,7 +207,7 @@ def _copy(
     piece: int,
     rows: int,
 ) -> None:
-    healthy, started = _acquire(handshake), time.monotonic()
+    healthy, started = acquire(handshake), time.monotonic()
     run = slice(rows) if starts is None else slice(*starts[piece : piece + 2].tolist())
     source, target = (_parts(rows, job.row)[run] for rows in (source, target))
     for to, part in zip(target.tensors(), source.tensors(), strict=True):
@@ -221,14 +222,14 @@ def _combine(
     handshake: Handshake, job: Transfer, sums: Rows, handle: Handle, piece: int, sources: Buffers
 ) -> None:
     first, end = handle.bounds[piece], handle.bounds[piece + job.pieces]
-    out, healthy, started = sums[first:end], _acquire(handshake), time.monotonic()
+    out, healthy, started = sums[first:end], acquire(handshake), time.monotonic()
     totals = [torch.zeros_like(part, dtype=job.row.weight_dtype) for part in out.tensors()]
     for rank in range(job.ranks) if healthy else ():
         chosen, rows = _routed(job, handle, piece, rank)
         if len(chosen):
             results = sums[chosen] if rank == job.own else sources.rows(rank, job.row)[rows]
             for total, part in zip(totals, results.tensors(), strict=True):
-                total[chosen - first] += part
+                total.index_add_(0, chosen - first, part.to(total.dtype))
     for part, total in zip(out.tensors(), totals, strict=True):
         part.copy_(total)
     if not healthy:
@@ -237,7 +238,7 @@ def _combine(
     _release(handshake)
 
 
-def _adding(function: Callable[..., None]) -> Callable[..., None]:
+def adding(function: Callable[..., None]) -> Callable[..., None]:
     """The method of `Ops` that adds a call of `function` to a plan."""
 
     def add(_: object, plan: Plan, stream: Stream, *arguments: Any) -> None:
@@ -251,8 +252,8 @@ class Reference:
 
     name = "torch"
     dtypes = FLOATS
-    dispatch, combine = _adding(_dispatch), _adding(_combine)
-    carry, write_signal = _adding(_carry), _adding(_write_signal)
+    dispatch, combine = adding(_dispatch), adding(_combine)
+    carry, write_signal = adding(_carry), adding(_write_signal)
 
     def count(
         self,
