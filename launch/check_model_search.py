@@ -21,7 +21,7 @@ import torch
 import overlap
 from overlap import config_file
 from overlap.cli.job import make_room_for_streams
-from overlap.config import KNOBS, Config
+from overlap.config import KNOBS, NO_MIRROR, Config
 from overlap.experiments import named_model
 from overlap.experiments.bench.harness import Harness
 from overlap.experiments.bench.model_step import ModelStep
@@ -92,7 +92,7 @@ class Checks:
     def exposed(self, rate: float) -> Iterator[Check]:
         """Against the step less `local`, for which a second model is built on one rank."""
         runtime = self.runtime
-        with overlap.Runtime(**runtime.config.keywords(mirror=None, link_gb_s=None)) as one_rank:
+        with overlap.Runtime(**runtime.config.keywords(**NO_MIRROR)) as one_rank:
             local = ModelStep(self.config, one_rank, folded=runtime.transport.ranks)
             for schedule in ("serial", "paired"):
                 runtime.configure(schedule=schedule)

@@ -1,4 +1,4 @@
-"""Shapes, routing, ranks, transport, schedule, precision and wrapper, drawn together."""
+"""Shapes, routing, ranks, the runtime's settings and the wrapper, drawn together."""
 
 import random
 from dataclasses import replace
@@ -11,6 +11,7 @@ import overlap
 from overlap.experiments import reference
 from overlap.experts import ACTIVATIONS, Weights
 from tests import cases
+from tests.a2a.spares.common import copies_always_pay
 from tests.integrations.models import WRAPPERS, whole
 from tests.ranks import new_runtime
 
@@ -56,6 +57,8 @@ def draw(seed, device):
     settings |= pick([{}, {}, {"capacity_factor": 4}])  # which no routing on four ranks exceeds
     if settings["transport"] != "collective" and "capacity_factor" not in settings:
         settings["mover"] = pick(["sms", "copy_engines"])
+    if device == "cpu" or settings["transport"] == "peer":
+        settings["spare_experts"] = pick([0, 1, 3])
     return size, settings, microbatches, wrapper
 
 
@@ -109,7 +112,7 @@ def expect(runtime, microbatches, ranks):
 def matches(seed, device):
     _, settings, microbatches, wrapper = draw(seed, device)
     case = microbatches[0]
-    with new_runtime(**settings, timeout=60) as runtime:
+    with copies_always_pay(), new_runtime(**settings, timeout=60) as runtime:
         inner = Model(case, runtime)
         results = run(WRAPPERS[wrapper](inner, runtime), runtime, microbatches)
         grads = [whole(parameter.grad) for parameter in inner.experts.parameters()]

@@ -63,7 +63,8 @@ def bench(
             console.rule(" ".join(f"{key}={value}" for key, value in point.items()))
             console.print(f"{setting['card']}; {runtime}")
             if link := setting.get("mirrored_link"):
-                console.print(f"Mirrored link: {link}. One hop, and no imbalance between ranks.")
+                even = ", and no imbalance between ranks" * (runtime.config.mirror_rank is None)
+                console.print(f"Mirrored link: {link}. One hop{even}.")
             points.append({"sweep": settings.values_of(point), **setting, "tables": []})
             for table in benchmarks.run(named_model.sized(settings), runtime):
                 _show(console, table)

@@ -12,7 +12,7 @@ import torch
 import typer
 
 from overlap import config_file
-from overlap.config import Config
+from overlap.config import NO_MIRROR, Config
 from overlap.distributed import launcher, rendezvous
 from overlap.errors import ConfigError
 from overlap.experiments import folder, named_model
@@ -152,7 +152,7 @@ def begin_experiment(
         raise ConfigError(f"bench.tables: {min(own)} builds its own model; use step")
     if command != "tune" and (idle := [key for key in config.sweep if _is_unmeasured(key, config)]):
         raise ConfigError(f"sweep.{idle[0]}: changes no measurement, so it cannot be swept")
-    real = config.updated({"runtime.mirror": None, "runtime.link_gb_s": None})
+    real = config.updated({f"runtime.{key}": None for key in NO_MIRROR})
     if max(count_ranks(nproc, real), rendezvous.size()) > 1 and not names_file(arguments):
         asked = config.runtime.transport if sets(arguments, "runtime.transport") else "auto"
         config = config.updated({"runtime.mirror": None, "runtime.transport": asked})

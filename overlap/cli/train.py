@@ -58,6 +58,10 @@ def train(
             node, network = map(decimal, runtime.counters.bytes_sent.values())
             print(f"Rank 0 sent {node} inside its node and {network} over the network")
             print(f"Rank {slowest} held the others up most, by {seconds:.2f} s")
+        if runtime.transport.ranks > 1 and not trace:  # a trace's summary has the line
+            loads = trainer.loads()
+            if runtime.rank == 0:
+                print(f"Load: {loads}")
 
 
 def _claim(checkpoint: Path, held: ExitStack) -> bool | Exception:

@@ -7,20 +7,26 @@ from pathlib import Path
 from overlap.files import replace_file
 from overlap.runtime import Runtime
 from overlap.schedulers import Span, recording
+from overlap.schedulers.tracing import Trace
 
 TRACE_FILE = "trace.json"
 #: How often `of` runs the step.
 STEPS = 2
 
 
-def of(step: Callable[[], object], runtime: Runtime) -> list[Span]:
+def traced(step: Callable[[], object], runtime: Runtime) -> Trace:
     """This rank's, for a step that follows another, so that the host is ahead as it usually is."""
     runtime.engine.group.gather(None, "start a trace")
     step()
     with recording(runtime.device) as trace:
         step()
     runtime.check()
-    return trace.spans()
+    return trace
+
+
+def of(step: Callable[[], object], runtime: Runtime) -> list[Span]:
+    """The spans of that."""
+    return traced(step, runtime).spans()
 
 
 def _event(span: Span) -> dict[str, object]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from overlap.config import Config, RouterConfig
 from overlap.errors import CheckpointError, ConfigError, OverlapError
 from overlap.experiments.data import Text
+from overlap.experiments.loads import Balance, balance_on
 from overlap.experiments.metrics import Metrics
 from overlap.experiments.model import VOCABULARY, byte_transformer
 from overlap.experiments.named_model import ByteModel
@@ -32,6 +33,7 @@ from overlap.integrations import (
 )
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded, expert_modules
+from overlap.schedulers import recording
 
 _MAX_GRAD_NORM = 1.0
 #: Keeps fp16 gradients from rounding to zero.
@@ -117,6 +119,13 @@ class Trainer:
     def experts_path(self) -> str:
         """How the last step ran the experts."""
         return str(Sharded.on(expert_modules(self.model)[0]).path)
+
+    def loads(self) -> Balance:
+        """Those of the next batch, which is not learnt from. All ranks call it."""
+        with recording(self._runtime.device) as trace:
+            self._backward(self.step + 1)
+        self._optimizer.zero_grad()
+        return balance_on(self._runtime.engine, trace.calls)
 
     def resume(self, checkpoint: Path) -> None:
         """Continue from a checkpoint of any number of ranks, at the config's learning rate."""

@@ -54,6 +54,18 @@ def test_microbatches_give_the_same_curve(pools, device, schedule):
     assert cut == [pytest.approx(curve({"device": device}, changes), rel=2e-3)] * 2
 
 
+def test_spare_experts_give_the_same_curve(pools):
+    changes = {**SHORT, "train.steps": 4}
+    results = pools(2, "cpu").run(curve, {"device": "cpu", "spare_experts": 1}, changes)
+    assert results == [pytest.approx(curve({"device": "cpu"}, changes), rel=2e-3)] * 2
+
+
+def test_training_ends_with_the_ranks_loads(overlap_command):
+    mirrored = ["runtime.device=cpu", "runtime.mirror=8", "train.steps=2"]
+    status, output, _ = overlap_command("train", *mirrored)
+    assert status == 0 and " would bring the busiest to 1.0" in output.partition("\nLoad: ")[2]
+
+
 def test_more_ranks_than_sequences(pools):
     changes = {**SHORT, "train.global_batch": 1, "train.steps": 2}
     results = pools(2, "cpu").run(curve, {"device": "cpu"}, changes)

@@ -60,6 +60,27 @@ def test_a_point_that_fails_does_not_lose_the_others(overlap_command, device):
     assert "cannot be divided evenly" in page and "src=" not in page and "<link" not in page
 
 
+UNEVEN = [
+    "bench.routing=granite",
+    "bench.routing_layer=11",
+    "model.num_experts=32",
+    "model.top_k=8",
+]
+UNEVEN += ["runtime.mirror=8", "runtime.transport=peer", "bench.tokens=512"]
+
+
+def test_uneven_loads_are_shown_with_what_spare_experts_make_of_them(overlap_command):
+    swept = ["sweep.runtime.spare_experts=[0, 4]", "runtime.mirror_rank=busiest"]
+    status, output, _ = overlap_command("sweep", *QUICK[:2], *QUICK[3:], *UNEVEN, *swept, "--out=o")
+    plain, level = (float(row["imbalance"]) for row in rows())
+    assert status == 0 and plain > 1.3 and level < 1.05
+    for text in (output, Path("o/report.html").read_text()):
+        assert f"would bring the busiest to {level:.2f}" in text
+        assert f"against {plain:.2f} without the spare experts" in text
+    stored = [point.loads.imbalance for point in Log(Path("o")).ended.values()]
+    assert stored == pytest.approx([plain, level], 1e-4)
+
+
 def test_a_killed_sweep_resumes_with_every_point_once(overlap_command):
     arguments = ["sweep", *QUICK, "sweep.runtime.chunks=[1, 2, 3, 4, 5, 6, 7, 8]", "--out=o"]
     slowly = "import time, overlap.experiments.sweep.session as s; w = s.write_csv; "

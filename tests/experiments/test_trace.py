@@ -12,9 +12,10 @@ from torch import nn
 import overlap
 from overlap.config import RuntimeConfig
 from overlap.errors import InputError
+from overlap.experiments.loads import Loads, Slots, balance
 from overlap.experiments.trace import recorder
 from overlap.experiments.trace.account import Account, account
-from overlap.experiments.trace.summary import Circumstances, Loads, summarize
+from overlap.experiments.trace.summary import Circumstances, summarize
 from overlap.schedulers import Span
 from overlap.schedulers.tracing import OTHER, starved
 from tests.ranks import new_runtime, shared_runtime
@@ -134,7 +135,9 @@ WAITING = {"exposed": {0: 30}}
 def test_the_advice_goes_to_the_cause(first, second, picks, how, advice, slow_host):
     accounts = {0: replace(HEALTHY, **first), 1: replace(HEALTHY, **second)}
     usual = Circumstances(RuntimeConfig(), comm_sms=8, chunks=2, paired=True, pipelined=False)
-    summary = summarize(accounts, [Loads((0, 1), {0: picks})], usual._replace(**how))
+    summary = summarize(
+        accounts, balance([Loads((0, 1), {0: picks})], Slots()), usual._replace(**how)
+    )
     assert summary.advice.startswith(advice) and summary.slow_host == slow_host
 
 

@@ -40,12 +40,16 @@ _TABLES = {
 }
 #: With `model.transformers`. The other tables then time our layer at that model's sizes.
 _NAMED_MODEL_TABLES = _TABLES | {"step": model_step.measure, "local": model_step.measure_local}
+#: Their checks or their baselines take a mirror's ranks to have even loads.
+_EVEN = {"host", "latency", "scaling", "transfers", "transformers"}
 
 
 def run(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Measure the tables that `config.bench` names."""
     if runtime.ep_size < runtime.world_size:
         raise ConfigError("runtime.ep_size: a benchmark is one expert group; start that many ranks")
+    if config.runtime.mirror_rank is not None and (even := _EVEN & {*config.bench.tables}):
+        raise ConfigError(f"bench.tables: {min(even)} cannot be timed with runtime.mirror_rank")
     tables = _NAMED_MODEL_TABLES if config.model.transformers else _TABLES
     for name in config.bench.tables:
         yield from tables[name](config, runtime)

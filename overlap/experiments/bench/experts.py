@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from overlap.config import Config
+from overlap.config import NO_MIRROR, Config
 from overlap.errors import ConfigError
 from overlap.experiments.bench import baseline
 from overlap.experiments.bench.table import Row, Table
@@ -93,7 +93,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Forward and backward on all SMs, through the layer: planning, sorting and summing count."""
     if runtime.world_size > 1:
         raise ConfigError("bench.tables: the experts table is for one process")
-    with Runtime(**config.runtime.keywords(mirror=None, link_gb_s=None)) as alone:
+    with Runtime(**config.runtime.keywords(**NO_MIRROR)) as alone:
         for name in config.bench.shapes:
             changes = dict(zip(_KEYS, SHAPES[name], strict=True)) if name in SHAPES else {}
             yield _measure_shape(name, config.updated(changes), alone)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from overlap import experts, fp8
-from overlap.config import Config
+from overlap.config import NO_MIRROR, Config
 from overlap.cuda import Plan, Stream
 from overlap.errors import OverlapError
 from overlap.experiments import reference
@@ -85,7 +85,7 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Each pair is timed in turns. Rows travel in the experts' precision."""
     settings = runtime.config.keywords(dispatch_dtype="auto")
     if runtime.world_size == 1:
-        with Runtime(**{**settings, "mirror": None, "link_gb_s": None}) as alone:
+        with Runtime(**settings | NO_MIRROR) as alone:
             if alone.transport.ops.name == "hopper":
                 yield _product(config, alone)
             yield from _layers("the experts on one rank", config, alone)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from overlap.config import Config
+from overlap.config import NO_MIRROR, Config
 from overlap.errors import ConfigError
 from overlap.experiments.bench.table import Row, Table
 from overlap.experiments.bench.timing import Variant, captured, interleave
@@ -30,7 +30,7 @@ def replayed(config: Config, workload: Workload, stack: ExitStack) -> dict[str, 
     runtime = workload.runtime
     if runtime.device.type != "cuda" or runtime.world_size > 1:
         raise ConfigError("bench.tables: the local and links tables are for one process on a GPU")
-    settings = {"mirror": None, "link_gb_s": None, "capacity_factor": 1, "mover": "auto"}
+    settings = NO_MIRROR | {"capacity_factor": 1, "mover": "auto"}
     one_rank = stack.enter_context(Runtime(**runtime.config.keywords(**settings, partition="off")))
     alone = _alone(config, workload, one_rank)
     layer = alone.ours(one_rank)

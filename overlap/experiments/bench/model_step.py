@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from overlap.config import Config
+from overlap.config import NO_MIRROR, Config
 from overlap.errors import ConfigError, OverlapError
 from overlap.experiments import named_model, timeline
 from overlap.experiments.bench.harness import Harness
@@ -120,7 +120,7 @@ def measure_local(config: Config, runtime: Runtime) -> Iterator[Table]:
     """The `local` table, which also holds a trace's exposed time against step less `local`."""
     if runtime.world_size > 1:
         raise ConfigError("bench.tables: the local table is for one process")
-    with Runtime(**runtime.config.keywords(mirror=None, link_gb_s=None)) as one_rank:
+    with Runtime(**runtime.config.keywords(**NO_MIRROR)) as one_rank:
         alone = ModelStep(config, one_rank, folded=runtime.transport.ranks)
         ours = ModelStep(config, runtime)
         ours.require_sizes(alone.sizes(), "on one rank")

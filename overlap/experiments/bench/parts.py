@@ -13,6 +13,7 @@ from overlap import experts, fp8
 from overlap.a2a import Format, Kind, Rows
 from overlap.config import RuntimeConfig
 from overlap.cuda import FRAME, Cache, Plan, Stream
+from overlap.experiments import loads
 from overlap.experiments.bench.workload import Tokens, Workload
 from overlap.experts import Split
 from overlap.runtime import Runtime
@@ -27,11 +28,15 @@ class Compute:
     """The experts' forward and backward, in one chunk, on the rows that this rank receives."""
 
     def __init__(self, workload: Workload) -> None:
-        runtime, count = workload.runtime, workload.experts.num_experts
+        runtime = workload.runtime
+        ids, count = loads.levelled(runtime.engine, workload.ids, workload.experts.num_experts)
         with torch.no_grad():
             self._weights = workload.local_weights().map(Tensor.detach)
-            got = runtime.dispatch(workload.x, workload.ids, workload.weights, count)
-            grad = runtime.dispatch(workload.grad, workload.ids, workload.weights, count).x
+            if count > workload.experts.num_experts:  # any weights will do for the copies
+                stand_ins = torch.arange(count // runtime.transport.ranks) % len(self._weights.down)
+                self._weights = self._weights.map(lambda weight: weight[stand_ins])
+            got = runtime.dispatch(workload.x, ids, workload.weights, count)
+            grad = runtime.dispatch(workload.grad, ids, workload.weights, count).x
         x, top_k = got.x, got.topk_ids.shape[1]
         self._choose = partial(
             experts.choose_for, kind=self._weights.kind(), top_k=top_k, fp8=workload.fp8_experts
@@ -89,13 +94,17 @@ class Compute:
 
 
 class Transfers:
-    """A dispatch and a combine with nothing between them. Only the comm lane has work."""
+    """A dispatch and a combine with nothing between them. Only the comm lane has work.
+
+    With spare experts the rows go where they would, but no weights travel.
+    """
 
     def __init__(self, tokens: Tokens, runtime: Runtime, experts: int) -> None:
         self._engine = engine = runtime.engine
         # The handshakes that the compute lane would make go on the comm lane too.
         self._lanes = replace(engine.lanes, compute=engine.lanes.comm)
-        self._tokens = engine.tokens(tokens.x, tokens.ids, tokens.weights)
+        ids, experts = loads.levelled(engine, tokens.ids, experts)
+        self._tokens = engine.tokens(tokens.x, ids, tokens.weights)
         self._experts, self._codec = experts, codec_of(engine, tokens.dtype, tokens.fp8_experts)
         self._row = Format(tokens.dtype, tokens.x.shape[1], tokens.ids.shape[1])
         self._sent: Rows

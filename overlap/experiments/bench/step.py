@@ -50,6 +50,8 @@ def rivals(
     workload.check(layers)
     steps: dict[str, Variant] = {name: partial(workload.step, one) for name, one in layers.items()}
     notes = [f"In serial, {serial.transport.link}."] * bool(serial.transport.link)
+    if runtime.config.mirror_rank is not None:
+        return steps, [*notes, "pytorch is left out: its mirror cannot play an uneven rank."]
     if not baseline.can_run(workload.local_weights()):
         return steps, [*notes, "pytorch is left out: grouped_mm cannot take these sizes."]
     chunks, steps["pytorch"] = careful.fastest(workload, config)

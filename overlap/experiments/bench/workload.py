@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from overlap.config import Config
 from overlap.errors import OverlapError
-from overlap.experiments import reference, routing
+from overlap.experiments import loads, reference, routing
 from overlap.experts import Weights
 from overlap.moe import MoE
 from overlap.moe.layer import Experts
@@ -45,7 +45,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class _Ours:
-    experts: nn.Module
+    experts: Experts
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, _: Weights) -> Tensor:
         return self.experts(x, ids, weights)
@@ -62,14 +62,18 @@ class Workload(Tokens):
         torch.manual_seed(config.train.seed)
         self.moe = self._layer(runtime)
         self.experts: Experts = self.moe.experts
-        self._expected: dict[bool, list[Tensor]] = {}
+        self._expected: dict[tuple[object, ...], list[Tensor]] = {}
         self.flops = 18 * self.ids.numel() * model.hidden_size * model.intermediate_size
+
+    def route(self, ids: Tensor) -> None:
+        """Give the tokens other picks."""
+        self.ids, self._expected = ids, {}
 
     def local_weights(self) -> Weights:
         """This rank's experts, differentiably."""
         return self.experts.weights().map(local)
 
-    def experts_on(self, runtime: Runtime) -> nn.Module:
+    def experts_on(self, runtime: Runtime) -> Experts:
         """Our experts on `runtime`, with the same parameters."""
         if runtime is self.runtime:
             return self.experts
@@ -88,7 +92,17 @@ class Workload(Tokens):
         y = layer(x, self.ids, weights, self.local_weights())
         return [y.detach(), *map(local, torch.autograd.grad(y, leaves, self.grad))]
 
-    def _reference(self, fp8: bool) -> list[Tensor]:
+    def _played(self, runtime: Runtime) -> tuple[Tensor, int]:
+        """The picks that count under `mirror_rank`, and how many times."""
+        played, ranks = runtime.config.mirror_rank, runtime.transport.ranks
+        if played is None:
+            return self.ids, 1
+        physical, experts = loads.levelled(runtime.engine, self.ids, self.experts.num_experts)
+        holders = physical // (experts // ranks)
+        played = int(holders[holders >= 0].bincount().argmax()) if played == "busiest" else played
+        return torch.where(holders == played, self.ids, -1), ranks
+
+    def _reference(self, fp8: bool, on: Runtime) -> list[Tensor]:
         """Every rank runs a plain loop over its experts on one rank's tokens after another's.
 
         Between two collectives the ranks agree that none has run out of memory, and so none waits.
@@ -97,15 +111,16 @@ class Workload(Tokens):
         attempt = partial(self.runtime.engine.group.attempt, purpose="work out the reference")
         experts = self.local_weights().map(lambda weight: weight.detach().requires_grad_())
         count, fp8_experts = len(experts.down), fp8 and self.fp8_experts
+        picks, times = self._played(on)
 
         def loop(x: Tensor, ids: Tensor, weights: Tensor, grad: Tensor) -> list[Any]:
             x, weights = x.detach().float().requires_grad_(), weights.detach().requires_grad_()
-            ids = ids % count if ranks == 1 else ids - rank * count
+            ids = torch.where(ids < 0, ids, ids % count) if ranks == 1 else ids - rank * count
             y = reference.experts(x, ids, weights, experts, fp8_rows=fp8, fp8_experts=fp8_experts)
-            y.backward(grad.float())
-            return [y.detach(), x.grad, weights.grad]
+            y.backward(grad.float() * times)
+            return [y.detach() * times, x.grad, weights.grad]
 
-        inputs = (self.x, self.ids, self.weights, self.grad)
+        inputs = (self.x, picks, self.weights, self.grad)
         for source in range(ranks):
             theirs = attempt(
                 lambda: [t.clone(memory_format=torch.contiguous_format) for t in inputs]
@@ -127,10 +142,14 @@ class Workload(Tokens):
         rounds = self.fp8_experts or self.runtime.config.dispatch_dtype == "fp8"
         for name, layer in variants.items():
             fp8 = rounds and isinstance(layer, _Ours)
-            if fp8 not in self._expected:
-                self._expected[fp8] = self._reference(fp8)
+            on = layer.experts.runtime if isinstance(layer, _Ours) else self.runtime
+            played = on.config.mirror_rank
+            key = (fp8,) if played is None else (fp8, played, loads.Slots.of(on.engine))
+            if key not in self._expected:
+                self._expected = {k: v for k, v in self._expected.items() if len(k) == 1}
+                self._expected[key] = self._reference(fp8, on)
             limit = _FP8_TOLERANCE if fp8 and self.fp8_experts else _TOLERANCE[self.dtype]
-            pairs = zip(self.step(layer), self._expected[fp8], strict=True)
+            pairs = zip(self.step(layer), self._expected[key], strict=True)
             for what, pair in zip(_RESULTS, pairs, strict=True):
                 require_close(self.runtime, [pair], limit, f"{name} is wrong: a row of its {what}")
 

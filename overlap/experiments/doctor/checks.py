@@ -38,7 +38,8 @@ def examine(config: Config) -> Iterator[Finding]:
             warnings.simplefilter("always", UserWarning)
             # Rows must arrive exactly. And left to `auto`, calls this small would use no lanes.
             chunks = 2 if config.runtime.chunks == "auto" else config.runtime.chunks
-            runtime = Runtime(**config.runtime.keywords(dispatch_dtype="auto", chunks=chunks))
+            exact = {"dispatch_dtype": "auto", "mirror_rank": None}
+            runtime = Runtime(**config.runtime.keywords(**exact, chunks=chunks))
     except (OverlapError, RuntimeError) as error:
         yield from own
         yield _failure(error)

@@ -39,6 +39,7 @@ _BOUND: dict[str, Any] = {"color": "#009e73", "linewidth": 2, "alpha": 0.7, "lab
 _COLOURS = {
     "dispatch": "#0072b2",
     "combine": "#56b4e9",
+    "copies": "#009e73",
     "shared expert": "#f0e442",
     "experts": "#e69f00",
     "weight gradients": "#d55e00",
@@ -162,6 +163,6 @@ def lanes(spans: Sequence[Span]) -> str:
     axes.set(xlabel="ms", xlim=(0, None))
     hatched = Patch(facecolor="#777777", edgecolor="white", hatch="///", label="backward")
     figure.legend(
-        handles=[*seen.values(), hatched], loc="outside lower center", ncols=7, frameon=False
+        handles=[*seen.values(), hatched], loc="outside lower center", ncols=8, frameon=False
     )
     return _svg(figure)

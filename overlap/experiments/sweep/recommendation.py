@@ -123,6 +123,15 @@ def caveats(result: Result) -> list[str]:
             f"The ranks are mirrored over {link}. A mirror has one hop, never waits for a slower "
             "peer and receives as much as it sends: confirm its budget on the cluster."
         )
+    if result.config["runtime"].get("mirror_rank") is not None:
+        notes.append(
+            "The mirror plays one rank of an uneven group. The slowest rank sets the step."
+        )
+    elif link and result.loads and result.loads.hot_rank is not None:
+        notes.append(
+            "These times are those of a rank with the mean load, but a cluster waits for its "
+            "busiest. runtime.mirror_rank=busiest plays that one."
+        )
     too_fast = (result.config["runtime"].get("link_gb_s") or 0) * 1e9 > costs.PCIE.rate
     if too_fast and "PCIe" in result.setting.get("mirrored_link", ""):
         notes.append(

@@ -103,6 +103,7 @@ def page(
             parts[-1] |= {
                 "plot": plots.budgets(measured),
                 "timeline": plots.lanes(found.choice.timeline),
+                "loads": found.choice.loads,
                 "cluster": config.cluster,
                 "predictions": config.cluster.nodes
                 and list(prediction.predict(named_model.sized(settings))),

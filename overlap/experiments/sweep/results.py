@@ -19,6 +19,7 @@ from pydantic import BaseModel
 
 from overlap.errors import ConfigError
 from overlap.experiments.bench.table import Timing, hidden_share
+from overlap.experiments.loads import Balance
 from overlap.files import append_line, replace_file
 from overlap.schedulers import Span
 
@@ -48,6 +49,8 @@ class Result(BaseModel):
     exposed_ms: float | None = None
     #: What no schedule could beat, if the link has a stated rate.
     bound_ms: float | None = None
+    #: The ranks' picks in the timeline's step. A mirror's ranks all route like the real one.
+    loads: Balance | None = None
     timeline: list[Span] = []
     error: str | None = None
 
@@ -92,6 +95,7 @@ class Result(BaseModel):
             figures |= {"hidden": self.hidden, "link_gb_s": self.link_gb_s}
             figures |= {"gemm_tflop_s": self.gemm_tflop_s}
             figures |= {"exposed_ms": self.exposed_ms, "bound_ms": self.bound_ms}
+            figures |= {"imbalance": self.loads.imbalance if self.loads else None}
         return {**self.sweep, **figures, **self.setting, "error": self.error}
 
 

@@ -15,7 +15,7 @@ from overlap import config_file
 from overlap.config import Config, RuntimeConfig
 from overlap.distributed import Group, rendezvous
 from overlap.errors import OverlapError
-from overlap.experiments import named_model, routing, timeline
+from overlap.experiments import loads, named_model, routing, timeline
 from overlap.experiments.bench import setting
 from overlap.experiments.bench.harness import USUAL_KNOBS, Broken, Failed, Harness, OutOfStep
 from overlap.experiments.sweep.results import Log, Result
@@ -80,7 +80,8 @@ class _Bench:
 
         harness.use(settings)
         before = sum(runtime.counters.bytes_sent.values())
-        spans = timeline.of(subject.step, runtime)
+        trace = timeline.traced(subject.step, runtime)
+        spans = trace.spans()
         sent = (sum(runtime.counters.bytes_sent.values()) - before) / timeline.STEPS
         if settings.link_gb_s and sent:  # under a capacity the host does not know the bytes
             maths, wire = figures["times"]["compute"].median, sent / settings.link_gb_s / 1e6
@@ -89,6 +90,7 @@ class _Bench:
             )
         if runtime.transport.ranks > 1:
             figures["exposed_ms"] = account_on(runtime.engine, spans).exposed_total
+            figures["loads"] = loads.balance_on(runtime.engine, trace.calls)
         about = {"subject": subject.kind, "setting": setting.of(runtime), "timeline": spans}
         return point.model_copy(update=figures | about)
 

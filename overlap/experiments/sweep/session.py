@@ -60,6 +60,8 @@ def _conclude(
         needed = console.measure(table, options=console.options.update(width=_WIDEST)).maximum
         console.width = max(console.width, needed)  # a cut figure is worse than a long line
         console.print(f"\n{title}", table, f"{found.advice}. {found.reason}", sep="\n")
+        if found.choice and found.choice.loads:
+            console.print(f"Load: {found.choice.loads}")
     write_csv(job.folder / "results.csv", results)
     replace_file(job.folder / "report.html", report.page(config, results, planned, job.sections))
     console.print("", *report.caveats(results), sep="\n")

@@ -1,7 +1,7 @@
 """Records a step on this rank, and then collects every rank's record of it."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -9,16 +9,16 @@ from typing import NamedTuple
 import torch
 
 from overlap.experiments import timeline
+from overlap.experiments.loads import Loads, Slots, balance
 from overlap.experiments.trace.account import Account, account_on
 from overlap.experiments.trace.summary import (
     Circumstances,
-    Loads,
     Summary,
     summarize,
     without_calls,
 )
 from overlap.runtime.engine import Engine
-from overlap.schedulers import Routed, Span, recording
+from overlap.schedulers import Span, recording
 
 #: How long a rank waits to see whether the others have traced the step too.
 _PATIENCE_SECONDS = 10.0
@@ -29,14 +29,6 @@ class _Record(NamedTuple):
     spans: list[Span]
     account: Account
     loads: Loads
-
-
-def _loads(engine: Engine, calls: Sequence[Routed]) -> Loads:
-    ranks, picks = engine.transport.ranks, dict[int, torch.Tensor]()
-    for call in calls:
-        owners = call.ids[(call.ids >= 0) & (call.ids < call.experts)] // (call.experts // ranks)
-        picks[call.layer] = picks.get(call.layer, 0) + owners.bincount(minlength=ranks)
-    return Loads(tuple(engine.transport.members), {n: c.tolist() for n, c in picks.items()})
 
 
 class Recording:
@@ -62,7 +54,7 @@ class Recording:
         self._engine = engine = trace.calls[0].owner
         group, calls = engine.group, [call for call in trace.calls if call.owner is engine]
         engine.check()
-        records = [_Record(group.rank, spans, account_on(engine, spans), _loads(engine, calls))]
+        records = [_Record(group.rank, spans, account_on(engine, spans), Loads.of(engine, calls))]
         self._shared = group.size == 1 or (
             not engine.closed
             and group.health.all_come(min(_PATIENCE_SECONDS, group.health.timeout / 2))
@@ -79,9 +71,8 @@ class Recording:
         sms, pipelined = engine.partition.comm_sms, engine.pipeline is not None
         how = Circumstances(engine.config, sms, chunks, trace.paired, pipelined)
         self._timelines = {f"rank {one.rank}": one.spans for one in records}
-        self.summary = summarize(
-            {one.rank: one.account for one in records}, [one.loads for one in records], how
-        )
+        loads = balance([one.loads for one in records], Slots.of(engine))
+        self.summary = summarize({one.rank: one.account for one in records}, loads, how)
 
     def publish(self, path: Path) -> None:
         """Print the summary and write the file: on rank 0, or on a rank that has traced alone."""

@@ -6,25 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from overlap.a2a.header import layer_name
 from overlap.config import MAX_CHUNKS, RuntimeConfig
+from overlap.experiments.loads import Balance
 from overlap.experiments.trace.account import Account
 
-#: A loss is worth naming from this share of the step on, and a load from this many times the mean.
-_NOTABLE, _HOT = 0.1, 1.25
+#: A loss is worth naming from this share of the step on.
+_NOTABLE = 0.1
 #: Transfers that run for this share of a step set its length.
 _LINK_BOUND = 0.8
 _LAYERS_NAMED = 3
-
-
-class Loads(NamedTuple):
-    """The picks that one rank's tokens have for each rank of its expert group, by layer."""
-
-    #: In the world, or in a mirror those that it plays.
-    ranks: tuple[int, ...]
-    picks: dict[int, list[int]]
 
 
 class Circumstances(NamedTuple):
@@ -48,7 +39,7 @@ class Summary:
         exposed_by_layer: The same by layer. -1 is `runtime.dispatch`, and -2 `runtime.experts`.
         host_wait_ms: About how long the device waited for the host, on the rank where it did most.
         slow_host: A rank whose host held the step up, or None.
-        imbalance: The busiest rank's picks over the mean, as the layers' mean.
+        imbalance: The busiest rank's picks over the mean, as the layers' mean, with any copies.
         hot_rank: A rank with at least 1.25 times the mean load in some layer, or None.
         advice: What to try next.
     """
@@ -139,30 +130,19 @@ def _host(accounts: dict[int, Account], step: float, how: Circumstances) -> _Fin
     return _Finding(f"{text} The host is slow.", most, advice, rank)
 
 
-def _load(
-    loads: Sequence[Loads], accounts: Sequence[Account], mirrored: bool
-) -> tuple[float, _Finding]:
-    totals: dict[tuple[tuple[int, ...], int], np.ndarray] = {}
-    for ranks, picks in loads:
-        for layer, counts in picks.items():
-            totals[ranks, layer] = totals.get((ranks, layer), 0) + np.array(counts)
-    ratios = {at: float(n.max() / n.mean()) for at, n in totals.items() if len(n) > 1 and n.any()}
-    if not ratios:
-        return 1.0, _Finding("there are no ranks to compare.")
-    usual, (ranks, layer) = statistics.fmean(ratios.values()), max(ratios, key=ratios.__getitem__)
-    rank, worst = ranks[int(totals[ranks, layer].argmax())], ratios[ranks, layer]
-    text = f"the busiest rank has {usual:.2f} times the mean picks."
-    if worst < _HOT:
-        return usual, _Finding(text)
-    text += f" Rank {rank} is hot, with {worst:.2f} times in {layer_name(layer)}."
-    if mirrored:
-        return usual, _Finding(f"{text} A mirror does not wait for it; a cluster would.", rank=rank)
-    cost = (usual - 1) * statistics.fmean(one.experts for one in accounts)
+def _load(found: Balance, accounts: Sequence[Account], config: RuntimeConfig) -> _Finding:
+    if (rank := found.hot_rank) is None:
+        return _Finding(str(found))
+    if config.mirror and config.mirror_rank is None:
+        waits = 'A mirror does not wait for it; a cluster would. mirror_rank="busiest" plays it.'
+        return _Finding(f"{found} {waits}", rank=rank)
+    cost = (found.imbalance - 1) * statistics.fmean(one.experts for one in accounts)
     advice = "balancing the router (bias_step or balance_loss), or a smaller ep_size"
-    return usual, _Finding(text, cost, advice, rank)
+    advice = f"spare_experts={found.better[0]}, or {advice}" if found.better else advice
+    return _Finding(str(found), cost, advice, rank)
 
 
-def summarize(accounts: dict[int, Account], loads: Sequence[Loads], how: Circumstances) -> Summary:
+def summarize(accounts: dict[int, Account], loads: Balance, how: Circumstances) -> Summary:
     """From the accounts by rank."""
     every = list(accounts.values())
     step, by_layer = max(one.step for one in every), defaultdict[int, float](float)
@@ -170,7 +150,7 @@ def summarize(accounts: dict[int, Account], loads: Sequence[Loads], how: Circums
         for layer, ms in one.exposed.items():
             by_layer[layer] += ms / len(every)
     traffic, host = _traffic(every, by_layer, step, how), _host(accounts, step, how)
-    imbalance, load = _load(loads, every, bool(how.config.mirror))
+    load = _load(loads, every, how.config)
 
     # Waiting for a slow or a hot rank shows as exposed traffic too, so those causes come first.
     causes = sorted((host, load), key=lambda finding: finding.cost, reverse=True)
@@ -195,5 +175,5 @@ def summarize(accounts: dict[int, Account], loads: Sequence[Loads], how: Circums
     )
     return Summary(
         step, sum(by_layer.values()), dict(by_layer), max(one.host_wait for one in every),
-        host.rank, imbalance, load.rank, advice, lines,
+        host.rank, loads.imbalance, load.rank, advice, lines,
     )  # fmt: skip

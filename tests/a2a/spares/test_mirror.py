@@ -1,0 +1,119 @@
+"""A mirror that plays one rank of an uneven group, beside such a group of real ranks."""
+
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+import overlap
+from overlap.errors import ConfigError, InputError
+from overlap.experiments.loads import Loads, Slots, balance
+from tests import cases
+from tests.a2a.spares.common import GRANITE, copies_always_pay, hot, played_rank_matches
+from tests.cases import Case
+from tests.ranks import new_runtime, shared_runtime
+from tests.test_scripts import script
+
+CASE = hot(Case(tokens=(40,), experts=8))
+#: Rank 0 has experts 0 and 1, and rank 3 has expert 6.
+PICKS = {0: 4 * 60, 1: 0, 3: 4 * 10, "busiest": 4 * 60}
+
+
+@pytest.mark.parametrize("rank", PICKS)
+@pytest.mark.parametrize("transport", ["peer", "host"])
+@pytest.mark.parametrize("mover", ["sms", "copy_engines"])
+def test_it_computes_that_ranks_picks_from_all_ranks(device, transport, mover, rank):
+    settings = {"device": device, "transport": transport, "mover": mover, "mirror": 4}
+    assert played_rank_matches({**settings, "mirror_rank": rank}, CASE) == PICKS[rank]
+
+
+@pytest.mark.parametrize("rank", PICKS)
+@pytest.mark.parametrize("expert_dtype", ["bf16", "fp8"])
+def test_with_spare_experts_every_rank_has_the_mean(device, rank, expert_dtype):
+    settings = {"device": device, "transport": "peer", "mirror": 4, "spare_experts": 2}
+    case = replace(CASE, tokens=(400,), hidden=128, intermediate=128, expert_dtype=expert_dtype)
+    with copies_always_pay():
+        picks = played_rank_matches({**settings, "mirror_rank": rank}, case)
+    assert picks == pytest.approx(700, rel=0.05)
+
+
+def rows_and_gradients(**settings):
+    """Every rank has rank 0's tokens."""
+    runtime = shared_runtime(device="cpu", transport="peer", expert_grads="sum", **settings)
+    case, held = CASE.on(runtime), settings.get("mirror_rank", runtime.rank)
+    _, *whole = case.parameters(case.experts).values()
+    weights = [one.chunk(4)[held].clone().requires_grad_() for one in whole]
+    x, ids, picked, grad = case.inputs(0)
+    before = runtime.counters.bytes_received["node"]
+    rows = len(runtime.dispatch(x, ids, picked, case.experts).x)
+    received = runtime.counters.bytes_received["node"] - before
+    return (
+        rows,
+        received,
+        torch.autograd.grad(runtime.experts(x, ids, picked, *weights), weights, grad),
+    )
+
+
+def test_it_has_the_real_ranks_rows_and_weight_gradients(pools):
+    real = pools(4, "cpu").run(rows_and_gradients)
+    for rank in (0, 3):
+        torch.testing.assert_close(rows_and_gradients(mirror=4, mirror_rank=rank), real[rank])
+
+
+def test_the_copies_cross_a_slowed_link():
+    """Rank 1 has no pick of its own, and gets one copy: weights twice, and gradients once."""
+    settings = {"mirror": 2, "mirror_rank": 1, "spare_experts": 1, "link_gb_s": 0.03}
+    with new_runtime(device="cpu", transport="peer", **settings) as runtime:
+        case = Case(tokens=(4,), hidden=256, intermediate=1024, top_k=1, picks=((0,),)).on(runtime)
+        layer, start = cases.build(case, runtime), time.monotonic()
+        cases.forward(case, layer)()
+        assert time.monotonic() - start > 3 * (3 * 256 * 1024 * 4) / 0.03e9
+
+
+def test_a_bad_id_is_still_found(device):
+    runtime = shared_runtime(device=device, mirror=4, mirror_rank=1)
+    case = replace(CASE, picks=((0, 8),)).on(runtime)
+    with pytest.raises(InputError, match="expert id 8 on rank 0"):
+        cases.forward(case, cases.build(case, runtime))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mirror_rank": 0}, "mirror_rank: needs a mirror of 2 to 32 ranks"),
+        ({"mirror": 4, "mirror_rank": 4}, "mirror_rank: must be busiest, or a rank from 0 to 3"),
+        ({"mirror": 4, "mirror_rank": "idlest"}, "mirror_rank: must be busiest or a valid rank"),
+        ({"mirror": 2, "mirror_rank": 0, "spare_experts": 2}, "spare_experts: with mirror_rank"),
+        ({"spare_experts": -1}, "spare_experts: must be greater than or equal to 0"),
+    ],
+    ids=str,
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        overlap.Runtime(device="cpu", **settings)
+
+
+def granite_balance(slots):
+    counts = [torch.from_numpy(ids).flatten().bincount(minlength=32) * 64 for ids in GRANITE]
+    return str(balance([Loads(tuple(range(8)), dict(enumerate(map(list, counts))))], slots))
+
+
+def test_spare_experts_are_suggested_only_where_they_would_help():
+    plain = "the busiest rank has 1.63 times the mean picks. Rank "
+    assert granite_balance(Slots(0, 8, 2267)).startswith(plain)
+    assert granite_balance(Slots(0, 8, 2267)).endswith(
+        "spare_experts=2 would bring the busiest to 1.03."
+    )
+    assert granite_balance(Slots(4, 8, 2267)) == (
+        "the busiest rank has 1.02 times the mean picks, against 1.63 without the spare experts."
+    )
+    for useless in (Slots(0, 1, 2267), Slots(0, 8, 10**6)):
+        assert "spare_experts" not in granite_balance(useless)
+
+
+def test_the_benchmark_checks_and_times_every_rank():
+    small = ["model.hidden_size=16", "model.intermediate_size=8", "bench.tokens=64"]
+    brief = ["bench.rounds=1", "bench.seconds=0", "runtime.device=cpu", "--layers", 11]
+    lines = script("bench_spares.py", *small, *brief).splitlines()
+    assert [line.split()[0] for line in lines[1:]] == ["Even", "Layer", "The"]
