@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 NEWEST ?= .venv-newest
 EXTRAS ?= dev
-CUDA_FILES = $(shell find overlap -name '*.cu' -o -name '*.cuh')
+CUDA_FILES = $(shell find overlap tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
 .PHONY: run test test-newest newest lint format
 

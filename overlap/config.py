@@ -138,10 +138,12 @@ KNOBS = (
     "gemm",
     "gemm_tile",
 )
+#: Those that slow a mirror's links.
+RATES = ("link_gb_s", "network_gb_s")
 #: Those that a live runtime can change. The others would need new groups, buffers or weights.
-CHANGEABLE = (*KNOBS, "link_gb_s", "dispatch_dtype", "capacity_factor", "expert_grads")
+CHANGEABLE = (*KNOBS, *RATES, "dispatch_dtype", "capacity_factor", "expert_grads")
 #: The settings that make a mirror a single rank.
-NO_MIRROR = dict.fromkeys(("mirror", "mirror_rank", "link_gb_s"))
+NO_MIRROR = dict.fromkeys(("mirror", "mirror_rank", *RATES))
 
 
 class RuntimeConfig(Section):
@@ -150,6 +152,7 @@ class RuntimeConfig(Section):
     comm_sms: Annotated[int | Literal["auto"], _auto_or(Annotated[Whole, Field(ge=0)])] = "auto"
     partition: Annotated[Literal["green", "cap", "off"], Word] = "green"
     transport: Annotated[Literal["auto", "peer", "host", "collective"], Word] = "auto"
+    network: Annotated[Literal["auto", "nccl", "kernels"], Word] = "auto"
     schedule: Annotated[Literal["paired", "chunked", "serial"], Word] = "paired"
     chunks: Annotated[int | Literal["auto"], _auto_or(Annotated[Count, Field(le=MAX_CHUNKS)])] = (
         "auto"
@@ -171,6 +174,7 @@ class RuntimeConfig(Section):
         | None
     ) = None
     link_gb_s: Annotated[Rate, Field(ge=1e-3)] | None = None
+    network_gb_s: Annotated[Rate, Field(ge=1e-3)] | None = None
     kernels: Annotated[Literal["auto", "portable", "torch"], Word] = "auto"
     gemm: Annotated[Literal["auto", "torch"], Word] = "auto"
     gemm_tile: Annotated[Literal[128, 256], BeforeValidator(_integer)] = 256
@@ -202,8 +206,17 @@ class RuntimeConfig(Section):
             )
         if self.mover == "copy_engines" and self.transport == "collective":
             raise Conflict("mover", "the copy engines need the peer or the host transport")
-        if self.mirror and self.ranks_per_node:
-            raise Conflict("ranks_per_node", "a mirror has one hop, and no nodes")
+        if self.mover == "copy_engines" and self.puts_by_kernels:
+            raise Conflict(
+                "mover", "the copy engines would put the host between the hops of network: kernels"
+            )
+        if self.mirrored_nodes > 1:
+            self._check_mirrored_nodes()
+        elif self.network_gb_s:
+            raise Conflict(
+                "network_gb_s",
+                "only a mirror's network can be slowed: set mirror, and a smaller ranks_per_node",
+            )
         if self.link_gb_s and not self.mirror:
             raise Conflict("link_gb_s", "only a mirror's link can be slowed: set mirror too")
         if self.mirror and self.transport == "collective":
@@ -211,6 +224,24 @@ class RuntimeConfig(Section):
         if self.mirror_rank is not None:
             self._check_mirror_rank(self.mirror or 0)
         return self
+
+    @property
+    def mirrored_nodes(self) -> int:
+        """Those of a mirror. Without one it is 1."""
+        return -(-self.mirror // self.ranks_per_node) if self.mirror and self.ranks_per_node else 1
+
+    @property
+    def puts_by_kernels(self) -> bool:
+        """Whether our kernels drive the hop between nodes, if there is one."""
+        return self.network == "kernels" or self.mirrored_nodes > 1
+
+    def _check_mirrored_nodes(self) -> None:
+        if self.mirrored_nodes * (self.ranks_per_node or 0) != self.mirror:
+            raise Conflict("ranks_per_node", f"must divide mirror, {self.mirror}")
+        if self.network == "nccl":
+            raise Conflict("network", "a mirror plays our kernels' hop between nodes, not NCCL's")
+        if self.mirror_rank is not None:
+            raise Conflict("mirror_rank", "needs a mirror of one node: unset ranks_per_node")
 
     def _check_mirror_rank(self, ranks: int) -> None:
         if not 1 < ranks <= MAX_FANOUT:

@@ -191,6 +191,8 @@ class Detector(TorchDispatchMode):
         with ExitStack() as stack:
             for change in changes:
                 stack.enter_context(mock.patch.object(*change))
+            if runtime.config.mirrored_nodes > 1:  # its network keeps a stream
+                runtime.transport.configure(runtime.config, lanes)
             stack.enter_context(self)
             yield
         self._look_for_frees()

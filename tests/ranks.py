@@ -83,14 +83,18 @@ class Pool:
             self._processes.append(process)
             self._pipes.append(ours)
 
-    def run(self, function, *args, **kwargs):
-        """Call a module-level function on every rank, and return the results by rank."""
+    def send(self, function, *args, **kwargs):
+        """Have every rank call a module-level function."""
         if not self._processes:
             self._start()
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+
+    def run(self, function, *args, **kwargs):
+        """The same, and return the results by rank."""
         results = {}
         try:
-            for pipe in self._pipes:
-                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            self.send(function, *args, **kwargs)
             while len(results) < self.size:
                 for pipe in wait([pipe for pipe in self._pipes if pipe not in results]):
                     error, results[pipe] = pickle.loads(pipe.recv_bytes())

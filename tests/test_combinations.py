@@ -59,6 +59,9 @@ def draw(seed, device):
         settings["mover"] = pick(["sms", "copy_engines"])
     if device == "cpu" or settings["transport"] == "peer":
         settings["spare_experts"] = pick([0, 1, 3])
+    if settings["mirror"] == 4 or (size == 4 and device == "cpu"):  # a GPU would need a plugin
+        nodes = {"network": "kernels", "ranks_per_node": pick([1, 2]), "mover": "sms"}
+        settings |= pick([{}, nodes])
     return size, settings, microbatches, wrapper
 
 

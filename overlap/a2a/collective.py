@@ -8,7 +8,7 @@ piece.
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,11 +29,12 @@ from overlap.a2a.faults import NO_RECORD, Fault, Problem
 from overlap.a2a.handle import Counting, Exchange, Handle, Request
 from overlap.a2a.header import Header, require_same
 from overlap.a2a.network import Network
-from overlap.a2a.ops import NO_HANDSHAKE, Handshake, Ops, Transfer
-from overlap.a2a.rows import Buffers, Format, Rows
+from overlap.a2a.ops import Ops, Transfer
+from overlap.a2a.packing import Packing
+from overlap.a2a.rows import Format, Rows
 from overlap.a2a.transport import Hop, Lowering
 from overlap.config import RuntimeConfig
-from overlap.cuda import FRAME, Cache, Plan, Stream, bucket
+from overlap.cuda import FRAME, Plan, Stream, bucket
 from overlap.distributed import Group
 from overlap.errors import ExchangeError
 from overlap.sm_partition import Lanes, nccl_blocks
@@ -61,15 +62,7 @@ class CollectiveExchange(Exchange):
     chunks_sent = 0
 
 
-class _Piece(NamedTuple):
-    """The frame of a kernel that packs `rows` to the `places`, or sums them from there."""
-
-    handle: Handle
-    rows: Rows
-    places: Buffers
-
-
-class CollectiveTransport(Hop):
+class CollectiveTransport(Packing, Hop):
     """Packing, the collective and the sum take turns on one stream, each on all of its `sms`.
 
     With `to_self`, a piece's received rows are followed by the rank's own. One that `relays` has
@@ -96,12 +89,7 @@ class CollectiveTransport(Hop):
         self._networks: dict[int, Network] = {}
         self.network = self._network_for(sms)
         self.to_self = relays
-        self._progress = torch.zeros((2, 4), dtype=torch.int32, device=device)
-        self._planning = Handshake(progress=self._progress[0])
-        #: An aborted collective leaves anything behind. A kernel with this handshake poisons it.
-        self._guard = Handshake(failed=self.health.flag, progress=self._progress[1], ranks=1)
         self._waited_microseconds = 0
-        self._plans = Cache[Plan]()
 
     def _network_for(self, sms: int) -> Network:
         blocks = nccl_blocks(sms) if sms else 0
@@ -111,10 +99,6 @@ class CollectiveTransport(Hop):
 
     def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
         self.network = self._network_for((lanes.between_nodes if self._relays else lanes.comm).sms)
-
-    def _run(self, frame: Any, lower: Callable[..., Plan], *arguments: Any) -> None:
-        """Replay what `lower` makes of the `arguments`. The chunks fix the length of `bounds`."""
-        self._plans.get((lower.__name__, arguments), lower, *arguments).run(frame)
 
     def _lower_count(self, cut: Cut, stream: Stream) -> Plan:
         plan = Plan(self.device)
@@ -136,20 +120,6 @@ class CollectiveTransport(Hop):
             counting.counts,
         )
         plan.follow(Stream.of_caller(self.device), stream)
-        return plan
-
-    def _lower_pack(self, job: Transfer, piece: int, stream: Stream, chunks: int) -> Plan:
-        plan = Plan(self.device)
-        self.ops.dispatch(
-            plan, stream, NO_HANDSHAKE, job, FRAME.rows, FRAME.handle, piece, FRAME.places
-        )
-        return plan
-
-    def _lower_sum(self, job: Transfer, piece: int, stream: Stream, chunks: int) -> Plan:
-        plan = Plan(self.device)
-        self.ops.combine(
-            plan, stream, self._guard, job, FRAME.rows, FRAME.handle, piece, FRAME.places
-        )
         return plan
 
     def _to_device(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -231,7 +201,8 @@ class CollectiveTransport(Hop):
         mine, theirs = (r.reshape(self.ranks, chunks, -1, r.shape[2]).sum(2) for r in records)
         arrivals = Arrivals.of(theirs, None if self.to_self else rank, chunks)
         if request.capacity_factor:
-            room = capacity_of(request.capacity_factor, sizes[:, 0].tolist(), header.top_k)
+            tokens = sizes[:, 0].tolist()
+            room = request.capacity or capacity_of(request.capacity_factor, tokens, header.top_k)
             if (need := sum(arrivals.picks)) > room:
                 fault = Fault(Problem.FULL, header.layer, rank, need, room)
                 raise ExchangeError(fault.describe(self.members))
@@ -275,13 +246,13 @@ class CollectiveTransport(Hop):
         assert isinstance(exchange, CollectiveExchange)
         if (back := exchange.spec.back) is not None:
             exchange.returned = self.scratch(exchange.handle, back)
-            exchange.sums = back.empty(exchange.handle.tokens, self.device)
+            exchange.sums = exchange.sums_at or back.empty(exchange.handle.tokens, self.device)
             if not self._relays:  # the next hop's sums are this one's results
                 exchange.results = back.empty(exchange.handle.rows, self.device)
 
     def _piece(
         self, handle: CollectiveHandle, piece: int, packed: Rows, rows: Rows
-    ) -> tuple[Transfer, Buffers, Rows, Rows]:
+    ) -> tuple[Transfer, list[Rows], Rows, Rows]:
         """Its kernel's job and places, and the rows here and there that the collective moves."""
         assert handle.arrivals is not None
         first, end = handle.arrivals.starts[piece : piece + 2]
@@ -292,7 +263,7 @@ class CollectiveTransport(Hop):
             Format.of(packed, header.top_k), bucket(handle.tokens // handle.chunks), 0,
             self.ranks, -1 if self.to_self else self.rank, header.experts // self.ranks,
         )  # fmt: skip
-        return job, Buffers.of(places), packed[: sum(handle.sent[piece])], rows[first:middle]
+        return job, places, packed[: sum(handle.sent[piece])], rows[first:middle]
 
     def send_piece(
         self,
@@ -306,9 +277,7 @@ class CollectiveTransport(Hop):
     ) -> None:
         """Pack a piece of the `tokens`, and queue the all-to-all that brings the `received`."""
         job, targets, leaving, arriving = self._piece(handle, piece, packed, received)
-        self._run(
-            _Piece(handle, tokens, targets), self._lower_pack, job, piece, stream, handle.chunks
-        )
+        self._pack(handle, job, piece, tokens, targets, stream)
         with self.network.communicating(header, stream.resolved()):
             self.network.swap(arriving, leaving, handle.sent[piece], handle.received[piece])
 
@@ -330,8 +299,7 @@ class CollectiveTransport(Hop):
         )
         with self.network.communicating(exchange.header, stream.resolved()):
             self.network.swap(back, leaving, handle.received[chunk], handle.sent[chunk])
-        frame = _Piece(handle, exchange.sums, sources)
-        self._run(frame, self._lower_sum, job, chunk, stream, handle.chunks)
+        self._sum(handle, job, chunk, exchange.sums, sources, stream)
 
     def lowering(self, exchange: Exchange, this: Any) -> Lowering:
         return _Lowering(self, exchange, this)

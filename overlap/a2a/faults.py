@@ -15,6 +15,8 @@ class Problem(IntEnum):
     BAD_ID = 1
     FULL = 2
     OUT_OF_STEP = 3
+    #: A wait for another node has run out. Its `Fault` is for `Health.blame`, and has no text.
+    LATE = 4
 
 
 class ErrorRecord(NamedTuple):

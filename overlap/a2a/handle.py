@@ -51,6 +51,8 @@ class Request(NamedTuple):
     #: Whether the caller can repeat the call. Its room may then be a forecast.
     repeatable: bool = False
     levelling: Levelling | None = None
+    #: The picks that the `capacity_factor` comes to, if the `tokens` include padding.
+    capacity: int = 0
 
 
 @dataclass(slots=True)
@@ -179,6 +181,8 @@ class Exchange:
     received: Rows | None = None
     results: Rows | None = None
     sums: Rows
+    #: Where the `sums` have to lie, if the hop before this one has a place for them.
+    sums_at: Rows | None = None
 
     def __init__(self, handle: Handle, header: Header, spec: Spec, lanes: Lanes) -> None:
         self.handle, self.header, self.spec, self.lanes = handle, header, spec, lanes

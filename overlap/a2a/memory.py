@@ -174,6 +174,11 @@ class _Bytes:
         }
 
 
+def as_tensor(address: int, size: int, device: torch.device) -> Tensor:
+    """Bytes of GPU memory that PyTorch has not allocated."""
+    return torch.as_tensor(_Bytes(address, size), device=device)
+
+
 class DeviceMemory(SharedMemory):
     """GPU memory, shared through CUDA IPC."""
 
@@ -185,9 +190,7 @@ class DeviceMemory(SharedMemory):
         self._opened: list[int] = []
         super().__init__(group, device, -(-size // _GPU_PAGE) * _GPU_PAGE)
         with torch.inference_mode(False):
-            self.own = torch.as_tensor(
-                _Bytes(self._addresses[group.rank], self.size), device=device
-            )
+            self.own = as_tensor(self._addresses[group.rank], self.size, device)
 
     def _allocate(self, size: int) -> tuple[int, bytes]:
         try:

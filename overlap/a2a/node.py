@@ -8,13 +8,13 @@ import torch
 
 from overlap.a2a.buffers import BufferSet
 from overlap.a2a.counters import Counters
+from overlap.a2a.last_pass import LastPass
 from overlap.a2a.meeting import Meeting
 from overlap.a2a.memory import SharedMemory, shared_arrays
 from overlap.a2a.ops import Ops
 from overlap.a2a.peers import Peers
 from overlap.a2a.signals import CHANNELS, Signals
 from overlap.a2a.watchdog import Watchdog
-from overlap.cuda import Stream, capturing, driver
 
 _CLOSING_SECONDS = 2.0
 
@@ -36,8 +36,7 @@ class Node:
     ) -> None:
         self._device, self._group, self._buffers = device, peers.group, buffers
         self._closed = False
-        self._last_caller: int | None = None
-        self._last_stream = Stream.current(device)
+        self.last_pass = LastPass(device)
         array = (np.int64, (CHANNELS, words))
         self._counts_memory, (counts,) = shared_arrays(peers.group, device, array)
         #: [rank, channel, word]
@@ -52,16 +51,6 @@ class Node:
             self.close()
             raise
 
-    def follow_last_pass(self) -> None:
-        """READY means that this rank is done with its buffers, on whichever stream it used them."""
-        if not driver.has_streams(self._device):
-            return
-        caller = driver.current_stream(self._device)
-        if caller != self._last_caller and not capturing(self._device):
-            stream = Stream.current(self._device)
-            stream.wait(self._last_stream.record())
-            self._last_caller, self._last_stream = caller, stream
-
     def close(self, more: Sequence[SharedMemory] = ()) -> None:
         """Free it all, with the buffers and any `more` memory. Needs no other rank to take part."""
         if self._closed:
@@ -69,7 +58,7 @@ class Node:
         self._closed = True
         if self._group.health.captured:  # a replay runs on a stream that we do not know
             torch.cuda.synchronize(self._device)
-        self._last_stream.synchronize()
+        self.last_pass.stream.synchronize()
         every = [*self._buffers.memories(), *more]
         for memory in every:
             memory.unmap()

@@ -12,6 +12,7 @@ import torch
 
 from overlap.a2a import probe
 from overlap.a2a.collective import CollectiveTransport
+from overlap.a2a.collective_hops import CollectiveHops
 from overlap.a2a.counters import Counters
 from overlap.a2a.host import HostTransport
 from overlap.a2a.link import Rates
@@ -19,10 +20,10 @@ from overlap.a2a.local import LocalTransport
 from overlap.a2a.ops import Kernels, Ops, Reference
 from overlap.a2a.peer import PeerTransport
 from overlap.a2a.peers import Mirror, Peers, UnevenMirror
+from overlap.a2a.puts import KernelHops, open_hop
 from overlap.a2a.shared import SharedTransport
 from overlap.a2a.spares import Spares
 from overlap.a2a.transport import Hop, Transport
-from overlap.a2a.two_hops import TwoHops
 from overlap.config import MAX_FANOUT, RuntimeConfig
 from overlap.cuda import driver, pci
 from overlap.distributed.group import Group
@@ -59,11 +60,11 @@ def _let_nccl_share_gpus(topology: Topology, rank: int) -> None:
 
 def why_one_hop(config: RuntimeConfig, topology: Topology, device: torch.device) -> str | None:
     """None if tokens make two hops."""
-    if not topology.spans_nodes:
+    if not topology.spans_nodes and config.mirrored_nodes == 1:
         return "the ranks share a node"
     if topology.uneven:
         return f"the nodes are uneven, with {topology.uneven} ranks"
-    if not topology.has_two_hops:
+    if not topology.has_two_hops and not config.puts_by_kernels:
         return "each rank is alone on its node"
     budgeted = device.type == "cuda" and config.partition != "off" and config.comm_sms != 0
     asked = config.comm_sms
@@ -88,12 +89,14 @@ class Connector:
         config, topology, me = self.config, self.topology, self.everyone.rank
         _let_nccl_share_gpus(topology, me)
         ops, group = _ops(config.kernels, self.device), self._group(topology.expert_groups)
-        counters = counters or Counters(config.mirror or self.everyone.size, topology.elsewhere(me))
+        ranks, mirrored = config.mirror or self.everyone.size, config.mirrored_nodes
+        elsewhere = range(ranks // mirrored, ranks) if config.mirror else topology.elsewhere(me)
+        counters = counters or Counters(ranks, elsewhere)
         transport: Transport
         if (config.mirror or group.size) == 1:
             transport = LocalTransport(ops, self.device, group, counters)
             transport.reason = "a rank that holds all the experts has nothing to send"
-        elif not topology.spans_nodes:
+        elif not topology.spans_nodes and mirrored == 1:
             transport = self._inside(group, topology.expert_groups, ops, counters, lanes.comm.sms)
             self._add_spares(transport, group, topology.expert_groups)
         elif reason := why_one_hop(config, topology, self.device):
@@ -123,6 +126,8 @@ class Connector:
         asked, has_mates = self.config.transport, max(map(len, self.topology.nodes)) > 1
         if asked in ("peer", "host"):
             raise ConfigError(f"transport {asked} cannot work here: {reason}")
+        if self.config.puts_by_kernels:
+            raise ConfigError(f"network kernels cannot work here: {reason}")
         if self.config.spare_experts:
             raise ConfigError(f"spare_experts needs two hops across nodes, but {reason}")
         if has_mates and self.everyone.rank == 0:
@@ -136,19 +141,26 @@ class Connector:
         return transport
 
     def _two_hops(self, group: Group, ops: Ops, counters: Counters, lanes: Lanes) -> Transport:
-        topology = self.topology
+        config, topology = self.config, self.topology
         rail, node = self._group(topology.rails), self._group(topology.nodes)
         inner = self._inside(node, topology.nodes, ops, counters, lanes.comm.sms)
         self._add_spares(inner, node, topology.nodes)
-        outer = self._collective(rail, ops, counters, lanes.between_nodes.sms, relays=True)
         mates = {rank: team for team in topology.nodes for rank in team}
-        order = [rank for relay in rail.members for rank in mates[relay]]
-        transport = TwoHops(group, outer, inner, order)
-        transport.configure(self.config, lanes)
-        library = "NCCL" if self.device.type == "cuda" else "gloo"
+        members, order = group.members, [rank for relay in rail.members for rank in mates[relay]]
+        if config.mirror:
+            members = order = list(range(config.mirror))
+        transport: KernelHops | CollectiveHops
+        if config.puts_by_kernels:
+            hop = open_hop(config, self.everyone, rail, inner, self.cleanup)
+            transport, carrier = KernelHops(members, group.rank, hop, inner, order), hop.port.name
+        else:
+            outer = self._collective(rail, ops, counters, lanes.between_nodes.sms, relays=True)
+            transport = CollectiveHops(members, group.rank, outer, inner, order)
+            carrier = "NCCL" if self.device.type == "cuda" else "gloo"
+        transport.configure(config, lanes)
         transport.reason = (
-            f"{library} between {rail.size} nodes; {inner.name} among the {node.size} ranks of "
-            f"each, since {inner.reason}"
+            f"{carrier} between {transport.outer.ranks} nodes; {inner.name} among the "
+            f"{inner.ranks} rank{'s' * (inner.ranks > 1)} of each, since {inner.reason}"
         )
         return transport
 
@@ -172,7 +184,10 @@ class Connector:
         if config.transport != "auto":
             return make(config.transport, "it was asked for")
         if config.mirror:
-            return make("host", "the default for a mirror")
+            nodes = config.mirrored_nodes > 1
+            return make(
+                "peer" if nodes else "host", f"the default for a mirror{' of nodes' * nodes}"
+            )
         if obstacle or self.device.type != "cuda":
             return make("collective", obstacle or "the ranks are CPUs")
         try:
@@ -248,7 +263,8 @@ class Connector:
                 group, config.mirror, self.device, config.link_gb_s, config.mirror_rank
             )
         elif config.mirror:
-            peers = Mirror(group, config.mirror, self.device, config.link_gb_s)
+            ranks = config.mirror // config.mirrored_nodes
+            peers = Mirror(group, ranks, self.device, config.link_gb_s)
         pcie = name == "peer" and self._is_pcie(group)
         with ExitStack() as undo:
 
@@ -269,7 +285,7 @@ class Connector:
 
     def _rates(self, transport: SharedTransport) -> Rates | None:
         """Those of the group whose link is slowest. Ranks that take turns on a GPU have none."""
-        if self.device.type != "cuda" or self.topology.shares_gpus:
+        if self.device.type != "cuda" or self.topology.shares_gpus or transport.ranks == 1:
             return None
         mine = self.everyone.attempt(partial(probe.measure, transport), "time its link")
         return min(self.everyone.gather(mine, "agree on the link's rate"))

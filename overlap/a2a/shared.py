@@ -161,7 +161,7 @@ class SharedTransport(Hop):
         header, ids, channel = request.header, request.tokens.ids, request.channel
         assert ids is not None
         ids, sent = self.peers.picks(ids, header.experts) if self.peers.shift else (ids, None)
-        self._node.follow_last_pass()
+        self._node.last_pass.follow()
         tokens = self._meet(request)
         most = max(tokens)
         shares = request.shares_for(most)
@@ -182,7 +182,7 @@ class SharedTransport(Hop):
         handle = Handle(header, most, chunks, bounds, routes, starts, counting, ids=sent)
 
         if request.capacity_factor:
-            picks = capacity_of(request.capacity_factor, tokens, header.top_k)
+            picks = request.capacity or capacity_of(request.capacity_factor, tokens, header.top_k)
             counting.capacity = max(picks, 1)
         if sized:
             largest, whole = max(shares), sum(shares)
@@ -259,7 +259,7 @@ class SharedTransport(Hop):
         assert isinstance(exchange, SharedExchange)
         spec = exchange.spec
         if spec.cut is None:
-            self._node.follow_last_pass()
+            self._node.last_pass.follow()
             self.meeting.post(header)
             self.raise_if_failed()
             self.signals.note_pass(channel, header)
@@ -322,7 +322,7 @@ class SharedTransport(Hop):
             self.raise_if_failed()
         if spec.back is not None:
             exchange.sources = self._reserve(exchange, "send", spec.back)
-            exchange.sums = spec.back.empty(handle.tokens, self.device)
+            exchange.sums = exchange.sums_at or spec.back.empty(handle.tokens, self.device)
         self._allocate(exchange)
         if handle.runs is not None and spec.out is not None:
             exchange.packed = spec.out.empty(handle.runs.packed_rows, self.device)

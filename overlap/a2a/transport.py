@@ -41,6 +41,10 @@ class Lowering:
     def send(self, plan: Plan, chunk: int) -> None:
         """On the comm lane: push the tokens to the other ranks. It runs before `allocate`."""
 
+    def hand_over(self, plan: Plan, chunk: int, stream: Stream) -> None:
+        """As the first of two hops: hold the second's `stream` back until the rows have come."""
+        plan.follow(stream, self.sending)
+
     def receive(self, plan: Plan, chunk: int) -> None:
         """On the comm lane: fetch the rows, if they have stopped half way."""
 

@@ -64,7 +64,9 @@ def bench(
             console.print(f"{setting['card']}; {runtime}")
             if link := setting.get("mirrored_link"):
                 even = ", and no imbalance between ranks" * (runtime.config.mirror_rank is None)
-                console.print(f"Mirrored link: {link}. One hop{even}.")
+                network = setting.get("mirrored_network")
+                hops = f"Two hops across {network}" if network else "One hop"
+                console.print(f"Mirrored link: {link}. {hops}{even}.")
             points.append({"sweep": settings.values_of(point), **setting, "tables": []})
             for table in benchmarks.run(named_model.sized(settings), runtime):
                 _show(console, table)

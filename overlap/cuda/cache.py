@@ -3,7 +3,9 @@
 import hashlib
 import os
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from overlap.cuda import compiler
@@ -17,14 +19,20 @@ def directory() -> Path:
 
 
 def cubin(source: compiler.Source, architecture: str) -> bytes:
-    """The machine code of `source`, from the disk if a whole copy is there."""
-    path = directory() / f"{source.entry}-{source.fingerprint(architecture)}.bin"
+    """The machine code of `source`."""
+    name = f"{source.entry}-{source.fingerprint(architecture)}"
+    return kept(name, partial(source.compile, architecture))
+
+
+def kept(name: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, from the disk if a whole copy is there."""
+    path = directory() / f"{name}.bin"
     with suppress(OSError):
         stored = path.read_bytes()
         digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         if hashlib.sha256(code).digest() == digest:
             return code
-    code = compiler.build(source, architecture).cubin
+    code = make()
     _publish(path, hashlib.sha256(code).digest() + code)
     return code
 

@@ -46,9 +46,16 @@ class Source:
 
     def fingerprint(self, architecture: str) -> str:
         """A name that changes with the source, its headers, the flags and the compiler."""
-        version = _nvrtc("nvrtcVersion")
-        parts = [self.text(), _headers(), *self.options(architecture), str(version)]
-        return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+        return fingerprint(self.text(), *self.options(architecture), str(_nvrtc("nvrtcVersion")))
+
+    def compile(self, architecture: str) -> bytes:
+        """Its machine code."""
+        return build(self, architecture).cubin
+
+
+def fingerprint(*parts: str) -> str:
+    """A file name that changes with any of the parts, and with any of the package's headers."""
+    return hashlib.sha256("\0".join([*parts, _headers()]).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,11 @@ def installed(package: str) -> str | None:
         return None
 
 
-def _install_extra() -> str:
+def install_extra(extra: str | None = None) -> str:
     """pip knows our name only once we are installed, so a bare checkout goes by its folder."""
     project = "moe-overlap" if installed("moe-overlap") else Path(__file__).resolve().parents[2]
-    return f'pip install "{project}[cu{cuda_major()}]"'
+    extra = extra or f"cu{cuda_major()}"
+    return f'pip install "{project}[{extra}]"'
 
 
 @functools.cache
@@ -40,7 +41,7 @@ def require(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise DeviceError(f"the GPU path needs {name}: {_install_extra()}") from error
+        raise DeviceError(f"the GPU path needs {name}: {install_extra()}") from error
 
 
 def mismatch() -> str | None:
@@ -63,7 +64,7 @@ def mismatch() -> str | None:
     return (
         f"torch is built for CUDA {torch.version.cuda}, unlike {' and '.join(wrong)}: "
         f"pip uninstall -y {' '.join(wrong + overwritten)} && "
-        f'{_install_extra()} "cuda-bindings=={ours}.*"'
+        f'{install_extra()} "cuda-bindings=={ours}.*"'
     )
 
 

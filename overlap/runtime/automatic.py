@@ -70,8 +70,9 @@ class Automatic:
     ) -> None:
         self._config, self._partition, self._overlaps = config, partition, overlaps
         self._inside = _inside_a_node(config, transport)
+        across = topology.spans_nodes or config.mirrored_nodes > 1
         #: The same in all expert groups, since their pairs have to take the same turns.
-        self._link = costs.NETWORK if topology.spans_nodes else self._inside
+        self._link = costs.NETWORK if across else self._inside
         self._timed = _measured(transport) or self._link
         counts = costs.EVEN_CHUNKS if transport.counts_by_collective else costs.CHUNKS
         self._counts = counts if config.chunks == "auto" else (config.chunks,)

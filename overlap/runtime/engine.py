@@ -76,7 +76,8 @@ class Engine:
 
     def _adopt(self, config: RuntimeConfig) -> None:
         self.config = config
-        warn_of_a_small_budget(self.transport, self.partition.lanes)
+        if not config.puts_by_kernels:
+            warn_of_a_small_budget(self.transport, self.partition.lanes)
         self.overlaps = self.transport.ranks > 1 and config.schedule != "serial"
         #: Whether micro-batches may be paired.
         self.pairs = self.overlaps and config.schedule == "paired"

@@ -31,11 +31,11 @@ def _shape(spec: LayerSpec, route: Spec, spare: int) -> Shape:
     """The part of that which is known before the counts are."""
     sizes = spec.sizes
     count = sizes.local_experts + spare
-    hop_ranks = route.experts // count
+    hop_ranks, transport = route.experts // count, spec.engine.transport
     return Shape(
         spec.dtype, count, sizes.hidden, sizes.intermediate, sizes.top_k,
-        spec.engine.transport.last_rank * count, route.chunks, route.pieces_each,
-        hop_ranks > 1, -(-route.tokens * min(sizes.top_k, hop_ranks) // route.chunks),
+        transport.last_rank * count, route.chunks, route.pieces_each,
+        transport.ranks > 1, -(-route.tokens * min(sizes.top_k, hop_ranks) // route.chunks),
         spec.form, spare,
     )  # fmt: skip
 

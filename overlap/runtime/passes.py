@@ -35,7 +35,8 @@ def announce(
         if waits or not transport.capturable:
             raise InputError(
                 "this call waits for the GPU, so a CUDA graph cannot capture it. That needs "
-                "capacity_factor, the fused experts, and one rank or the peer or host transport"
+                "capacity_factor, the fused experts, and one rank or the peer or host transport; "
+                "across nodes also network: kernels"
             )
         transport.health.captured = True
     engine.calls += 1
@@ -86,7 +87,7 @@ class Call:
         transport, interleaver, automatic = engine.transport, engine.interleaver, engine.automatic
         factor = engine.config.capacity_factor if sizes else None
         header = announce(engine, layer, grad, experts, row, waits=by_expert or not factor)
-        # NCCL would hold the caller's stream back behind the other micro-batch's rows.
+        # A collective would hold the caller's stream back behind the other micro-batch's rows.
         aside = interleaver.paired and transport.counts_by_collective
         request = Request(
             header,

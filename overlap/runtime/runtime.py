@@ -97,8 +97,9 @@ class Runtime:
 
         It waits for the GPU. These can change: `comm_sms`, `partition`, `schedule`, `chunks`,
         `mover`, `bytes_in_flight`, `confine_dense`, `gemm`, `gemm_tile`, `link_gb_s`,
-        `dispatch_dtype`, `capacity_factor` and `expert_grads`. After a `ConfigError`, which all
-        ranks raise, nothing has changed. A CUDA graph keeps the settings that it was captured with.
+        `network_gb_s`, `dispatch_dtype`, `capacity_factor` and `expert_grads`. After a
+        `ConfigError`, which all ranks raise, nothing has changed. A CUDA graph keeps the settings
+        that it was captured with.
         """
         engine = self.engine
         if engine.closed:

@@ -1,8 +1,11 @@
 from unittest import mock
 
+import pytest
 import torch.distributed as dist
 
 from overlap.a2a.ops import Reference
+from overlap.a2a.puts.gloo import GlooPort
+from overlap.a2a.puts.hop import Signal
 from overlap.config import Config
 from overlap.experiments.doctor import Level, examine, machine
 from overlap.experiments.doctor.finding import name_ranks
@@ -39,6 +42,40 @@ def test_it_rates_each_link(on_ranks, settings):
     assert report["node 1"].startswith("ranks 2-3 on ")
     assert report["transport"].startswith(f"two-hop {settings['transport']}")
     assert "exact" in report["node link"] and "GB/s" in report["network link"]
+    on_cpu = settings["device"] == "cpu"
+    assert ("both are exact" if on_cpu else "kernels") in report["network"]
+
+
+def examine_bad_puts(network, broken):
+    put = GlooPort.put
+
+    def faulty(port, stream, signal, given, exchange):
+        put(port, stream, signal, given, exchange)
+        if signal == broken and port.node == 1:
+            given.window.bytes[given.runs[0].target :][:4096] = 1
+
+    with mock.patch.object(GlooPort, "put", faulty):
+        findings = findings_of({"device": "cpu", "network": network})
+    return [(found.text, found.level) for found in findings if found.topic == "network"]
+
+
+@pytest.mark.parametrize(
+    ("network", "broken", "text", "level"),
+    [
+        ("auto", Signal.RESULTS, "corrupt rows by kernels", Level.NOTE),
+        ("kernels", Signal.RESULTS, "corrupt rows by kernels", Level.PROBLEM),
+        (
+            "auto",
+            Signal.PICKS,
+            "network: kernels cannot run here: rank 2 could not reach the other nodes: the test "
+            "payload from rank 0 came out corrupt. Set network: nccl to do without",
+            Level.NOTE,
+        ),
+    ],
+    ids=["unused", "in use", "at start-up"],
+)
+def test_it_warns_against_puts_that_go_wrong(pools, network, broken, text, level):
+    assert pools(4, "cpu").run(examine_bad_puts, network, broken)[0] == [(text, level)]
 
 
 def examine_a_bad_node():

@@ -273,3 +273,14 @@ def test_steps_are_named_for_the_profiler_and_only_for_it():
         layer(torch.ones(4, 8)).sum().backward()
     names = {event.name for event in profile.events()}
     assert {"overlap: combine 3", "overlap: backward weight gradients"} <= names
+
+
+def test_deepseeks_set_up_is_swept_on_a_mirror_of_eight_nodes(overlap_command):
+    path = Path(overlap.__file__).parents[1] / "configs/sweeps/deepseek_v3.yaml"
+    slow = ["runtime.network_gb_s=0.001", "sweep.runtime.comm_sms=[8]", "bench.tokens=64"]
+    status, output, _ = overlap_command("sweep", str(path), *QUICK, *slow, "--out=o")
+    assert status == 0 and "two hops across 8 nodes" in " ".join(output.split()), output
+    (row,) = rows()
+    assert row["error"] == "" and 0 < float(row["link_busy"]) <= 1
+    least = 4 * 3 * 64 * 18 * 4 / 1e3  # four transfers of rows for three other nodes, at 1 MB/s
+    assert 0.9 * least < float(row["bound_ms"]) < float(row["step_ms"])

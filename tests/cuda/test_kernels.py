@@ -10,10 +10,12 @@ import pytest
 import torch
 
 from overlap.a2a.ops import kernels as a2a
+from overlap.a2a.puts import gin
 from overlap.a2a.spares import kernels as spares
 from overlap.a2a.throttle import THROTTLE
 from overlap.cuda import ELEMENTS, compiler
 from overlap.cuda.compiler import PACKAGE, Build, build
+from overlap.cuda.nvcc import Toolkit
 from overlap.experts.convert import convert_source, has_fp8
 from overlap.experts.few_tokens.forward import gemv_source
 from overlap.experts.fused import kernels as fused
@@ -110,7 +112,8 @@ def name(value):
 
 def test_no_kernel_is_left_out():
     files = {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.cu")}
-    assert {source.file for source, _ in VARIANTS} == files
+    by_nvcc = gin.sources(Toolkit("", ""))  # tests/a2a/puts compiles those
+    assert {source.file for source in (*dict(VARIANTS), *by_nvcc)} == files
 
 
 @pytest.mark.parametrize(("source", "architecture"), VARIANTS, ids=name)

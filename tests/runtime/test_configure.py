@@ -143,10 +143,11 @@ def test_all_ranks_refuse_together_and_a_call_may_straddle_a_change(on_ranks):
 
 def test_every_other_key_is_refused_by_name():
     others = {"transport": "peer", "ep_size": 1, "pp_size": 1, "ranks_per_node": 1, "mirror": 2}
-    others |= {"kernels": "torch", "timeout": 5, "device": "cuda"}
+    others |= {"kernels": "torch", "timeout": 5, "device": "cuda", "network": "kernels"}
+    others |= {"spare_experts": 1, "mirror_rank": 1}
     assert {*others, *CHANGEABLE} == RuntimeConfig.model_fields.keys()
     assert all(f"`{key}`" in overlap.Runtime.configure.__doc__ for key in CHANGEABLE)
-    with overlap.Runtime(device="cpu") as runtime:
+    with overlap.Runtime(device="cpu", mirror=4) as runtime:
         for key, value in others.items():
             with pytest.raises(ConfigError, match=f"^{key}: cannot change"):
                 runtime.configure(**{key: value})

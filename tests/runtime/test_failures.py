@@ -26,12 +26,15 @@ WAYS = {
     "host by copy engines": (2, {"transport": "host", "mover": "copy_engines"}),
     "collective": (2, {"transport": "collective"}),
     "two hops": (4, {"transport": "peer", "ranks_per_node": 2}),
+    "two hops by puts": (4, {"transport": "peer", "ranks_per_node": 2, "network": "kernels"}),
 }
 
 
 @pytest.fixture(params=WAYS)
 def every_way(request, pools, device):
     size, settings = WAYS[request.param]
+    if device == "cuda" and "network" in settings:
+        pytest.skip("needs the loopback plugin: see tests/a2a/puts")
     return lambda function: pools(size, device).run(function, {"device": device, **settings})
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import overlap
+from overlap.a2a.puts.mirror import MirrorPort
 from overlap.a2a.signals import Signals
 from overlap.schedulers import Program, costs
 from tests.integrations.loops import batches, make
@@ -72,6 +73,27 @@ def test_a_collective(pools):
 @pytest.mark.quick(transport="peer")
 def test_two_hops(pools, transport):
     assert pools(4, "cpu").run(races, {"transport": transport, "ranks_per_node": 2}) == [[]] * 4
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"transport": "host"}, {"capacity_factor": 4}, {"schedule": "serial"}],
+    ids=str,
+)
+@pytest.mark.quick(more={})
+def test_a_mirror_of_two_nodes(more):
+    assert races({"mirror": 4, "ranks_per_node": 2, **more}) == []
+
+
+@pytest.mark.parametrize("one_turn", [False, True])
+def test_the_detector_sees_a_missing_wait_for_another_node(one_turn):
+    with (
+        mock.patch.object(costs, "one_turn", return_value=one_turn),
+        new_runtime(device="cpu", mirror=4, ranks_per_node=2, chunks=2) as runtime,
+    ):
+        assert races_on(runtime) == []
+        found = races_on(runtime, fault=mock.patch.object(MirrorPort, "wait"))
+    assert any("inward against outward" in race for race in found)
 
 
 @pytest.mark.parametrize(

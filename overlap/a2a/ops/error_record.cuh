@@ -3,7 +3,7 @@
 
 #include "cuda/ptx.cuh"
 
-enum Problem : u32 { kNone, kBadId, kFull, kOutOfStep };
+enum Problem : u32 { kNone, kBadId, kFull, kOutOfStep, kLate };
 
 // All lie in host memory, and only this rank writes them.
 struct ErrorRecord {

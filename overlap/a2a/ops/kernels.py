@@ -44,7 +44,7 @@ HANDSHAKE = (
     ),
 )
 _THROTTLE = ("throttle", struct_of(("starts", c_void_p), ("nanoseconds", c_float)))
-_ERRORS = ("errors", struct_of(*fields_of(c_void_p, "fields failed posted")))
+ERRORS = ("errors", struct_of(*fields_of(c_void_p, "fields failed posted")))
 _PICKS = (
     "picks",
     struct_of(
@@ -55,7 +55,7 @@ _PICKS = (
 )
 _CountArgs = struct_of(
     HANDSHAKE,
-    _ERRORS,
+    ERRORS,
     _PICKS,
     *fields_of(c_void_p, "tallies counts stamped"),
     ("stamp", c_uint32),
@@ -63,7 +63,7 @@ _CountArgs = struct_of(
 )
 _PlaceArgs = struct_of(
     HANDSHAKE,
-    _ERRORS,
+    ERRORS,
     _PICKS,
     *fields_of(c_void_p, "tallies counts stamps scratch routes starts"),
     *fields_of(c_int, "source_stride fanout rank packed room own capacity"),

@@ -53,7 +53,7 @@ class CopyExchange:
         self.grad_slots = pool.slots(channel, "send", count, grads) if grads else None
         self.weights = Lent(weights, [w.data_ptr() for w in weights], self.weight_slots.pools)
         if not self.first:
-            node.follow_last_pass()
+            node.last_pass.follow()
             node.signals.note_pass(channel, header)
 
     def add_to(self, grads: list[Tensor]) -> None:

@@ -104,7 +104,7 @@ class Spares:
     def _plan(self, request: Request, sizes: Sizes, first_token: int, least: int) -> _Frame:
         hop, header, ids, channel = self.hop, request.header, request.tokens.ids, request.channel
         assert ids is not None
-        self.node.follow_last_pass()
+        self.node.last_pass.follow()
         tokens, top_k = ids.shape
         cut = Cut(top_k, header.experts, hop.ranks, hop.rank, 1, blocks_for(tokens), True)
         counting = Counting(cut, ids, [0, tokens], header.layer, self.node.own_counts[channel])

@@ -42,6 +42,8 @@ _TABLES = {
 _NAMED_MODEL_TABLES = _TABLES | {"step": model_step.measure, "local": model_step.measure_local}
 #: Their checks or their baselines take a mirror's ranks to have even loads.
 _EVEN = {"host", "latency", "scaling", "transfers", "transformers"}
+#: Theirs, or their figures, know of one link.
+_ONE_LINK = {"host", "latency", "links", "scaling", "transformers"}
 
 
 def run(config: Config, runtime: Runtime) -> Iterator[Table]:
@@ -50,6 +52,8 @@ def run(config: Config, runtime: Runtime) -> Iterator[Table]:
         raise ConfigError("runtime.ep_size: a benchmark is one expert group; start that many ranks")
     if config.runtime.mirror_rank is not None and (even := _EVEN & {*config.bench.tables}):
         raise ConfigError(f"bench.tables: {min(even)} cannot be timed with runtime.mirror_rank")
+    if config.runtime.mirrored_nodes > 1 and (one := _ONE_LINK & {*config.bench.tables}):
+        raise ConfigError(f"bench.tables: {min(one)} cannot be timed on a mirror of several nodes")
     tables = _NAMED_MODEL_TABLES if config.model.transformers else _TABLES
     for name in config.bench.tables:
         yield from tables[name](config, runtime)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from overlap.config import RuntimeConfig
 from overlap.experiments.bench.all_to_all import AllToAll
 from overlap.experts import Weights
 from overlap.runtime import Runtime
@@ -74,6 +75,15 @@ def fast(function: Callable[..., Tensor], like: Tensor) -> Callable[..., Tensor]
 def can_run(weights: Weights) -> bool:
     """`grouped_mm` needs rows in multiples of 16 bytes."""
     return all(size * weights.down.itemsize % 16 == 0 for size in weights.down.shape[1:])
+
+
+def obstacle(config: RuntimeConfig, weights: Weights) -> str | None:
+    """What keeps plain PyTorch from being timed beside such a runtime."""
+    if config.mirror_rank is not None:
+        return "its mirror cannot play an uneven rank"
+    if config.mirrored_nodes > 1:
+        return "its mirror cannot play two hops"
+    return None if can_run(weights) else "grouped_mm cannot take these sizes"
 
 
 def local_experts(x: Tensor, ids: Tensor, weights: Tensor, experts: Weights) -> Tensor:

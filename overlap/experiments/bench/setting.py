@@ -27,8 +27,11 @@ def of(runtime: Runtime) -> dict[str, Any]:
         "compute_sms": runtime.partition.compute_sms,
     }
     if runtime.config.mirror:
-        link = _LINKS.get(runtime.transport.name, "none")
+        link = _LINKS.get(runtime.transport.last_hop.name, "none")
         link = link if runtime.device.type == "cuda" else "host memory"
         rate = runtime.config.link_gb_s
         setting["mirrored_link"] = f"{link}, slowed to {rate:g} GB/s" if rate else link
+    if (nodes := runtime.config.mirrored_nodes) > 1:
+        rate = runtime.config.network_gb_s
+        setting["mirrored_network"] = f"{nodes} nodes" + (f", at {rate:g} GB/s" if rate else "")
     return setting

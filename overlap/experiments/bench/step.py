@@ -25,7 +25,8 @@ def serial_movers(runtime: Runtime) -> list[dict[str, Any]]:
     if link is None or link.rates is None or not (usual := link.rates.bytes_in_flight):
         return [{}]
     paces = (usual * 2 // 3, usual, 2 * usual, 0)
-    engines = [{"mover": "copy_engines"}] * (not runtime.config.capacity_factor)
+    ruled_out = runtime.config.capacity_factor or runtime.config.puts_by_kernels
+    engines = [{"mover": "copy_engines"}] * (not ruled_out)
     return [*({"mover": "sms", "bytes_in_flight": pace} for pace in paces), *engines]
 
 
@@ -50,10 +51,8 @@ def rivals(
     workload.check(layers)
     steps: dict[str, Variant] = {name: partial(workload.step, one) for name, one in layers.items()}
     notes = [f"In serial, {serial.transport.link}."] * bool(serial.transport.link)
-    if runtime.config.mirror_rank is not None:
-        return steps, [*notes, "pytorch is left out: its mirror cannot play an uneven rank."]
-    if not baseline.can_run(workload.local_weights()):
-        return steps, [*notes, "pytorch is left out: grouped_mm cannot take these sizes."]
+    if obstacle := baseline.obstacle(runtime.config, workload.local_weights()):
+        return steps, [*notes, f"pytorch is left out: {obstacle}."]
     chunks, steps["pytorch"] = careful.fastest(workload, config)
     return steps, [*notes, f"pytorch is fastest in {chunks} chunk{'s' * (chunks > 1)}."]
 

@@ -90,6 +90,8 @@ def _together(config: Config, runtime: Runtime, own: list[Finding]) -> Iterator[
     )
     yield from trials.links(runtime)
     yield from everyones(trials.layer(config, runtime), _budget(runtime))
+    if topology.spans_nodes:
+        yield from everyones(trials.networks(runtime))
 
 
 def _budget(runtime: Runtime) -> Finding:

@@ -2,12 +2,14 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from overlap.config import Config
+from overlap.errors import OverlapError
 from overlap.experiments import reference
 from overlap.experiments.doctor.finding import Finding, Level, name_ranks
 from overlap.experts import Weights
@@ -19,12 +21,15 @@ _HIDDEN, _ROUNDS = 2048, 3
 _TOKENS = {"cuda": 16384, "cpu": 256}
 #: The worst row of a bf16 layer is within this; a misrouted token is off by 0.3 or more.
 _TOLERANCE = 0.05
+#: Our kernels must be this much faster than NCCL to be advised.
+_MARGIN = 1.05
 
 
 def _partners(runtime: Runtime, link: str) -> list[int]:
     """The ranks, numbered within the expert group, that this one reaches by `link` alone."""
-    if runtime.config.mirror:
-        return list(range(1, runtime.config.mirror)) if link == "node" else []
+    if mirror := runtime.config.mirror:
+        each = mirror // runtime.config.mirrored_nodes
+        return list(range(1, each) if link == "node" else range(each, mirror, each))
     members, me = runtime.transport.members, runtime.rank
     nodes = runtime.engine.topology.by_node(members)
     home = next(node for node in nodes if me in node)
@@ -65,7 +70,9 @@ def links(runtime: Runtime) -> Iterator[Finding]:
             (exact, statistics.median(rates[1:])), "compare results"
         )
 
-        topic = "mirrored link" if runtime.config.mirror else f"{link} link"
+        topic = f"{link} link"
+        if runtime.config.mirror:
+            topic = "mirrored link" if link == "node" else "mirrored network"
         if wrong := [rank for rank, (exact, _) in enumerate(results) if not exact]:
             advice = "Train with another runtime.transport or on other nodes, and report this"
             yield Finding(topic, f"corrupt rows on {name_ranks(wrong)}", Level.PROBLEM, advice)
@@ -76,6 +83,49 @@ def links(runtime: Runtime) -> Iterator[Finding]:
             slowest = min(rate_of, key=rate_of.__getitem__)
             text += f", and rank {slowest}, the slowest, {rate_of[slowest]:.3g}"
         yield Finding(topic, text)
+
+
+def _timed_across_nodes(runtime: Runtime) -> float | None:
+    """The slowest rank's seconds for tokens that go to several nodes. None if a row is wrong."""
+    device, ranks, exact, seconds = runtime.device, runtime.transport.ranks, True, []
+    for _ in range(1 + _ROUNDS):
+        x = torch.randint(2**20, (_TOKENS[device.type] // 4, _HIDDEN), device=device).float()
+        ids = torch.rand(len(x), ranks, device=device).topk(min(4, ranks)).indices
+        sums, taken = _round(runtime, x, ids)
+        exact &= torch.equal(sums, ids.shape[1] * x + ids.sum(1, keepdim=True))
+        seconds.append(taken)
+    results = runtime.engine.group.gather((exact, statistics.median(seconds[1:])), "compare times")
+    return max(taken for _, taken in results) if all(exact for exact, _ in results) else None
+
+
+@torch.no_grad()
+def networks(runtime: Runtime) -> Finding:
+    """Try both drivers of the hop between nodes, and say which to set."""
+    config, topic, seconds = runtime.config, "network", dict[str, float | None]()
+    chosen, other = ("kernels", "nccl") if config.puts_by_kernels else ("nccl", "kernels")
+    seconds[chosen] = _timed_across_nodes(runtime)
+    plain = {"mover": "auto", "capacity_factor": None, "spare_experts": 0}
+    if not runtime.engine.topology.has_two_hops:
+        plain["transport"] = "auto"
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Runtime(**config.keywords(network=other, **plain)) as second,
+        ):
+            seconds[other] = _timed_across_nodes(second)
+    except OverlapError as error:
+        return Finding(topic, f"network: {other} cannot run here: {error}", Level.NOTE)
+
+    nccl, kernels = seconds["nccl"], seconds["kernels"]
+    if nccl is None or kernels is None:
+        wrong = " and ".join(name for name, taken in seconds.items() if taken is None)
+        level = Level.PROBLEM if seconds[chosen] is None else Level.NOTE
+        return Finding(topic, f"corrupt rows by {wrong}", level, "Do not set it, and report this")
+    if runtime.device.type != "cuda":
+        return Finding(topic, "both are exact; on CPU ranks kernels is a reference, and not timed")
+    better = "kernels" if kernels * _MARGIN < nccl else "nccl"
+    times = f"{nccl * 1e3:.3g} ms by nccl and {kernels * 1e3:.3g} ms by kernels"
+    return Finding(topic, f"both are exact; a round takes {times}, so set network: {better}")
 
 
 def layer(config: Config, runtime: Runtime) -> Finding:

@@ -119,8 +119,10 @@ def caveats(result: Result) -> list[str]:
             if result.sweep.get(LINK)
             else link
         )
+        network = result.setting.get("mirrored_network")
+        hops = f"plays two hops across {network}," if network else "has one hop,"
         notes.append(
-            f"The ranks are mirrored over {link}. A mirror has one hop, never waits for a slower "
+            f"The ranks are mirrored over {link}. A mirror {hops} never waits for a slower "
             "peer and receives as much as it sends: confirm its budget on the cluster."
         )
     if result.config["runtime"].get("mirror_rank") is not None:

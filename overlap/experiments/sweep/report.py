@@ -13,7 +13,18 @@ from overlap.experiments import named_model
 from overlap.experiments.sweep import prediction, recommendation
 from overlap.experiments.sweep.results import Result
 
-_FIGURES = ("SMs", "ms", "range", "speed-up", "hidden", "GB/s", "TFLOP/s", "bound", "vs serial")
+_FIGURES = (
+    "SMs",
+    "ms",
+    "range",
+    "speed-up",
+    "hidden",
+    "GB/s",
+    "busy",
+    "TFLOP/s",
+    "bound",
+    "vs serial",
+)
 _OURS = "Each point is checked against an fp32 reference."
 _FROM_TIMELINE = "Compute is the serial step less the transfers in its timeline."
 #: For each kind of subject: what a step is, and how it is checked.
@@ -56,6 +67,7 @@ def _figures(result: Result) -> list[str]:
         f"{result.speed_up:.2f}",
         "" if result.hidden is None else f"{result.hidden:.0%}",
         rate(result.link_gb_s),
+        "" if result.link_busy is None else f"{result.link_busy:.0%}",
         rate(result.gemm_tflop_s),
         "" if result.bound_ms is None else f"{result.bound_ms:.2f}",
         recommendation.against_serial(result),

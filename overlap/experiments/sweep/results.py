@@ -42,6 +42,8 @@ class Result(BaseModel):
     times: dict[str, Timing] = {}
     pytorch_ms: float | None = None
     link_gb_s: float | None = None
+    #: Across mirrored nodes: the share of the transfers' time that the busier link needs.
+    link_busy: float | None = None
     gemm_tflop_s: float | None = None
     #: What was timed: our `layer`, `blocks` of it, a named `model`, or the user's `step`.
     subject: str = "layer"
@@ -96,6 +98,7 @@ class Result(BaseModel):
             figures |= {"gemm_tflop_s": self.gemm_tflop_s}
             figures |= {"exposed_ms": self.exposed_ms, "bound_ms": self.bound_ms}
             figures |= {"imbalance": self.loads.imbalance if self.loads else None}
+            figures |= {"link_busy": self.link_busy}
         return {**self.sweep, **figures, **self.setting, "error": self.error}
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from overlap import config_file
@@ -20,6 +21,7 @@ from overlap.experiments.bench import setting
 from overlap.experiments.bench.harness import USUAL_KNOBS, Broken, Failed, Harness, OutOfStep
 from overlap.experiments.sweep.results import Log, Result
 from overlap.experiments.trace.account import account_on
+from overlap.runtime import Runtime
 
 #: A point during which the process has ended this often is taken to be the cause.
 _MOST_STARTS = 2
@@ -56,6 +58,13 @@ def _subject_of(config: Config) -> str:
     return config.updated(usual | {"runtime.link_gb_s": None}).model_dump_json()
 
 
+def _wire_ms(runtime: Runtime) -> np.ndarray:
+    """How long each of a mirror's links would take over all that has been sent; 0 with no rate."""
+    config, sent = runtime.config, runtime.counters.bytes_sent
+    rates = {"node": config.link_gb_s, "network": config.network_gb_s}
+    return np.array([sent[link] / rate / 1e6 if rate else 0 for link, rate in rates.items()])
+
+
 class _Bench:
     """A harness with the baselines of one link."""
 
@@ -79,15 +88,20 @@ class _Bench:
         figures = subject.figures(harness.time(steps | parts))
 
         harness.use(settings)
-        before = sum(runtime.counters.bytes_sent.values())
+        before = _wire_ms(runtime)
         trace = timeline.traced(subject.step, runtime)
         spans = trace.spans()
-        sent = (sum(runtime.counters.bytes_sent.values()) - before) / timeline.STEPS
-        if settings.link_gb_s and sent:  # under a capacity the host does not know the bytes
-            maths, wire = figures["times"]["compute"].median, sent / settings.link_gb_s / 1e6
+        # Under a capacity the host does not know the bytes.
+        if wire := float(max(_wire_ms(runtime) - before)) / timeline.STEPS:
+            maths = figures["times"]["compute"].median
             figures["bound_ms"] = sum(
                 max(maths * part.maths, wire * part.traffic) for part in subject.stretches(spans)
             )
+        if settings.network_gb_s and "transfers" in parts:
+            before = _wire_ms(runtime)
+            parts["transfers"][1]()
+            wire = float(max(_wire_ms(runtime) - before))
+            figures["link_busy"] = wire / figures["times"]["transfers"].median
         if runtime.transport.ranks > 1:
             figures["exposed_ms"] = account_on(runtime.engine, spans).exposed_total
             figures["loads"] = loads.balance_on(runtime.engine, trace.calls)

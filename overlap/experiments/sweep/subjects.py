@@ -47,8 +47,7 @@ class LayerStep(Subject):
 
     def take_baselines(self, bench: BenchConfig) -> None:
         self._pytorch_ms = None
-        uneven = self.runtime.config.mirror_rank is not None
-        if uneven or not baseline.can_run(self._workload.local_weights()):
+        if baseline.obstacle(self.runtime.config, self._workload.local_weights()):
             return
         try:  # it holds a row for each pick, and so runs out of memory before we do
             _, step = careful.fastest(self._workload, bench)
