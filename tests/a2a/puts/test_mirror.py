@@ -1,13 +1,18 @@
 """One process as a rank of several nodes."""
 
 import time
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
 import overlap
+from overlap.a2a.puts.windows import Area
+from overlap.cuda import Stream
 from overlap.errors import ConfigError
 from tests.cases import Case, build, forward, matches
+from tests.driver_stub import stubbed_driver
 from tests.ranks import new_runtime
 from tests.runtime import test_capacity as capacity
 
@@ -78,3 +83,26 @@ def test_the_network_is_no_faster_than_its_rate(device):
 def test_what_does_not_go_together_is_named(settings, message):
     with pytest.raises(ConfigError, match=message):
         overlap.Runtime(device="cpu", **settings)
+
+
+@pytest.mark.parametrize("each", [2, 1])
+def test_the_kernels_get_slots_in_the_window(each):
+    """On the GPU's code path. A chunk's slots hold 50 rows, and a row has 512 bytes."""
+    settings = {"mirror": 4, "ranks_per_node": each, "chunks": 2, "capacity_factor": 4}
+    with (
+        stubbed_driver() as stub,
+        mock.patch.multiple(Stream, use=nullcontext, record=mock.DEFAULT, wait=mock.DEFAULT),
+        new_runtime(device="cpu", **settings) as runtime,
+    ):
+        layer = overlap.MoE(256, 128, 8, 2, runtime, dtype=torch.bfloat16)
+        layer(torch.zeros(99, 256, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
+        areas, nodes = runtime.transport.outer.windows.reserve(0, len(Area), 0), 4 // each
+    rows = [args for name, _, args in stub.log if name == "dispatch" and args.row_bytes == 512]
+    (packing, forwarding), base = rows[2:4], areas.window.bytes.data_ptr()
+    relayed, own = base + areas.start(Area.RELAYED), 0 if each == 1 else nodes - 1
+    assert (packing.first_token, packing.end_token) == (49, 99)
+    assert packing.to_x[0] == relayed + (nodes + own) * 50 * 512
+    assert packing.to_x[1] == base + (nodes + 1) * 50 * 512
+    assert (forwarding.x, forwarding.first_token, forwarding.own) == (relayed, nodes * 50, -1)
+    sums = [args.x for name, _, args in stub.log if name == "combine"]
+    assert sums[::2] == [base + areas.start(Area.SUMS)] * 4
