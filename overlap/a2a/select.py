@@ -181,20 +181,20 @@ class Connector:
             transport.reason = reason
             return transport
 
+        levels = config.spare_experts and self.device.type == "cuda"  # which needs peer
         if config.transport != "auto":
             return make(config.transport, "it was asked for")
         if config.mirror:
-            nodes = config.mirrored_nodes > 1
-            return make(
-                "peer" if nodes else "host", f"the default for a mirror{' of nodes' * nodes}"
-            )
+            if config.mirrored_nodes > 1 or levels:
+                return make("peer", "the default for a mirror with nodes or spare experts")
+            return make("host", "the default for a mirror")
         if obstacle or self.device.type != "cuda":
             return make("collective", obstacle or "the ranks are CPUs")
         try:
             peer = make("peer", "the GPUs can reach each other's memory")
         except DeviceError as error:
             return self._fall_back(make, f"peer failed: {error}")
-        return peer if self.topology.spans_nodes else self._faster(peer, make)
+        return peer if self.topology.spans_nodes or levels else self._faster(peer, make)
 
     def _add_spares(self, hop: Hop, group: Group, teams: list[Team]) -> None:
         """On a GPU the experts read their slots in its own memory, where the owners must reach."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from overlap.a2a.header import DISPATCH, layer_name
 from overlap.a2a.spares import planner
-from overlap.config import MAX_FANOUT
+from overlap.config import MAX_EXPERTS, MAX_FANOUT
 from overlap.runtime.engine import Engine
 from overlap.schedulers import Routed
 
@@ -58,6 +58,8 @@ class Slots(NamedTuple):
     #: The ranks among which copies could be made.
     ranks: int = 1
     least_picks: int = 1
+    #: The largest `spare_experts` that the runtime would accept.
+    most: int = MAX_EXPERTS
 
     @classmethod
     def of(cls, engine: Engine) -> Self:
@@ -66,7 +68,8 @@ class Slots(NamedTuple):
         direct = engine.device.type != "cuda" or hop.name == "peer" or config.mirror
         in_nodes = hop is not engine.transport or not engine.topology.spans_nodes
         ranks = hop.ranks if direct and in_nodes and hop.ranks <= MAX_FANOUT else 1
-        return cls(config.spare_experts, ranks, engine.automatic.least_picks_of_a_copy())
+        most = MAX_EXPERTS if config.mirror_rank is None else ranks - 1
+        return cls(config.spare_experts, ranks, engine.automatic.least_picks_of_a_copy(), most)
 
     def plans(self, picks: NDArray[np.int64], ranks: int) -> tuple[planner.Sizes, list[Tensor]]:
         """The table of each node, from each expert's `picks`."""
@@ -162,7 +165,7 @@ def balance(loads: Sequence[Loads], slots: Slots) -> Balance:
 
     now, usual = with_slots(slots.spare), imbalance(slots.spare)
     (ranks, layer, _), worst = max(zip(totals, now, strict=True), key=lambda pair: pair[1].max())
-    more = {count: imbalance(count) for count in _SUGGESTED if count > slots.spare}
+    more = {count: imbalance(count) for count in _SUGGESTED if slots.spare < count <= slots.most}
     enough = min([usual - _WORTHWHILE, *(ratio + _NEAR for ratio in more.values())])
     better = next((pair for pair in more.items() if pair[1] <= enough), None)
     return Balance(

@@ -85,7 +85,8 @@ class Spares:
                 "or in which tensors need a gradient"
             )
         picks = sum(tokens) * header.top_k
-        if picks - picks // hop.ranks < asked.least_picks:  # no routing makes a copy pay
+        # A copy takes picks of one expert, and only those above its owner's share.
+        if min(sum(tokens), picks - picks // hop.ranks) < asked.least_picks:
             return hop.begin(request), request
 
         sizes = Sizes(hop.ranks, header.experts // hop.ranks, asked.slots)

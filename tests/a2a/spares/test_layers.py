@@ -195,7 +195,9 @@ def test_training_with_two_replicas_of_the_experts(pools, device, wrapper):
 def small_calls(settings):
     with new_runtime(**settings) as runtime:
         layer, pool = cases.build(HOT.on(runtime), runtime), runtime.transport.spares.pool
-        with mock.patch.object(Automatic, "least_picks_of_a_copy", lambda _: 81):
+        with mock.patch.object(
+            Automatic, "least_picks_of_a_copy", lambda _: sum(HOT.tokens[:2]) + 1
+        ):
             cases.assert_matches(cases.forward(HOT.on(runtime), layer)(), HOT.on(runtime), runtime)
         assert pool.bytes == 0
         expert = sum(local(matrices)[0].nbytes for matrices in layer.experts.parameters())

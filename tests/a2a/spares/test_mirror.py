@@ -1,17 +1,24 @@
 """A mirror that plays one rank of an uneven group, beside such a group of real ranks."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import replace
+from itertools import groupby
+from unittest import mock
 
 import pytest
 import torch
 
 import overlap
+from overlap.a2a import Connector
+from overlap.config import RuntimeConfig
+from overlap.cuda import Stream
 from overlap.errors import ConfigError, InputError
 from overlap.experiments.loads import Loads, Slots, balance
 from tests import cases
 from tests.a2a.spares.common import GRANITE, copies_always_pay, hot, played_rank_matches
 from tests.cases import Case
+from tests.driver_stub import stubbed_driver
 from tests.ranks import new_runtime, shared_runtime
 from tests.test_scripts import script
 
@@ -110,6 +117,38 @@ def test_spare_experts_are_suggested_only_where_they_would_help():
     )
     for useless in (Slots(0, 1, 2267), Slots(0, 8, 10**6)):
         assert "spare_experts" not in granite_balance(useless)
+
+
+def test_no_suggestion_is_one_that_a_mirror_refuses():
+    with new_runtime(device="cpu", mirror=2, mirror_rank=0) as runtime:
+        slots = Slots.of(runtime.engine)
+    assert "spare_experts=1 would" in granite_balance(slots._replace(ranks=8))
+
+
+def test_on_a_gpu_auto_takes_the_transport_that_spare_experts_need():
+    config = RuntimeConfig(mirror=4, spare_experts=1)
+    connector = Connector(config, None, None, torch.device("cuda"), None)
+    with mock.patch.multiple(Connector, _obstacle=lambda *_: None, _shared=mock.DEFAULT) as made:
+        connector._inside(None, [], None, None, 0)
+    assert made["_shared"].call_args.args[0] == "peer"
+
+
+@pytest.mark.parametrize("expert_dtype", ["bf16", "fp8"])
+def test_the_gpus_code_path_lends_before_it_collects(expert_dtype):
+    settings = {"mirror": 4, "mirror_rank": 1, "transport": "peer", "spare_experts": 2}
+    with (
+        stubbed_driver() as stub,
+        mock.patch.object(Stream, "use", nullcontext),
+        new_runtime(device="cpu", **settings) as runtime,
+    ):
+        layer = overlap.MoE(
+            256, 128, 8, 2, runtime, dtype=torch.bfloat16, expert_dtype=expert_dtype
+        )
+        layer(torch.zeros(300, 256, dtype=torch.bfloat16)).sum().backward()
+    ours = [name for name, *_ in stub.log if name in ("plan", "assign", "lend", "collect")]
+    assert [name for name, _ in groupby(ours)] == ["plan", "assign", "lend", "collect"]
+    collected = [args.copies.bytes for name, _, args in stub.log if name == "collect"]
+    assert collected == [2 * 2 * 128 * 256, 2 * 128 * 256]
 
 
 def test_the_benchmark_checks_and_times_every_rank():
