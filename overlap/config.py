@@ -206,10 +206,6 @@ class RuntimeConfig(Section):
             )
         if self.mover == "copy_engines" and self.transport == "collective":
             raise Conflict("mover", "the copy engines need the peer or the host transport")
-        if self.mover == "copy_engines" and self.puts_by_kernels:
-            raise Conflict(
-                "mover", "the copy engines would put the host between the hops of network: kernels"
-            )
         if self.mirrored_nodes > 1:
             self._check_mirrored_nodes()
         elif self.network_gb_s:

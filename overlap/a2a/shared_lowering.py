@@ -28,7 +28,7 @@ class SharedLowering(Lowering):
         """Over the link: of one piece's tokens, or of the rows that it brings to a rank."""
         spec, ranks, link = self.spec, self.transport.ranks, self.transport.link
         in_flight = link.bytes_in_flight * (1 if writes else READS_PER_WRITE)
-        rows = spec.tokens * (min(row.top_k, ranks - 1) if received else 1)
+        rows = spec.tokens * (min(row.top_k, ranks - 1 + self.transport.to_self) if received else 1)
         each = -(-rows // (spec.chunks * spec.pieces_each))
         own = -1 if self.transport.to_self else self.transport.rank
         job = Transfer(row, each, in_flight, ranks, own, spec.experts // ranks, link.slowed_to)

@@ -99,12 +99,17 @@ class Transport(ABC):
         """The one that ends at the experts."""
         return self
 
+    @property
+    def has_movers(self) -> bool:
+        """Whether the copy engines can carry its rows too."""
+        return self.link is not None
+
     def require_mover(self, config: RuntimeConfig) -> None:
         """Raise if rows would have to move in another way than the one asked for."""
-        if config.mover == "copy_engines" and self.link is None and self.ranks > 1:
+        if config.mover == "copy_engines" and not self.has_movers and self.ranks > 1:
             raise ConfigError(
-                f"mover copy_engines needs the peer or the host transport, but the transport is "
-                f"{self.name}: {self.reason}"
+                "mover copy_engines needs the peer or the host transport, and across nodes "
+                f"network: nccl, but the transport is {self.name}: {self.reason}"
             )
 
     def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:  # noqa: B027

@@ -191,7 +191,7 @@ class Partition:
             return "no partition (SM budgets have no effect on a CPU)"
         if self.mode == "off":
             return f"no partition: both lanes use all {self.compute_sms} SMs"
-        share = f"; NCCL has {self.lanes.network.sms}" if self.lanes.network else ""
+        share = f"; {self.lanes.network.sms} between nodes" if self.lanes.network else ""
         return (
             f"{self.mode} partition: {self.comm_sms} comm + {self.compute_sms} compute SMs "
             f"({'auto' if self._automatic else f'{self.asked_sms} asked'}{share})"

@@ -280,6 +280,7 @@ def test_deepseeks_set_up_is_swept_on_a_mirror_of_eight_nodes(overlap_command):
     slow = ["runtime.network_gb_s=0.001", "sweep.runtime.comm_sms=[8]", "bench.tokens=64"]
     status, output, _ = overlap_command("sweep", str(path), *QUICK, *slow, "--out=o")
     assert status == 0 and "two hops across 8 nodes" in " ".join(output.split()), output
+    assert "mean load" in " ".join(output.split()) and "mirror_rank" not in output
     (row,) = rows()
     assert row["error"] == "" and 0 < float(row["link_busy"]) <= 1
     least = 4 * 3 * 64 * 18 * 4 / 1e3  # four transfers of rows for three other nodes, at 1 MB/s

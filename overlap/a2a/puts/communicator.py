@@ -97,7 +97,9 @@ class Communicator:
         self._call("ncclCommInitRank", byref(self._comm), rail.size, self._unique_id(), rail.rank)
         needs = ctypes.create_string_buffer(layouts.requirements_bytes())
         self._handle = handle = ctypes.create_string_buffer(layouts.device_comm_bytes())
-        layouts.require(needs, signals, counters)
+        query = getattr(self._nccl, "ncclCommQueryProperties", None)  # from 2.29 on
+        with driver.context(self._device):
+            layouts.require(needs, signals, counters, query, self._comm)
         try:
             self._call("ncclDevCommCreate", self._comm, needs, handle)
         except DeviceError as error:

@@ -21,8 +21,12 @@ class KernelHops(TwoHops):
         super().__init__(members, rank, outer, inner, order)
         self.capturable = inner.capturable
 
-    def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
+    @property
+    def has_movers(self) -> bool:
         """The copy engines would need the counts on the host before a row is forwarded."""
+        return False
+
+    def configure(self, config: RuntimeConfig, lanes: Lanes) -> None:
         super().configure(config.model_copy(update={"mover": "sms"}), lanes)
 
     def begin(self, request: Request) -> Handle:

@@ -25,7 +25,7 @@ def serial_movers(runtime: Runtime) -> list[dict[str, Any]]:
     if link is None or link.rates is None or not (usual := link.rates.bytes_in_flight):
         return [{}]
     paces = (usual * 2 // 3, usual, 2 * usual, 0)
-    ruled_out = runtime.config.capacity_factor or runtime.config.puts_by_kernels
+    ruled_out = runtime.config.capacity_factor or not runtime.transport.has_movers
     engines = [{"mover": "copy_engines"}] * (not ruled_out)
     return [*({"mover": "sms", "bytes_in_flight": pace} for pace in paces), *engines]
 

@@ -132,7 +132,9 @@ def caveats(result: Result) -> list[str]:
     elif link and result.loads and result.loads.hot_rank is not None:
         notes.append(
             "These times are those of a rank with the mean load, but a cluster waits for its "
-            "busiest. runtime.mirror_rank=busiest plays that one."
+            "busiest."
+            + " runtime.mirror_rank=busiest plays that one."
+            * ("mirrored_network" not in result.setting)
         )
     too_fast = (result.config["runtime"].get("link_gb_s") or 0) * 1e9 > costs.PCIE.rate
     if too_fast and "PCIe" in result.setting.get("mirrored_link", ""):

@@ -70,7 +70,8 @@ def _ladders(runtime: Runtime, pairs: bool) -> Iterator[Ladder]:
     if on_gpu:
         yield "partition", ["green", "cap"]
     if on_gpu and (link := transport.link) and link.bytes_in_flight:
-        yield "mover", ["sms" if link.mover == "copy_engines" else "copy_engines"]
+        if transport.has_movers:
+            yield "mover", ["sms" if link.mover == "copy_engines" else "copy_engines"]
         usual = link.bytes_in_flight
         yield "bytes_in_flight", [usual * 2 // 3, None, usual * 3 // 2, 2 * usual]
     if on_gpu and pairs:

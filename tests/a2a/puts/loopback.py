@@ -24,7 +24,12 @@ class LoopbackPool(Pool):
 
     def __init__(self, size, library):
         super().__init__(size, "cuda")
-        self._environment = {"NCCL_NET_PLUGIN": str(library), "NCCL_GIN_NCONTEXTS": "1"}
+        self._environment = {
+            "NCCL_NET_PLUGIN": str(library),
+            "NCCL_NET_PLUGIN_REF_COUNT": "1",  # or NCCL forgets it with its last communicator
+            "NCCL_GIN_NCONTEXTS": "1",
+            "CUDA_DEVICE_MAX_CONNECTIONS": "32",  # so that no copy queues behind a wait for it
+        }
 
     def _start(self):
         with mock.patch.dict(os.environ, self._environment):

@@ -33,7 +33,7 @@ from tests.driver_stub import stubbed_driver
 from tests.ranks import Pool, new_runtime, shared_runtime
 from tests.runtime.test_capacity import Captured, on_hopper
 
-CPU = torch.device("cpu")
+CPU, FULL, RAIL = torch.device("cpu"), 1, 2
 #: Those of torch 2.11 and 2.13, and the newest.
 NCCLS = ["nvidia-nccl-cu13==2.28.9", "nvidia-nccl-cu13==2.29.7", "nvidia-nccl-cu13"]
 
@@ -61,9 +61,12 @@ def test_they_compile_against_each_nccl(nvcc, nccl, tmp_path):
             assert source.compile(architecture).startswith(b"\x7fELF")
     layouts = host_library(LAYOUTS, toolkit)
     needs = (ctypes.c_int * (layouts.requirements_bytes() // 4))()
-    layouts.require(needs, 12345, 678)
-    at = list(needs).index(12345)
-    assert needs[at - 1 : at + 2] == [1, 12345, 678]
+    for status, connection in ((1, FULL), (0, RAIL)):  # the properties stay zero: no full GIN
+        query = ctypes.CFUNCTYPE(ctypes.c_int)(lambda status=status: status)
+        layouts.require(needs, 12345, 678, query, None)
+        at = list(needs).index(12345)
+        assert needs[at - 1 : at + 2] == [1, 12345, 678]
+        assert layouts.header_version() < 22907 or needs[at + 2] == connection
 
     library = SimpleNamespace(abs_path=str(tmp_path / "nvidia/nccl/lib/libnccl.so.2"))
     with mock.patch("cuda.pathfinder.load_nvidia_dynamic_lib", return_value=library):
@@ -154,6 +157,7 @@ def replays(settings, expert_dtype):
         case = case.on(runtime)
         with loading_kernels():
             captured = Captured(case, runtime)
+        runtime.engine.group.gather(None, "replay")  # the plugin's copies would spoil a capture
         for picks in (None, ((2, 3),), ((0, -1), (1, 0))):
             now = replace(case, picks=picks)
             captured.replay(now)

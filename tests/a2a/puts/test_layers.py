@@ -228,5 +228,5 @@ def test_uneven_nodes_are_refused(pools):
 
 
 def test_on_one_node_the_setting_changes_nothing():
-    with overlap.Runtime(device="cpu", network="kernels", mirror=2) as runtime:
-        assert runtime.transport.name == "host"
+    with overlap.Runtime(device="cpu", network="kernels", mirror=2, mover="copy_engines") as one:
+        assert (one.transport.name, one.transport.link.mover) == ("host", "copy_engines")

@@ -77,7 +77,7 @@ def test_the_network_is_no_faster_than_its_rate(device):
             {"mirror": 4, "ranks_per_node": 2, "mirror_rank": 1},
             "mirror_rank: needs a mirror of one",
         ),
-        ({"network": "kernels", "mover": "copy_engines"}, "mover: the copy engines would put"),
+        ({"mirror": 4, "ranks_per_node": 2, "mover": "copy_engines"}, "across nodes network: nccl"),
     ],
 )
 def test_what_does_not_go_together_is_named(settings, message):
