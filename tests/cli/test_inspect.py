@@ -14,7 +14,10 @@ PORTABLE += ["sort", "gemv.Up", "gemv.Down", "biases.Dots", "biases.Sums", "sum_
 
 def test_every_kernel_is_in_the_catalogue():
     files = {str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.cu")}
-    assert {kernel.source.file for kernel in kernels.catalogue("sm_90a").values()} == files
+    by_nvcc = {"a2a/puts/put.cu", "a2a/puts/wait.cu"}  # which need the installed NCCL's headers
+    assert {
+        kernel.source.file for kernel in kernels.catalogue("sm_90a").values()
+    } == files - by_nvcc
 
 
 def test_the_list_has_each_kernels_resources(overlap_command):

@@ -80,18 +80,15 @@ def test_two_hops(pools, transport):
     [{}, {"transport": "host"}, {"capacity_factor": 4}, {"schedule": "serial"}],
     ids=str,
 )
-@pytest.mark.quick(more={})
-def test_a_mirror_of_two_nodes(more):
-    assert races({"mirror": 4, "ranks_per_node": 2, **more}) == []
-
-
 @pytest.mark.parametrize("one_turn", [False, True])
-def test_the_detector_sees_a_missing_wait_for_another_node(one_turn):
-    with (
-        mock.patch.object(costs, "one_turn", return_value=one_turn),
-        new_runtime(device="cpu", mirror=4, ranks_per_node=2, chunks=2) as runtime,
-    ):
-        assert races_on(runtime) == []
+@pytest.mark.quick(more={}, one_turn=False)
+def test_a_mirror_of_two_nodes(more, one_turn):
+    with mock.patch.object(costs, "one_turn", return_value=one_turn):
+        assert races({"mirror": 4, "ranks_per_node": 2, **more}) == []
+
+
+def test_the_detector_sees_a_missing_wait_for_another_node():
+    with new_runtime(device="cpu", mirror=4, ranks_per_node=2, chunks=2) as runtime:
         found = races_on(runtime, fault=mock.patch.object(MirrorPort, "wait"))
     assert any("inward against outward" in race for race in found)
 
