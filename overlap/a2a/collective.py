@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +26,8 @@ from overlap.a2a.counts import (
 )
 from overlap.a2a.faults import NO_RECORD, Fault, Problem
 from overlap.a2a.handle import Counting, Exchange, Handle, Request
-from overlap.a2a.header import Header, require_same
+from overlap.a2a.header import Header
+from overlap.a2a.meeting import compare_posts
 from overlap.a2a.network import Network
 from overlap.a2a.ops import Ops, Transfer
 from overlap.a2a.packing import Packing
@@ -128,20 +128,12 @@ class CollectiveTransport(Packing, Hop):
         return on_host.to(self.device, non_blocking=True)
 
     def _post(self, header: Header, stream: Stream, numbers: Sequence[int] = ()) -> Tensor:
-        """Exchange headers, with up to three numbers. The host compares them when they are there.
-
-        They carry how long the last counts took. All ranks got those together, so the difference
-        between two of the times is how long one rank waited for the other.
-        """
+        """Exchange headers, with up to three numbers. The host compares them when they come."""
         mine = [*header, self._waited_microseconds, *numbers, *[0] * (3 - len(numbers))]
         self._waited_microseconds, width = 0, len(header)
 
         def compare() -> None:
-            headers, waits = everyone.numpy()[:, :width], everyone.numpy()[:, width]
-            for rank in np.flatnonzero((headers != header).any(1)):
-                other = headers[rank].tolist()
-                require_same(self.members[self.rank], header, self.members[rank], other)
-            self.counters.add_waits(self.members, (waits[self.rank] - waits).clip(0) / 1e6)
+            compare_posts(header, everyone.numpy(), self.members, self.rank, self.counters)
 
         with self.network.communicating(header, stream.resolved(), then=compare):
             everyone = self.network.gather(self._to_device(mine)).to("cpu", non_blocking=True)

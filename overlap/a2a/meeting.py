@@ -29,6 +29,20 @@ _ENTRY = struct.Struct(f"{_HEADER + _MOST_NUMBERS}q")
 _UNUSED = (0,) * _MOST_NUMBERS
 
 
+def compare_posts(
+    header: Header, posts: np.ndarray, members: Sequence[int], rank: int, counters: Counters
+) -> None:
+    """For ranks that meet in a collective. Raises unless all have posted this rank's header.
+
+    A post goes on with the microseconds that its rank's last meeting took. All left that together,
+    so the difference between two of the times is how long one rank waited for the other.
+    """
+    headers, waits = posts[:, :_HEADER], posts[:, _HEADER]
+    for other in np.flatnonzero((headers != header).any(1)).tolist():
+        require_same(members[rank], header, members[other], headers[other].tolist())
+    counters.add_waits(members, (waits[rank] - waits).clip(0) / 1e6)
+
+
 class Meeting:
     """One rank's view of it. Making it is a collective call."""
 

@@ -68,9 +68,8 @@ class PutHandle(Handle):
     group_tokens: int
     #: On the device, int32 [2, chunks, nodes]: the rows that go to each node, and come from each.
     sizes: Tensor
-    #: Until the first pass has ended: its scratch; the picks of the relay's tokens, whose ids count
-    #: from the node's first expert; and the records of both ways, on their way to the host.
-    held: tuple[Tensor, ...] = ()
+    #: Until the first pass has ended: the picks of the relay's tokens, whose ids count from the
+    #: node's first expert; and the records of both ways, on their way to the host.
     words: Tensor | None = None
     records: Tensor | None = None
     #: Until that pass has begun: the end of the call's work on the stream that has counted.
@@ -150,7 +149,7 @@ class PutHop(Packing):
         placing = _Placing(counting, counting.allocate(), counts[1])
         handle = PutHandle(
             header, most_tokens, chunks, bounds, placing.routes, None, counting, sized=True,
-            slot_rows=layout.slot_rows, sizes=picks.new_empty((2, chunks, nodes)), held=(counts,),
+            slot_rows=layout.slot_rows, sizes=picks.new_empty((2, chunks, nodes)),
             group_tokens=sum(totals),
         )  # fmt: skip
         key = (cut, stream, errors is NO_RECORD)
@@ -234,7 +233,7 @@ class PutHop(Packing):
     def finish(self, exchange: Exchange) -> None:
         assert isinstance(exchange, PutExchange)
         handle = exchange.handle
-        handle.held, handle.words, handle.records = (), None, None
+        handle.words = handle.records = None
         super().finish(exchange)
 
     def _rows_of(self, handle: PutHandle) -> int:
@@ -304,7 +303,7 @@ class PutHop(Packing):
 
 
 class _Lowering(Lowering):
-    """No wait is on the stream of the puts, so that the next chunk's never stand behind one."""
+    """A chunk is not awaited on the stream of the puts, so the next one's can start meanwhile."""
 
     def __init__(self, hop: PutHop, exchange: Exchange, this: Any) -> None:
         super().__init__(exchange.spec, exchange.lanes, this)
