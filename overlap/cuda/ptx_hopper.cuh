@@ -70,15 +70,15 @@ DEVICE void mbarrier_arrive_expect_remote(u32 barrier, u32 bytes) {
 // Waits until the barrier's phase of this parity is over. These barriers wait for this GPU's own
 // work only, so two seconds mean a fault: the thread then sets the sticky flag and ends. It must
 // also have tried often, because the clock runs on while another process has the GPU.
-#define MBARRIER_WAIT(scope)                                               \
+#define MBARRIER_WAIT(order)                                               \
   asm volatile(                                                            \
       "{ .reg .pred over, patient; .reg .u32 start, waited, tries;"        \
-      "  mbarrier.try_wait.parity.acquire." scope                          \
+      "  mbarrier.try_wait.parity." order                                  \
       ".shared::cta.b64 over, [%0], %1;"                                   \
       "  @over bra DONE;"                                                  \
       "  mov.u32 start, %%globaltimer_lo; mov.u32 tries, 0;"               \
       "AGAIN:"                                                             \
-      "  mbarrier.try_wait.parity.acquire." scope                          \
+      "  mbarrier.try_wait.parity." order                                  \
       ".shared::cta.b64 over, [%0], %1;"                                   \
       "  @over bra DONE;"                                                  \
       "  add.u32 tries, tries, 1; setp.lt.u32 patient, tries, 4096;"       \
@@ -92,11 +92,18 @@ DEVICE void mbarrier_arrive_expect_remote(u32 barrier, u32 bytes) {
       : "memory")
 
 DEVICE void mbarrier_wait_acquire_cta(u32 barrier, u32 parity, const Status& status) {
-  MBARRIER_WAIT("cta");
+  MBARRIER_WAIT("acquire.cta");
 }
 
+// For what another block has written to shared memory. An acquire of all memory would also empty
+// L1, but CUDA 12.6 has no narrower one.
 DEVICE void mbarrier_wait_acquire_cluster(u32 barrier, u32 parity, const Status& status) {
-  MBARRIER_WAIT("cluster");
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  MBARRIER_WAIT("relaxed.cluster");
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  MBARRIER_WAIT("acquire.cluster");
+#endif
 }
 
 DEVICE void named_barrier_sync(int name, int threads) {

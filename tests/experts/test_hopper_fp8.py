@@ -132,7 +132,9 @@ def test_a_long_sum_with_wild_scales_is_as_good_as_its_output(stream):
     picks, packed = sorted_picks([[300]], torch.arange(300)), fp8.pack(x).cuda()
     with at_once(stream.device) as plan:
         rows, shape = passes_fp8.packed_in_order(packed, 300, 7168), shape_of(out.dtype, [[300]])
-        passes_fp8.times(plan, stream, shape, picks, 0, rows, weights, 384, 7168, out=out)
+        passes_fp8.times(
+            plan, stream, shape, picks, 0, rows, weights, 384, 7168, out=out, count=len(out)
+        )
     exact = fp8.expand(fp8.quantize(matrix[0], 128), torch.float32, 128).double()
     want = fp8.rounded(x).double() @ exact.T
     torch.testing.assert_close(out.cpu().double(), want, rtol=6e-3, atol=0, equal_nan=True)

@@ -40,7 +40,7 @@ def _product(config: Config, runtime: Runtime) -> Table:
     shape = experts.Shape(x.dtype, groups, k, n, 1, 0, 1, 1, False, len(x))
     plan, stream = Plan(device), Stream.of_caller(device)
     a = passes_fp8.packed_in_order(packed, len(x), k)
-    passes_fp8.times(plan, stream, shape, picks, 0, a, weights, n, k, out=out)
+    passes_fp8.times(plan, stream, shape, picks, 0, a, weights, n, k, out=out, count=len(x))
 
     experts.convert(x, packed)
     plan.run(None)

@@ -3,8 +3,8 @@
 // When a tile ends, its sums are rounded to 16 bits. The left half goes to the warpgroup's panel
 // in shared memory and the right half waits in 32 registers, which frees the accumulators at once.
 // Then the steps of the next tile work the panel off slice by slice, in which a lane has 8 columns
-// of a row, so that global accesses are whole lines. In FP8 no registers are free, so the left half
-// is written at once and the right half waits in the panel.
+// of a row, so that global accesses are whole lines. The weight gradients have registers for both
+// halves, so they leave even the first to the next tile's steps.
 #pragma once
 
 #include "experts/hopper/wgmma.cuh"
@@ -43,8 +43,7 @@ DEVICE Unit<16> plus(const Eight& product, const Eight& bias, float weight = 1) 
 // `write` that follows it. They cannot start a step earlier: the assembler would wait for them in
 // front of the next step's barrier, with the tensor cores idle.
 
-// Down, InputGrad, the two that shrink, and Fp8Rows. Down's bias is multiplied by the pick's
-// weight.
+// Down, InputGrad, and the two that shrink. Down's bias is multiplied by the pick's weight.
 struct PlainWriter : Strip {
   static constexpr int kSlices = 2;
   Unit<16> bias = {};
@@ -82,9 +81,9 @@ struct PlainWriter : Strip {
   }
 };
 
-// The weight gradients. Their tiles can be only a few steps long, so the TMA writes them. A half is
-// two boxes, which the whole warpgroup fills; UpGrad transposes them. A tile is rounded before it
-// is added, so a sum has the bits that autograd's would have.
+// The weight gradients, whose tiles can be only a few steps long, and FP8, whose steps have no time
+// to spare: the TMA writes them. A half is two boxes, which the whole warpgroup fills; UpGrad
+// transposes them. A tile is rounded before it is added, so a sum has the bits of autograd's.
 struct BoxWriter {
   static constexpr int kSlices = 1;
   static constexpr bool kTransposes = kProduct == Product::UpGrad;
@@ -105,7 +104,10 @@ struct BoxWriter {
   DEVICE void fill(const u32* words) const {
     wait_until_read();
     sync();
-    const int lane = lane_index(), own = warp % 4;
+    int lane = lane_index();
+    // Or the addresses would be kept from tile to tile, in registers that FP8 does not have.
+    if constexpr (kFp8) asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    const int own = warp % 4;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int line = kTransposes ? i % 4 * 16 + lane / 16 * 8 + lane % 8 : own * 16 + lane % 16;
@@ -122,8 +124,14 @@ struct BoxWriter {
     for (int box = 0; box < 2; ++box) {
       const int m = tile.m + warp / 4 * kBox, n = tile.n + half * 128 + box * kBox;
       if (!stores() || n >= args.n) continue;
-      tma_store(args.c, kTransposes ? m : n, kTransposes ? n : m, tile.expert,
-                base + box * kBoxBytes, args.adds);
+      const u32 from = base + box * kBoxBytes;
+      if constexpr (kOverPicks) {
+        tma_store(args.c, kTransposes ? m : n, kTransposes ? n : m, tile.expert, from, args.adds);
+      } else {
+        // The window ends with the expert's last pick, as in `b_corner`.
+        const int count = min(kBox, tile.m + tile.rows - m);
+        tma_store(args.c, n, kBox - count, m + count, from, false);
+      }
     }
     __syncwarp();
   }
@@ -267,7 +275,7 @@ struct WriterOf<Any, true> {
 
 class Epilogue {
   using Writer = WriterOf<kProduct>::Type;
-  static constexpr int kSlices = Writer::kSlices;
+  static constexpr int kSlices = Writer::kSlices, kWords = 32 * (kOverPicks ? kHalves : 1);
 
  public:
   static constexpr int kAllSlices = kHalves * kSlices;
@@ -280,14 +288,12 @@ class Epilogue {
   DEVICE void begin(const Args& args, const Tile& tile, const float* sums) {
     tile_ = tile, slice_ = 0;
     writer_.begin(args, tile);
-    round(args, sums);
-    show();
-    if constexpr (kFp8) {
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) write_slice(args);
+    if constexpr (kOverPicks) {
+      args.scale == 1 ? round(sums) : round(sums, args.scale);
+    } else {
+      round(sums), writer_.fill(words_);
+      if constexpr (kHalves == 2) round(sums + 64);
     }
-    if constexpr (kHalves == 2) round(args, sums + 64);
-    if constexpr (kFp8) show();
   }
 
   DEVICE void fetch_slice(const Args& args) {
@@ -295,7 +301,8 @@ class Epilogue {
   }
 
   DEVICE void write_slice(const Args& args) {
-    if (!kFp8 && kHalves == 2 && slice_ == kSlices) show();
+    if (kOverPicks && slice_ == 0) writer_.fill(words_);
+    if (kHalves == 2 && slice_ == kSlices) writer_.fill(words_ + kWords - 32);
     writer_.write(args, tile_, slice_ / kSlices, slice_ % kSlices);
     ++slice_;
   }
@@ -308,23 +315,16 @@ class Epilogue {
   DEVICE void end(const Args& args) { finish(args), writer_.wait_until_read(); }
 
  private:
-  DEVICE void round(const Args& args, const float* sums) {
+  DEVICE void round(const float* sums, float scale = 1) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      if constexpr (kOverPicks) {
-        // An expert with no picks took no step, so the accumulators hold another tile's sums.
-        const float pair[] = {sums[2 * i] * args.scale, sums[2 * i + 1] * args.scale};
-        half_[i] = tile_.steps > 0 ? Element::pack(pair) : 0;
-      } else {
-        half_[i] = Element::pack(sums + 2 * i);
-      }
+    for (int i = 0; i < kWords; ++i) {
+      const float pair[] = {sums[2 * i] * scale, sums[2 * i + 1] * scale};
+      words_[i] = Element::pack(pair);
     }
   }
-
-  DEVICE void show() { writer_.fill(half_); }
 
   Writer writer_;
   Tile tile_ = {};
   u32 slice_ = kAllSlices;
-  u32 half_[32] = {};
+  u32 words_[kWords] = {};
 };

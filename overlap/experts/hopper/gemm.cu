@@ -14,9 +14,8 @@
 //
 // Blocks wait only within their cluster, which the hardware makes resident together. Each tile is
 // summed by one block in a fixed order, so the result does not depend on who draws it.
-#include "experts/hopper/epilogue.cuh"
 #include "experts/hopper/loaders.cuh"
-#include "experts/hopper/multipliers.cuh"
+#include "experts/hopper/warpgroup.cuh"
 
 constexpr int kThreads = 384, kMultiplyingWarps = 8;
 // Of the 168 that each thread starts with. The multiplying warps share what the loaders give up.
@@ -24,37 +23,24 @@ constexpr int kLoaderRegisters = !kFp8 ? 72 : kGathers ? 56 : 40;
 constexpr int kTileReaders = kMultiplyingWarps + (kGathers ? kGatherThreads / 32 : 1);
 
 DEVICE void multiply(const Args& args, Shared shared, const Status& status, int warp) {
-  MultiplierOf<kProduct>::Type multiplier;
-  Epilogue epilogue(shared.panel(warp / 4), warp);
+  __builtin_assume(warp >= 0 && warp < kMultiplyingWarps);
+  WarpgroupOf<kProduct>::Type warpgroup(shared.panel(warp / 4), warp);
   Feed feed = {shared, status, warp};
   TileReader tiles;
   for (Tile tile; tiles.next(tile, shared, status);) {
     if (tile.rows <= warp / 4 * kBox) {
       // An expert's last tile may have no row for this warpgroup. The other then runs faster.
+#pragma unroll 1
       for (int step = 0; step < tile.steps; ++step, feed.advance()) {
         feed.wait();
         __syncwarp();
         release(shared, feed.ring.stage);
       }
-      continue;
+    } else {
+      warpgroup.multiply(args, tile, feed);
     }
-    // A slice can outlast a step. So the slices are spread over the tile, and the warpgroups take
-    // theirs in turn: while one writes, the other has the tensor cores.
-    const int spacing = max(1, tile.steps / Epilogue::kAllSlices);
-    int next_slice = warp / 4 * (spacing / 2);
-    multiplier.begin(feed, tile.steps);
-    for (int step = 0; step < tile.steps; ++step) {
-      multiplier.wait(feed);
-      const bool writes = step == next_slice && epilogue.busy();
-      if (writes) epilogue.fetch_slice(args);
-      multiplier.add(feed, step, tile.steps);
-      if (writes) epilogue.write_slice(args), next_slice += spacing;
-    }
-    multiplier.end(shared, tile.steps);
-    epilogue.finish(args);
-    epilogue.begin(args, tile, multiplier.sums);
   }
-  epilogue.end(args);
+  warpgroup.end(args);
 }
 
 extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)

@@ -175,14 +175,16 @@ class Gatherer<true> {
  public:
   DEVICE Gatherer(const Args&, const Tile&, int warp) : first_line_(warp * 16 + lane_index() / 8) {}
 
-  // Inside a chunk, the rows' numbers are read a step ahead.
+  // A warp that lost a load's time at each step could never catch up. So it finds the rows of two
+  // steps at once, and inside a chunk it reads their numbers two steps ahead.
   DEVICE void prepare(const Args& args, const PickCursor& picks) {
-    if (!is_ahead_) look_up<true>(args, picks.first(), picks.left());
-    const char* row = next_row_ < 0 ? nullptr : gathered_row(args, next_row_);
+    if (steps_in_chunk_ == 0) next_row_ = look_up(args, picks, 0);
+    const int half = steps_in_chunk_ % 2;
+    if (half == 0) row_ = gathered_row(args, next_row_), next_row_ = look_up(args, picks, 2 * kBox);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rows_[i] = from_lane(row, lane_index() / 8 + 4 * i);
-    is_ahead_ = picks.left() > kBox;
-    look_up<false>(args, picks.first() + kBox, picks.left() - kBox);
+    for (int i = 0; i < 4; ++i) rows_[i] = from_lane(row_, 16 * half + lane_index() / 8 + 4 * i);
+    real_lines_ = picks.left() - first_line_;
+    steps_in_chunk_ = picks.left() > kBox ? steps_in_chunk_ + 1 : 0;
   }
 
   DEVICE void copy(const Args&, const Tile& tile, int, Shared shared, int stage) const {
@@ -196,28 +198,23 @@ class Gatherer<true> {
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
         cp_async_or_zero(line + box * kBoxBytes, row + box * 128,
-                         rows_[i] != nullptr && box * kBox < real_columns);
+                         4 * i < real_lines_ && box * kBox < real_columns);
       }
     }
   }
 
  private:
-  template <bool First>
-  DEVICE void look_up(const Args& args, int first, int left) {
-    const int line = first_line_ / 16 * 16 + lane_index() % 16;
-    if (LORA && args.row_of == nullptr) {
-      next_row_ = line < left ? first + line : -1;
-      return;
-    }
-    if (First && line + kBox < left) prefetch_l1(args.row_of + first + line + kBox);
-    if (line + 2 * kBox < left) prefetch_l1(args.row_of + first + line + 2 * kBox);
-    next_row_ = line < left ? args.row_of[first + line] : -1;
+  // Each half of the warp takes a step. Lines past the end get the last pick's row.
+  DEVICE u32 look_up(const Args& args, const PickCursor& picks, int ahead) const {
+    const int line = ahead + lane_index() / 16 * kBox + (first_line_ & ~15) + lane_index() % 16;
+    const u32 pick = picks.first() + min(line, picks.left() - 1);
+    return LORA && args.row_of == nullptr ? pick : args.row_of[pick];
   }
 
   const int first_line_;
-  const char* rows_[4];
-  int next_row_;
-  bool is_ahead_ = false;
+  const char *row_, *rows_[4];
+  u32 next_row_, steps_in_chunk_ = 0;
+  int real_lines_;
 };
 
 // The loading warpgroup. Warp 0 of block 0 hands out the tiles and warp 1 drives the TMA. If A is

@@ -28,17 +28,12 @@ struct Feed {
   }
 };
 
-// Each multiplier below takes a tile in `begin`, then `wait` and `add` for each step, and `end`.
-
 // 16-bit operands. The tensor cores hold the sums, and are one stage behind the program.
 class PlainMultiplier {
  public:
   Accumulators sums = {};
 
-  DEVICE void begin(const Feed&, int) {}
-  DEVICE void wait(const Feed& feed) const { feed.wait(); }
-
-  DEVICE void add(Feed& feed, int step, int) {
+  DEVICE void add(Feed& feed, int step) {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -56,6 +51,12 @@ class PlainMultiplier {
     wgmma_wait<0>();
     settle(sums);
     if (steps > 0) release(shared, last_stage_);
+    // An expert with no picks takes no step, so the accumulators hold another tile's sums.
+    if (kOverPicks && steps == 0) {
+#pragma unroll
+      for (float& sum : sums) sum = 0;
+      settle(sums);
+    }
   }
 
  private:
@@ -66,17 +67,15 @@ class PlainMultiplier {
 // and the threads scale that and add it up in fp32, while the other warpgroup has the tensor cores.
 //
 // That lasts only 256 cycles. So all else is done while the warpgroup's own half is under way, even
-// the wait for the next stage.
+// the wait for the next stage. `add` calls `meanwhile(half)` then, before it touches those sums.
 struct Fp8Sums {
-  float sums[128];
+  float sums[128] = {};
+  // What a finished tile's upper and lower row still have to be multiplied by.
+  float row_factors[2] = {1, 1};
 
   DEVICE void begin(const Feed& feed, int steps) {
-#pragma unroll
-    for (float& sum : sums) sum = 0;
     if (steps > 0) feed.wait();
   }
-
-  DEVICE void wait(const Feed&) const {}
 
   static DEVICE void start_half(float (&part)[64], const Feed& feed, int half) {
     const u32 a = feed.a, b = feed.b + half * (2 * kBoxBytes / 16);
@@ -100,12 +99,14 @@ class RowsMultiplier : public Fp8Sums {
     read_exponents(feed, 0);
   }
 
-  DEVICE void add(Feed& feed, int step, int steps) {
+  template <class Meanwhile>
+  DEVICE void add(Feed& feed, int step, int steps, Meanwhile meanwhile) {
     const int stage = feed.ring.stage;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float part[64];
       start_half(part, feed, half);
+      meanwhile(half);
       const float wide = power_of_two(halves_[half] & 255);
       float scales[] = {power_of_two(rows_[0] & 255) * wide, power_of_two(rows_[1] & 255) * wide};
       settle(scales);
@@ -122,7 +123,7 @@ class RowsMultiplier : public Fp8Sums {
     }
   }
 
-  DEVICE void end(Shared, int) {}
+  DEVICE void end() {}
 
  private:
   // Leaves the step's in the lowest bytes.
@@ -157,7 +158,8 @@ class PicksMultiplier : public Fp8Sums {
     read_exponents(feed);
   }
 
-  DEVICE void add(Feed& feed, int step, int steps) {
+  template <class Meanwhile>
+  DEVICE void add(Feed& feed, int step, int steps, Meanwhile meanwhile) {
     const int stage = feed.ring.stage;
     const u32 scales = feed.shared.scales(stage);
     float ratios[2];
@@ -165,6 +167,7 @@ class PicksMultiplier : public Fp8Sums {
     for (int half = 0; half < 2; ++half) {
       float part[64];
       start_half(part, feed, half);
+      meanwhile(half);
       if (half == 0) change_units(ratios);
       Unit<16> pairs[4];
 #pragma unroll
@@ -195,9 +198,9 @@ class PicksMultiplier : public Fp8Sums {
     release(feed.shared, stage);
   }
 
-  DEVICE void end(Shared, int) {
+  DEVICE void end() {
 #pragma unroll
-    for (int i = 0; i < 128; ++i) sums[i] *= power_of_two(units_[row_of(i)]);
+    for (int i = 0; i < 2; ++i) row_factors[i] = power_of_two(units_[i]);
   }
 
  private:
@@ -216,17 +219,4 @@ class PicksMultiplier : public Fp8Sums {
   }
 
   int exponents_[2], units_[2], least_[2];  // the last two are exponents too
-};
-
-template <Product>
-struct MultiplierOf {
-  using Type = PlainMultiplier;
-};
-template <>
-struct MultiplierOf<Product::Fp8Rows> {
-  using Type = RowsMultiplier;
-};
-template <>
-struct MultiplierOf<Product::Fp8Picks> {
-  using Type = PicksMultiplier;
 };

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overlap.cuda import Plan, Stream
+from overlap.cuda import Plan, Stream, plus
 from overlap.experts.activation import SWIGLU
 from overlap.experts.base import Backward, Bank, Shape, Weights, banks
 from overlap.experts.fused.kernels import both, gathering
@@ -15,7 +15,7 @@ from overlap.experts.fused.passes import dot_parts, find_kept, sum_gradients
 from overlap.experts.hopper.kernels import gemm, in_order, weight_grad
 from overlap.experts.hopper.passes import HopperForward
 from overlap.experts.hopper.quantizers import NO_OPERAND, Fp8Weights, Operand, pair, quantize_picks
-from overlap.experts.hopper.tensor_maps import matrices
+from overlap.experts.hopper.tensor_maps import BOX, matrices, windows
 from overlap.fp8 import TILE, empty_packed, packed_width
 
 
@@ -36,13 +36,17 @@ def times(
     n: int,
     k: int,
     bank: Bank | None = None,
-    **out: Any,
+    *,
+    out: Any,
+    count: Any,
+    **more: Any,
 ) -> None:
-    """Each pick's packed row times its expert's [n, k] matrix of the `Operand`."""
+    """Each of `count` picks' packed row times its expert's [n, k] matrix of the `Operand`."""
+    c = windows(plus(out, -BOX * 2 * n), count, 2 * n)
     b = matrices(weights.values, bank.experts if bank else shape.experts, n, k)
     gemm(
         plan, stream, shape, "Fp8Rows", picks, chunk, bank=bank,
-        **rows, b=b, b_scales=weights.scales, n=n, k=k, **out,
+        **rows, b=b, b_scales=weights.scales, c=c, n=n, k=k, **more,
     )  # fmt: skip
 
 
@@ -54,7 +58,10 @@ def _multiplier(
     def multiply(rows: dict[str, Any], operand: str, n: int, k: int, **out: Any) -> None:
         for bank in banks(shape, this):
             weights = getattr(bank.tensors.fp8, operand)
-            times(plan, stream, shape, this.sorted, chunk, rows, weights, n, k, bank, **out)
+            times(
+                plan, stream, shape, this.sorted, chunk, rows, weights, n, k, bank,
+                count=this.batch.picks, **out,
+            )  # fmt: skip
 
     return multiply
 

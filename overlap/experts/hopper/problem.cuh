@@ -74,7 +74,7 @@ DEVICE u32 swizzled(int unit, int line) { return (unit ^ (line & 7)) * 16; }
 
 // Tensors with a row for each pick cover the whole call. Only `out` may hold just one chunk's.
 struct Args {
-  TensorMap a, b, c;           // over picks, `c` takes the place of `out`
+  TensorMap a, b, c;           // over picks and in FP8, `c` takes the place of `out`
   const char *own, *received;  // the rows that A is gathered from, as in chunk.cuh
   const char *a_scales, *b_scales;
   const int* row_of;  // for Fp8Rows and with LORA, null if `own` has a row for each pick

@@ -16,8 +16,9 @@ def matrices(tensor: Any, count: Any, rows: Any, row_bytes: int) -> TensorMap:
 def windows(tensor: Any, rows: Any, row_bytes: int) -> TensorMap:
     """Every run of `BOX` rows of a matrix, as a stack whose members overlap.
 
-    The matrix starts with `BOX` spare rows, which are never read, before its `rows`. Not counting
-    those, window z ends just before row z. So a box can end at any row, with zeros after it.
+    The matrix starts with `BOX` spare rows, which are never touched, before its `rows`. Not
+    counting those, window z ends just before row z. So a box can end at any row. What follows is
+    read as zeros, and not written.
     """
     sizes = (row_bytes // 2, BOX, rows + 1)
     return TensorMap(tensor, sizes, (row_bytes, row_bytes), (BOX, BOX, 1))

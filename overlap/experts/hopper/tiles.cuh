@@ -41,8 +41,8 @@ struct Tiling {
     const bool shares_b = pair < stacked * columns;
     int row = down - 1, column = 2 * (pair - stacked * columns) + block;
     if (shares_b) {
-      const int band = pair / (kBand * columns), within = pair % (kBand * columns);
-      const int height = min(kBand, stacked - band * kBand);
+      const u32 band = u32(pair) / (kBand * columns), within = pair - band * kBand * columns;
+      const u32 height = min(kBand, int(stacked - band * kBand));
       row = 2 * (band * kBand + within % height) + block, column = within / height;
     }
     const int real = column < columns ? min(kTileM, rows - row * kTileM) : 0;
@@ -55,9 +55,13 @@ struct Tiling {
 class Scheduler {
  public:
   // The answer is not needed until `post`, so the warp can go on meanwhile.
+  //
+  // The assembler takes one lane's atomic in a loop for a lock, and then leaves the whole loader
+  // without uniform registers. So all lanes take part. It must not see that they have the same
+  // address either, or it would merge them and wait for the answer here.
   DEVICE void draw(const Args& args) {
-    drawn_ = 0;
-    if (elect_one()) drawn_ = atomicAdd(args.next_work, 1);
+    const int zero = lane_index() & args.chunks >> 16;
+    drawn_ = atomicAdd(args.next_work + zero, lane_index() == 0);
     if (lane_index() < args.chunks) {
       prefetch_l1(args.offsets + lane_index() * (args.experts + BESIDE + 1) + expert_);
     }
@@ -66,7 +70,7 @@ class Scheduler {
   // False if there are no more tiles, which is posted too.
   DEVICE bool post(const Args& args, Shared shared, const Status& status) {
     const int columns = ceil_div(args.n, kTileColumns), block = lane_index();
-    const u32 pair = __reduce_max_sync(kAllLanes, drawn_);
+    const u32 pair = __shfl_sync(kAllLanes, drawn_, 0);
     Tile tile = {.steps = -1};
     for (; expert_ < args.experts; ++expert_) {
       const Tiling tiling(args, expert_);
