@@ -21,7 +21,7 @@ HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 2048, 768, 128, 8
 #: A graph holds this many calls with different picks, so that no call finds its weights in L2.
 CALLS = 8
 NEW_TOKENS = 16
-BRIEF = BenchConfig(rounds=5, seconds=0.02)
+BRIEF = BenchConfig(rounds=15, seconds=0.02)
 
 
 @torch.no_grad()

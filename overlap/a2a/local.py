@@ -62,12 +62,13 @@ class LocalTransport(Transport):
     def __init__(self, ops: Ops, device: torch.device, group: Group, counters: Counters) -> None:
         super().__init__(ops, device, group.health, group.members, group.rank, counters)
         self.counted = _Counted(device)
-        self._fault = host_words(len(Fault._fields), torch.int32, device).numpy()
-        self._fault_words = self._fault.data
+        #: Where a kernel reports a bad id, if the host reads no counts.
+        self.fault = host_words(len(Fault._fields), torch.int32, device).numpy()
+        self._fault_words = self.fault.data
 
     def look(self) -> None:
         if self._fault_words[0]:
-            self.health.fail(Fault(*self._fault.tolist()).describe(self.members))
+            self.health.fail(Fault(*self.fault.tolist()).describe(self.members))
 
     def counting(
         self, ids: Tensor, experts: int, layer: int, by_expert: bool, capacity: bool
@@ -83,7 +84,7 @@ class LocalTransport(Transport):
         self, plan: Plan, stream: Stream, cut: Cut, counting: Any, capacity: bool
     ) -> None:
         """Add the counting. The plan is then for this thread alone, whose `counted` it has."""
-        errors = ErrorRecord(self._fault) if capacity else NO_RECORD
+        errors = ErrorRecord(self.fault) if capacity else NO_RECORD
         self.ops.count(plan, stream, NO_HANDSHAKE, errors, cut, counting)
         if not capacity:
             plan.record(stream, self.counted.event)

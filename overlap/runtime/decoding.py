@@ -37,8 +37,11 @@ def _lower(
 ) -> tuple[Plan, Shape, Batch]:
     plan, stream = Plan(transport.device), spec.engine.inline.compute
     shape, batch = own_rows_only(weights, *counting.ids.shape)
-    transport.lower_count(plan, stream, counting.cut, FRAME.counting, bool(counting.capacity))
-    FewTokensForward.lower(plan, stream, shape, FRAME.routed, 0)
+    # With a capacity the host reads no counts, so the first projection can look for bad ids itself.
+    check = {"fault": transport.fault, "layer": FRAME.counting.layer} if counting.capacity else {}
+    if not check:
+        transport.lower_count(plan, stream, counting.cut, FRAME.counting, False)
+    FewTokensForward.lower(plan, stream, shape, FRAME.routed, 0, **check)
     return plan, shape, batch
 
 

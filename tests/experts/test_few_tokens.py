@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import overlap
-from overlap.errors import InputError
+from overlap.errors import ExchangeError, InputError
 from overlap.experiments import reference
+from overlap.experiments.bench.timing import captured
 from overlap.experts import choose
 from overlap.experts.few_tokens import FewTokensForward
 from overlap.runtime import decoding, passes
@@ -80,6 +81,22 @@ def test_one_ranks_single_plan_gives_the_bits_of_the_schedule(tokens, dtype):
             assert torch.equal(got, experts(x, ids, weights))
         want = reference.experts(x.float(), ids, weights.float(), experts.weights())
         assert (got - want).norm() <= 0.01 * want.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "bad"), [(1, 8), (13, -2), (13, 2**32)])
+def test_a_graph_reports_a_bad_id_with_no_kernel_for_it(tokens, bad):
+    with torch.no_grad(), overlap.Runtime(device="cuda", capacity_factor=1) as runtime:
+        _, layer = (overlap.MoE(64, 64, 8, 4, runtime, dtype=torch.bfloat16) for _ in range(2))
+        x = torch.randn(tokens, 64, device="cuda", dtype=torch.bfloat16)
+        ids = torch.tensor([[7, 0, -1, 3]] * tokens, device="cuda")
+        replay = captured(lambda: [layer.experts(x, ids, x[:, :4].float())], runtime)
+        runtime.check()
+        ids[-1, -1] = bad
+        replay()
+        message = f"in layer 1, expert id {min(bad, 2**31 - 1)} on rank 0"
+        with pytest.raises(ExchangeError, match=message):
+            runtime.check()
 
 
 @pytest.mark.gpu

@@ -91,6 +91,18 @@ def test_decoding_on_one_rank_is_one_short_plan(stub):
         assert calls.total() <= 60, calls
 
 
+def test_with_a_capacity_the_first_projection_checks_the_ids(stub):
+    with overlap.Runtime(device="cpu", capacity_factor=1) as runtime, torch.no_grad():
+        layers = [overlap.MoE(256, 128, 32, 4, runtime, dtype=torch.bfloat16) for _ in range(2)]
+        x = torch.zeros(2, 256, dtype=torch.bfloat16)
+        for number, layer in enumerate(layers):
+            stub.log.clear()
+            layer.experts(x, torch.zeros(2, 4).long(), x[:, :4].clone())
+            names, _, (up, *_) = zip(*(call for call in stub.log if call[0].islower()), strict=True)
+            assert names == ("gemv", "gemv", "sum_picks")
+            assert (up.fault, up.layer) == (runtime.transport.fault.ctypes.data, number)
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_picks_from_an_asynchronous_collective_get_an_address(stub, grad):
     with overlap.Runtime(device="cpu") as runtime, torch.set_grad_enabled(grad):

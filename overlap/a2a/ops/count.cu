@@ -3,7 +3,7 @@
 // Each block leaves its own counts in `tallies`, and the last one adds them up. The handshake then
 // publishes the counts, which may lie in memory that other ranks and the host read. If a piece has
 // only one block, there is nothing to add up, and no handshake is needed.
-#include "a2a/ops/error_record.cuh"
+#include "cuda/error_record.cuh"
 #include "a2a/ops/handshake.cuh"
 #include "a2a/ops/picks.cuh"
 

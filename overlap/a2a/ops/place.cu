@@ -8,7 +8,7 @@
 // The first block works out where each piece starts at each rank. Then all blocks write their
 // tokens' routes. A row past the `room` gets no route, so no buffer is ever overrun: the host sees
 // the same counts, and sends again when it has made room.
-#include "a2a/ops/error_record.cuh"
+#include "cuda/error_record.cuh"
 #include "a2a/ops/handshake.cuh"
 #include "a2a/ops/picks.cuh"
 

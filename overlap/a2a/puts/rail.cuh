@@ -3,7 +3,7 @@
 
 #include <nccl_device.h>
 
-#include "a2a/ops/error_record.cuh"
+#include "cuda/error_record.cuh"
 
 constexpr int kNobody = 0x7fffffff;
 

@@ -26,8 +26,8 @@ class _Args(ctypes.Structure):
     _fields_ = (
         ("routing", RoutingField),
         ("rows", SplitField),
-        *fields_of(c_void_p, "matrices bias out place_of"),
-        *fields_of(c_int, "n k narrow_weights padding"),
+        *fields_of(c_void_p, "matrices bias out place_of fault"),
+        *fields_of(c_int, "n k layer narrow_weights"),
     )
 
 
@@ -70,7 +70,10 @@ class FewTokensForward(Forward):
         return ()
 
     @classmethod
-    def lower(cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int) -> None:
+    def lower(
+        cls, plan: Plan, stream: Stream, shape: Shape, this: Any, chunk: int, **check: Any
+    ) -> None:
+        """On a single rank, `check` can name the `fault` record for a bad id, and the `layer`."""
         weights, routing = this.weights, kernels.routing(shape, this, chunk)
         multiply = functools.partial(
             plan.launch, blocks=stream.sms, threads=_THREADS, routing=routing,
@@ -79,7 +82,7 @@ class FewTokensForward(Forward):
         multiply(
             gemv_source(True, shape.dtype, shape.activation), stream, rows=both(this.x),
             matrices=weights.gate_up, bias=weights.gate_up_bias, n=shape.intermediate,
-            k=shape.hidden, out=this.activation, place_of=this.place_of,
+            k=shape.hidden, out=this.activation, place_of=this.place_of, **check,
         )  # fmt: skip
         multiply(
             gemv_source(False, shape.dtype), stream, rows=(this.activation, None),

@@ -9,6 +9,7 @@
 //
 // No sort goes before it. Every block groups the chunk's entries of `ids` for itself, in rounds of
 // one for each thread, and each round reads its experts again. Results lie in the entries' order.
+#include "cuda/error_record.cuh"
 #include "experts/chunk.cuh"
 #include "experts/fused/activation.cuh"
 
@@ -28,8 +29,9 @@ struct Args {
   const u16* bias;         // [experts, outputs], or null
   u16* out;                // [entries, n]
   int* place_of;           // [tokens + rows, top_k]: its entry or -1. Up writes it, for the sum
-  int n, k;
-  int narrow_weights, padding;  // whether the routing's are Elements
+  u32* fault;              // null, or where Up reports a bad id. This rank then has all experts
+  int n, k, layer;
+  int narrow_weights;  // whether the routing's are Elements
 };
 
 DEVICE u16 bits_of(float value) {
@@ -237,6 +239,18 @@ DEVICE void run(const Args& args, const Strip& strip) {
   __syncwarp();
 }
 
+// Run by one warp.
+DEVICE void check_ids(const Args& args) {
+  const Routing& routing = args.routing;
+  i64 bad = 0;
+  for (int entry = lane_index(); entry < routing.chunk.tokens * routing.top_k; entry += 32) {
+    if (const i64 id = routing.own_ids[entry]; id < -1 || id >= routing.experts) bad = id;
+  }
+  if (lane_index() == __ffs(__ballot_sync(kAllLanes, bad != 0)) - 1) {
+    ErrorRecord{args.fault}.report(kBadId, args.layer, 0, bad, routing.experts);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     gemv(const __grid_constant__ Args args, const Status status) {
   status.mark_sm();
@@ -252,4 +266,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       strip.group.picks > 8 ? run<2>(args, strip) : run<1>(args, strip);
     }
   }
+  // With the fewest tokens, this warp has had no strip.
+  if (kUp && args.fault != nullptr && blockIdx.x == 0 && warp_index() == kWarps - 1)
+    check_ids(args);
 }
