@@ -1,5 +1,6 @@
 """The steps of a pass through shared memory: who raises which signal, and who waits for it."""
 
+from dataclasses import replace
 from typing import Any
 
 from overlap.a2a.faults import NO_RECORD
@@ -23,6 +24,8 @@ class SharedLowering(Lowering):
     def __init__(self, transport: SharedTransport, spec: Spec, lanes: Lanes, this: Any) -> None:
         super().__init__(spec, lanes, this)
         self.transport, self.ops, self.signals = transport, transport.ops, transport.signals
+        if transport.is_second:  # or the first results would wait for the last rows' first hop
+            self.summing = replace(lanes.receive, sms=lanes.comm.sms)
 
     def transfer(self, row: Format, *, writes: bool, received: bool = False) -> Transfer:
         """Over the link: of one piece's tokens, or of the rows that it brings to a rank."""
@@ -32,7 +35,7 @@ class SharedLowering(Lowering):
         each = -(-rows // (spec.chunks * spec.pieces_each))
         own = -1 if self.transport.to_self else self.transport.rank
         job = Transfer(row, each, in_flight, ranks, own, spec.experts // ranks, link.slowed_to)
-        return job._replace(fanout=self.transport.peers.fanout)
+        return job._replace(fanout=self.transport.peers.fanout, padded=self.transport.is_second)
 
     def awaiting(self, plan: Plan, stream: Stream, signal: Signal, piece: int) -> Handshake:
         """Add the wait for a piece, and return the handshake of the kernel that must follow it."""

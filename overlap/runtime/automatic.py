@@ -36,6 +36,18 @@ def _inside_a_node(config: RuntimeConfig, transport: Transport) -> costs.Link:
     return link._replace(rate=min(link.rate, (config.link_gb_s or link.rate) * 1e9))
 
 
+def _between_nodes(
+    config: RuntimeConfig, topology: Topology, transport: Transport
+) -> costs.Link | None:
+    """Both kinds of `network` get the same, and so the same chunks."""
+    if not topology.spans_nodes and config.mirrored_nodes <= 1:
+        return None
+    if (each := transport.last_hop.ranks) in (1, transport.ranks):
+        return costs.NETWORK
+    onward = (config.link_gb_s or 0) * 1e9 or costs.NVLINK.rate
+    return costs.NETWORK._replace(nodes=transport.ranks // each, onward_rate=onward)
+
+
 def _measured(transport: Transport) -> costs.Link | None:
     link = transport.link
     if link is None or link.rates is None or link.gb_s is None:
@@ -70,9 +82,8 @@ class Automatic:
     ) -> None:
         self._config, self._partition, self._overlaps = config, partition, overlaps
         self._inside = _inside_a_node(config, transport)
-        across = topology.spans_nodes or config.mirrored_nodes > 1
         #: The same in all expert groups, since their pairs have to take the same turns.
-        self._link = costs.NETWORK if across else self._inside
+        self._link = _between_nodes(config, topology, transport) or self._inside
         self._timed = _measured(transport) or self._link
         counts = costs.EVEN_CHUNKS if transport.counts_by_collective else costs.CHUNKS
         self._counts = counts if config.chunks == "auto" else (config.chunks,)

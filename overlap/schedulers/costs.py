@@ -4,6 +4,7 @@ The constants are an H100's. Only their ratios matter, and the choices lie on fl
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
@@ -44,6 +45,9 @@ class Link(NamedTuple):
     rate: float
     #: What each comm SM adds.
     sm: float
+    #: If it is the first of two hops: the nodes that it joins, and the rate inside each.
+    nodes: int = 0
+    onward_rate: float = math.inf
 
     @property
     def full_sms(self) -> int:
@@ -74,7 +78,11 @@ class Layer(NamedTuple):
     @property
     def rows(self) -> float:
         """Those that it puts on the link, under even routing."""
-        return (self.ranks - 1) * (1 - (1 - 1 / self.ranks) ** self.top_k)
+        return self.rows_among(self.ranks)
+
+    def rows_among(self, places: int) -> float:
+        """The same if it goes once to each of so many ranks or nodes."""
+        return (places - 1) * (1 - (1 - 1 / places) ** self.top_k)
 
 
 def _flops(layer: Layer, sms: int) -> float:
@@ -98,7 +106,7 @@ def _chunk(layer: Layer, tokens: float, sms: int) -> float:
 
 def _transfers(layer: Layer, link: Link, tokens: float, sms: int) -> tuple[float, float]:
     """The seconds of a dispatch and of a combine."""
-    per_byte = tokens * layer.rows / min(link.rate, sms * link.sm)
+    per_byte = tokens * layer.rows_among(link.nodes or layer.ranks) / min(link.rate, sms * link.sm)
     out, back = per_byte * layer.bytes_out, per_byte * layer.bytes_back
     return out + _TRANSFER_SECONDS, back + _TRANSFER_SECONDS
 
@@ -109,9 +117,10 @@ def step_seconds(layer: Layer, link: Link, tokens: int, shares: Shares, sms: int
     transfers = [_transfers(layer, link, size, sms or _SMS) for size in sizes]
     moved, computed, ends = 0.0, 0.0, []
     for size, (dispatch, _) in zip(sizes, transfers, strict=True):
-        moved += dispatch
-        computed = max(computed, moved) + _chunk(layer, size, compute_sms)
-        ends.append(computed)
+        moved, onward = moved + dispatch, size * layer.rows / link.onward_rate
+        computed = max(computed, moved + onward * layer.bytes_out)
+        computed += _chunk(layer, size, compute_sms)
+        ends.append(computed + onward * layer.bytes_back)
     for end, (_, combine) in zip(ends, transfers, strict=True):
         moved = max(moved, end) + combine
     weight_grads = _products(layer, tokens * layer.top_k, compute_sms)

@@ -30,6 +30,12 @@ def test_only_a_fast_link_and_little_maths_get_many_sms():
     assert budget(light, costs.NVLINK, most=7) == 4
 
 
+def test_a_second_hop_takes_more_chunks_to_keep_the_network_busy():
+    layer = HEADLINE._replace(local_experts=4, ranks=64)
+    links = (costs.NETWORK, costs.NETWORK._replace(nodes=8, onward_rate=160e9))
+    assert [len(costs.best_shares(layer, one, 4096, costs.EVEN_CHUNKS)) for one in links] == [2, 4]
+
+
 def pays(link, tokens):
     shares = costs.best_shares(HEADLINE, link, tokens, costs.CHUNKS)
     return costs.overlap_pays(HEADLINE, link, tokens, shares)

@@ -54,6 +54,8 @@ class Transfer(NamedTuple):
     pieces: int = 1
     #: A token's routes, if they are not one for each pick or rank, whichever are fewer.
     fanout: int = 0
+    #: Whether a token with no route is only padding, whose sum nothing reads.
+    padded: bool = False
 
 
 class Ops(Protocol):

@@ -15,7 +15,8 @@ struct Args {
   float* weights;       // [tokens, top_k], or null to sum rows alone
   const Route* routes;  // [tokens, fanout]
   int first_token, end_token, fanout, top_k, row_bytes;
-  int own;  // the rank whose results are in the output; or -1
+  int own;     // the rank whose results are in the output; or -1
+  int padded;  // whether tokens with no route are left as they are
   const char* from_x[RANKS];
   const char* from_weights[RANKS];
 };
@@ -38,6 +39,7 @@ extern "C" __global__ void __launch_bounds__(kSumThreads, 1)
       const Route route = next;
       next = route_of(args, token + warps);
       args.throttle.admit(token - args.first_token);
+      if (args.padded && __all_sync(kAllLanes, route.rank < 0)) continue;
       const auto source = [&](const char* const* buffers, const char* out, int bytes) {
         if (route.rank < 0) return static_cast<const char*>(nullptr);
         return route.rank == args.own ? out : buffers[route.rank] + i64(route.row) * bytes;

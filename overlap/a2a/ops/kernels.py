@@ -115,7 +115,7 @@ def combine_source(dtype: torch.dtype, unit: int, ranks: int, throttled: bool = 
         HANDSHAKE,
         _THROTTLE,
         *fields_of(c_void_p, "x weights routes"),
-        *fields_of(c_int, "first_token end_token fanout top_k row_bytes own"),
+        *fields_of(c_int, "first_token end_token fanout top_k row_bytes own padded"),
         *fields_of(c_void_p * ranks, "from_x from_weights"),
     )
     defines = (("ELEMENT", ELEMENTS[dtype]), ("UNIT", unit), ("RANKS", ranks))
@@ -351,7 +351,7 @@ class Kernels:
         plan.launch(
             combine_source(row.dtype, unit, job.ranks, bool(job.gb_s)), stream, **grid,
             handshake=handshake,
-            x=sums.x, weights=sums.weights if row.weights else None, **routes,
+            x=sums.x, weights=sums.weights if row.weights else None, **routes, padded=job.padded,
             from_x=_addresses(sources.x, job),
             from_weights=_addresses(sources.weights, job) if row.weights else None,
         )  # fmt: skip

@@ -231,6 +231,9 @@ def _combine(
             for total, part in zip(totals, results.tensors(), strict=True):
                 total.index_add_(0, chosen - first, part.to(total.dtype))
     for part, total in zip(out.tensors(), totals, strict=True):
+        if job.padded:  # the kernel leaves anything there, so a reader must show up
+            assert handle.routes is not None
+            total[(handle.routes[first:end, :, 0] < 0).all(1)] = torch.nan
         part.copy_(total)
     if not healthy:
         _poison(out)

@@ -19,6 +19,7 @@ from overlap.experts import Split
 from overlap.runtime import Runtime
 from overlap.runtime.passes import Call, Pass
 from overlap.runtime.spec import codec_of
+from overlap.schedulers import costs
 from overlap.sm_partition import Lanes
 
 _MATRICES = (True, True, False, False)
@@ -96,13 +97,16 @@ class Compute:
 class Transfers:
     """A dispatch and a combine with nothing between them. Only the comm lane has work.
 
-    With spare experts the rows go where they would, but no weights travel.
+    With spare experts the rows go where they would, but no weights travel. With `sizes` they go in
+    that layer's chunks, and the compute lane makes its handshakes, so that two hops work at once.
     """
 
-    def __init__(self, tokens: Tokens, runtime: Runtime, experts: int) -> None:
+    def __init__(
+        self, tokens: Tokens, runtime: Runtime, experts: int, sizes: costs.Layer | None = None
+    ) -> None:
         self._engine = engine = runtime.engine
-        # The handshakes that the compute lane would make go on the comm lane too.
-        self._lanes = replace(engine.lanes, compute=engine.lanes.comm)
+        self._sizes, lanes = sizes, engine.lanes
+        self._lanes = lanes if sizes else replace(lanes, compute=lanes.comm)
         ids, experts = loads.levelled(engine, tokens.ids, experts)
         self._tokens = engine.tokens(tokens.x, ids, tokens.weights)
         self._experts, self._codec = experts, codec_of(engine, tokens.dtype, tokens.fp8_experts)
@@ -126,8 +130,9 @@ class Transfers:
         with engine.running():
             self._sent = Rows(self._codec.encode(tokens.x), tokens.ids, tokens.weights)
             self._call = Call.begin(
-                engine, self._sent, self._row, layer=-1, experts=self._experts, grad=False
-            )
+                engine, self._sent, self._row, layer=-1, experts=self._experts, grad=False,
+                sizes=self._sizes,
+            )  # fmt: skip
         self._run(Kind.PLAN, self._sent, None)
 
     def combine(self) -> None:

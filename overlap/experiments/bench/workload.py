@@ -17,6 +17,8 @@ from overlap.moe import MoE
 from overlap.moe.layer import Experts
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import local
+from overlap.runtime.spec import spec_of
+from overlap.schedulers import costs
 
 #: Takes x, ids, routing weights and this rank's experts.
 Layer = Callable[[Tensor, Tensor, Tensor, Weights], Tensor]
@@ -72,6 +74,13 @@ class Workload(Tokens):
     def local_weights(self) -> Weights:
         """This rank's experts, differentiably."""
         return self.experts.weights().map(local)
+
+    def sizes(self) -> costs.Layer:
+        """What `auto` knows of the layer."""
+        weights, experts, top_k = self.local_weights(), self.experts.num_experts, self.ids.shape[1]
+        return spec_of(
+            self.runtime.engine, weights, None, experts, top_k, self.fp8_experts, 1
+        ).sizes
 
     def experts_on(self, runtime: Runtime) -> Experts:
         """Our experts on `runtime`, with the same parameters."""

@@ -64,7 +64,11 @@ class LayerStep(Subject):
             "experts": partial(experts.on_lane, runtime.engine.lanes),
         }
         if runtime.transport.ranks > 1:
-            transfers = Transfers(self._workload, runtime, self._workload.experts.num_experts)
+            workload, transport = self._workload, runtime.transport
+            # Under a capacity, a layer's calls do not count their bytes.
+            in_chunks = transport.last_hop is not transport and not runtime.config.capacity_factor
+            sizes = workload.sizes() if in_chunks else None
+            transfers = Transfers(workload, runtime, workload.experts.num_experts, sizes)
             parts["transfers"], self._bytes = (
                 transfers.there_and_back,
                 sum(transfers.bytes.values()),
