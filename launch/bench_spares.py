@@ -48,7 +48,7 @@ def milliseconds(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arguments", nargs="*")
-    parser.add_argument("--layers", type=int, nargs="+", default=range(0, 24, 4))
+    parser.add_argument("--layers", type=int, nargs="+", default=range(0, 24, 2))
     options = parser.parse_args()
     named = (
         options.arguments
@@ -65,9 +65,9 @@ def main() -> None:
         ranks = [mirror(mirror_rank=rank) for rank in range(plain.transport.ranks)]
         workload = Workload(config, plain)
         even = routed(workload, config, {"bench.routing": None})
-        times = milliseconds(
-            config, {"plain": (even, plain), "spare": (even, mirror(mirror_rank=None))}
-        )
+        both = {"plain": (even, plain), "spare": (even, mirror(mirror_rank=None))}
+        # This difference is small, so it takes more rounds.
+        times = milliseconds(config.updated({"bench.rounds": 4 * config.bench.rounds}), both)
         print(f"{setting.card(plain.device)}; {plain}")
         print(f"Even routing: the slots cost {times['spare'] / times['plain'] - 1:.1%}", flush=True)
 

@@ -121,6 +121,8 @@ class Shape(NamedTuple):
     spare: int = 0
     #: Adds the wait for those to the plan, if it is not there yet.
     await_copies: Callable[[], None] = lambda: None
+    #: For a backward pass: whether the slots are known to have no pick. It then gets no `copies`.
+    idle_slots: bool = False
 
     @property
     def activation(self) -> Activation:
@@ -159,7 +161,7 @@ def banks(shape: Shape, this: Any) -> Iterator[Bank]:
     """The rank's own experts come first, so that the copies can arrive under their work."""
     own = shape.experts - shape.spare
     yield Bank(0, own, this)
-    if shape.spare:
+    if shape.spare and not shape.idle_slots:
         shape.await_copies()
         yield Bank(own, shape.spare, this.copies)
 

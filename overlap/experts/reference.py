@@ -208,7 +208,8 @@ class TorchBackward(Backward):
 
     def allocate(self) -> None:
         preactivation, batch = self.saved[0], self.batch
-        self._counts = batch.counts or self.saved[4].tolist()
+        in_use = self.shape.experts - self.shape.spare * self.shape.idle_slots
+        self._counts = [counts[:in_use] for counts in batch.counts or self.saved[4].tolist()]
         self._grad_preactivation = torch.empty_like(preactivation)
         self._activation = preactivation.new_empty((batch.picks, self.weights.down.shape[2]))
 
@@ -282,7 +283,7 @@ class TorchBackward(Backward):
         own, adds = self.grads[number], number < 2 and self.adds[number]
         assert own is not None
         direct = not (adds or self.copies)
-        out = own if direct else own.new_empty((self.shape.experts, *own.shape[1:]))
+        out = own if direct else own.new_empty((len(self._counts[0]), *own.shape[1:]))
         groups.outer(left, right, out if number < 2 else out[..., None], scale)
         if not direct:
             (own.add_ if adds else own.copy_)(out[: len(own)])

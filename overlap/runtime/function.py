@@ -134,7 +134,9 @@ class ExpertParallel(torch.autograd.Function):
                 total_of(master, matrix) if want and master is not None else None
                 for master, matrix, want in zip(layer.masters, parameters, wanted, strict=False)
             ]
-            kind = levelled.LevelledBackward if ctx.call.handle.placement else BackwardPass
+            kind: type[BackwardPass] = BackwardPass
+            if placement := ctx.call.handle.placement:
+                kind = levelled.IdleSlotsBackward if placement.idle else levelled.LevelledBackward
             this = kind(
                 spec, shape, batch, Weights.of(parameters[:spec.tensors], layer.activation),
                 Split(own, received), rest[:routed_count], wanted[:spec.tensors], shared, totals,

@@ -50,6 +50,7 @@ class LayerPass(Pass):
     #: The spare slots of this call, and their tensors.
     spare = 0
     copies: Copies | None = None
+    idle_slots = False
 
     def await_copies(self, plan: Plan) -> Callable[[], None]:
         """`Shape.await_copies`."""
@@ -64,7 +65,7 @@ class LayerPass(Pass):
 
     def _lower_experts(self, kind: Any, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
         shape, how = _shape(self.spec, self.exchange.last.spec, self.spare), self.spec.conversion
-        shape = shape._replace(await_copies=self.await_copies(plan))
+        shape = shape._replace(await_copies=self.await_copies(plan), idle_slots=self.idle_slots)
         if how is not None:
             experts.lower_convert(
                 plan, stream, how, shape, this.batch, this.arrived, this.taken, chunk

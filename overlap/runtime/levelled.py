@@ -9,7 +9,7 @@ from torch import Tensor
 
 from overlap.a2a import CopyExchange, CopyLowering, Exchange, Levelling, Lowering, Placement
 from overlap.cuda import FRAME, Plan, aligned
-from overlap.experts import Copies, Weights
+from overlap.experts import Copies, Shape, Weights
 from overlap.runtime.layer_passes import BackwardPass, ForwardPass, LayerPass
 from overlap.runtime.spec import LayerSpec
 from overlap.schedulers import Phase, Step
@@ -99,6 +99,16 @@ class LevelledForward(_Levelled, ForwardPass):
 
     def open(self, placement: Placement) -> None:
         self._lend(placement, self._kind.reads(self._weights), [None] * 4)
+
+
+class IdleSlotsBackward(BackwardPass):
+    """No copy was made, so the slots are only a part of the experts' numbering."""
+
+    idle_slots = True
+
+    def __init__(self, spec: LayerSpec, shape: Shape, *rest: Any) -> None:
+        super().__init__(spec, shape._replace(idle_slots=True), *rest)
+        self.spare = shape.spare
 
 
 class LevelledBackward(_Levelled, BackwardPass):

@@ -59,6 +59,11 @@ def plan(picks: Sequence[int], sizes: Sizes, least: int) -> NDArray[np.int32]:
     return table
 
 
+def is_level(loads: NDArray[np.int64], least: int) -> bool:
+    """Whether the ranks' picks alone show that `plan` makes no copy."""
+    return bool(loads.max() + -loads.sum() // len(loads) < least)
+
+
 def assign(ids: Tensor, table: Tensor, sizes: Sizes, first_token: int) -> Tensor:
     """The physical ids. `first_token` counts those of the ranks below. A bad id becomes -1."""
     ranks, local, slots = sizes

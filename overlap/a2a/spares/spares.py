@@ -8,10 +8,11 @@ else of the copies. Those have signals and buffers of their own, which `lowering
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from overlap.a2a.counts import BAD_ID, COLUMNS, Cut, blocks_for, refuse_bad_id
+from overlap.a2a.counts import BAD_ID, COLUMNS, PICKS, Counts, Cut, blocks_for, refuse_bad_id
 from overlap.a2a.faults import NO_RECORD
 from overlap.a2a.handle import Counting, Handle, Request
 from overlap.a2a.memory import DeviceMemory, HostMemory, fence
@@ -22,7 +23,7 @@ from overlap.a2a.rows import Rows
 from overlap.a2a.signals import Signal
 from overlap.a2a.spares.kernels import SpareKernels
 from overlap.a2a.spares.ops import Assignment, Planning, SpareOps, SpareReference
-from overlap.a2a.spares.planner import Sizes
+from overlap.a2a.spares.planner import Sizes, is_level
 from overlap.a2a.spares.pool import Pool
 from overlap.a2a.transport import Hop
 from overlap.config import MAX_EXPERTS
@@ -38,7 +39,7 @@ class _Frame:
 
 @dataclass(slots=True)
 class Placement:
-    """One call's copies. Its backward pass makes the same again."""
+    """One call's copies. Its backward pass makes the same again, unless it is `idle`."""
 
     spares: "Spares"
     sizes: Sizes
@@ -47,6 +48,9 @@ class Placement:
     frame: _Frame | None
     #: For a mirror's slowed link: 0, and how many copies cross it.
     crossing: Tensor | None
+    least_picks: int
+    #: Whether the host has seen that no rank got a copy. All ranks see the same.
+    idle: bool = False
 
     def finish(self, channel: int) -> None:
         """A pass is queued. The first one's host has seen the rows' counts, which follow ours."""
@@ -56,6 +60,7 @@ class Placement:
             bad_ids = self.spares.node.counts[:, channel, BAD_ID].tolist()
             for rank, bad_id in zip(self.spares.hop.members, bad_ids, strict=True):
                 refuse_bad_id(rank, bad_id, frame.counting.cut.experts)
+            self.idle = is_level(self.spares.loads(channel, frame.counting.cut), self.least_picks)
 
 
 class Spares:
@@ -99,8 +104,14 @@ class Spares:
         handle = hop.begin(request)
         handle.ids = physical if handle.ids is None else handle.ids
         table, crossing = self.peers.copies(table, sizes.local)
-        handle.placement = Placement(self, sizes, table, frame, crossing)
+        handle.placement = Placement(self, sizes, table, frame, crossing, asked.least_picks)
         return handle, request
+
+    def loads(self, channel: int, cut: Cut) -> Counts:
+        """Each rank's picks in the channel's last call, before it was levelled."""
+        ranks = np.arange(cut.ranks)
+        records = (ranks - ranks[:, None] * self.peers.turn) % cut.ranks
+        return self.node.counts[ranks[:, None], channel, records * cut.width + PICKS].sum(0)
 
     def _plan(self, request: Request, sizes: Sizes, first_token: int, least: int) -> _Frame:
         hop, header, ids, channel = self.hop, request.header, request.tokens.ids, request.channel

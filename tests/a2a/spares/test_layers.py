@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import overlap
-from overlap.a2a import CopyLowering
+from overlap.a2a import CopyExchange, CopyLowering
 from overlap.a2a.spares import ops
 from overlap.errors import ConfigError, ExchangeError, InputError, OverlapError
 from overlap.experts import Weights
@@ -69,6 +69,28 @@ def test_granites_routing_and_a_hot_expert_change_from_call_to_call(pools, devic
     )
     if size == 8:
         pools(size, device).stop()  # no other test has so many ranks
+
+
+@with_copies
+def lent_in_backward(settings, case):
+    """A level call between two that are not."""
+    runtime, lent = shared_runtime(**settings), []
+    layer = cases.build(case.on(runtime), runtime)
+    for picks in (((0, 1),), ((0, 7), (1, 6)), ((7, 6),)):
+        now = replace(case, picks=picks).on(runtime)
+        backward = cases.forward(now, layer)
+        with mock.patch("overlap.runtime.levelled.CopyExchange", wraps=CopyExchange) as lending:
+            cases.assert_matches(backward(), now, runtime)
+        lent.append(lending.called)
+    runtime.check()
+    return lent
+
+
+@pytest.mark.parametrize("more", [{"bias": True}, {"expert_dtype": "fp8"}], ids=str)
+def test_a_level_calls_backward_pass_moves_no_weights(pools, device, more):
+    case = Case(tokens=(40, 24), hidden=128, intermediate=128, experts=8, **more)
+    settings = {"device": device, "transport": "peer"}
+    assert pools(2, device).run(lent_in_backward, settings, case) == [[True, False, True]] * 2
 
 
 HOT = hot(Case(tokens=(40, 40), experts=8))

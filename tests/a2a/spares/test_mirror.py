@@ -134,11 +134,13 @@ def test_on_a_gpu_auto_takes_the_transport_that_spare_experts_need():
 
 
 @pytest.mark.parametrize("expert_dtype", ["bf16", "fp8"])
-def test_the_gpus_code_path_lends_before_it_collects(expert_dtype):
+@pytest.mark.parametrize("level", [False, True])
+def test_the_gpus_code_path_lends_before_it_collects(expert_dtype, level):
     settings = {"mirror": 4, "mirror_rank": 1, "transport": "peer", "spare_experts": 2}
     with (
         stubbed_driver() as stub,
         mock.patch.object(Stream, "use", nullcontext),
+        mock.patch("overlap.a2a.spares.spares.is_level", return_value=level),
         new_runtime(device="cpu", **settings) as runtime,
     ):
         layer = overlap.MoE(
@@ -146,9 +148,9 @@ def test_the_gpus_code_path_lends_before_it_collects(expert_dtype):
         )
         layer(torch.zeros(300, 256, dtype=torch.bfloat16)).sum().backward()
     ours = [name for name, *_ in stub.log if name in ("plan", "assign", "lend", "collect")]
-    assert [name for name, _ in groupby(ours)] == ["plan", "assign", "lend", "collect"]
+    assert [name for name, _ in groupby(ours)] == ["plan", "assign", "lend", "collect"][: 4 - level]
     collected = [args.copies.bytes for name, _, args in stub.log if name == "collect"]
-    assert collected == [2 * 2 * 128 * 256, 2 * 128 * 256]
+    assert collected == ([] if level else [2 * 2 * 128 * 256, 2 * 128 * 256])
 
 
 def test_the_benchmark_checks_and_times_every_rank():

@@ -9,7 +9,7 @@ from overlap.a2a.ops import NO_HANDSHAKE, Kernels
 from overlap.a2a.rows import Blocks
 from overlap.a2a.spares.kernels import SpareKernels
 from overlap.a2a.spares.ops import Assignment, Lent, Move, Part, Planning, SpareReference
-from overlap.a2a.spares.planner import TICKETS, Sizes, assign, plan
+from overlap.a2a.spares.planner import TICKETS, Sizes, assign, is_level, plan
 from overlap.cuda import Stream, at_once, host_words
 from overlap.schedulers import costs
 from tests.a2a.spares.common import GRANITE
@@ -41,6 +41,7 @@ def test_a_copy_pays_from_about_as_many_picks_as_the_link_is_slower_than_the_gem
 )
 def test_only_copies_that_pay_are_made(picks, copies):
     assert (plan(picks, Sizes(4, 1, 2), 100)[0] >= 0).sum() == copies
+    assert is_level(np.array(picks), 100) == (copies == 0)
 
 
 def loads(ids, sizes, least):
