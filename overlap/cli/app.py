@@ -9,6 +9,7 @@ import typer
 from overlap.cli.bench import bench
 from overlap.cli.doctor import doctor
 from overlap.cli.inspect import inspect
+from overlap.cli.selftest import selftest
 from overlap.cli.sweep import sweep
 from overlap.cli.train import train
 from overlap.cli.tune import tune
@@ -28,6 +29,7 @@ app.command()(sweep)
 app.command()(tune)
 app.command()(inspect)
 app.command()(doctor)
+app.command()(selftest)
 
 
 def _is_no_bug(error: Exception) -> bool:

@@ -4,12 +4,8 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-import rich.box
-import rich.table
-from rich.console import Console
-
 from overlap import config_file
-from overlap.cli import job
+from overlap.cli import job, printing
 from overlap.errors import ConfigError
 from overlap.experiments import bench as benchmarks
 from overlap.experiments import folder, named_model, timeline
@@ -18,25 +14,6 @@ from overlap.files import replace_file
 from overlap.schedulers import Span
 
 FORMAT_VERSION = 1
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def _show(console: Console, table: benchmarks.Table) -> None:
-    names = list(dict.fromkeys(name for row in table.rows for name in row.figures))
-    grid = rich.table.Table(table.title, box=rich.box.SIMPLE_HEAD, show_edge=False)
-    for name in ("ms", "range", *names):
-        grid.add_column(name, justify="right")
-    for row in table.rows:
-        figures = (_number(row.figures[name]) if name in row.figures else "" for name in names)
-        spread = f"{row.ms.low:.2f} - {row.ms.high:.2f}"
-        grid.add_row(row.name, f"{row.ms.median:.2f}", spread, *figures)
-    console.print()
-    console.print(grid)
-    for line in (*(f"{name}: {value:.3f}" for name, value in table.summary.items()), *table.notes):
-        console.print(f" {line}")
 
 
 def bench(
@@ -50,7 +27,7 @@ def bench(
     if trace and not {"step", "blocks", "links"} & set(config.bench.tables):
         raise ConfigError("--trace: needs step, links or blocks in bench.tables")
     timelines: dict[str, list[Span]] = {}
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = printing.plain_console()
     points: list[dict[str, Any]] = []
     path = None
     for point, settings in config_file.sweep_points(config):
@@ -69,7 +46,7 @@ def bench(
                 console.print(f"Mirrored link: {link}. {hops}{even}.")
             points.append({"sweep": settings.values_of(point), **setting, "tables": []})
             for table in benchmarks.run(named_model.sized(settings), runtime):
-                _show(console, table)
+                printing.show_table(console, table)
                 points[-1]["tables"].append(asdict(table))
                 del points[-1]["tables"][-1]["timeline"]
                 if trace and table.timeline:
