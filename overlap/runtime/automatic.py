@@ -44,7 +44,7 @@ def _between_nodes(
         return None
     if (each := transport.last_hop.ranks) in (1, transport.ranks):
         return costs.NETWORK
-    onward = (config.link_gb_s or 0) * 1e9 or costs.NVLINK.rate
+    onward = _inside_a_node(config, transport).rate
     return costs.NETWORK._replace(nodes=transport.ranks // each, onward_rate=onward)
 
 

@@ -77,7 +77,7 @@ class Layer(NamedTuple):
 
     @property
     def rows(self) -> float:
-        """Those that it puts on the link, under even routing."""
+        """Those that reach other ranks, under even routing."""
         return self.rows_among(self.ranks)
 
     def rows_among(self, places: int) -> float:
@@ -104,9 +104,18 @@ def _chunk(layer: Layer, tokens: float, sms: int) -> float:
     return _products(layer, padded, sms) + late + summing + _CHUNK_SECONDS
 
 
+def _hops(layer: Layer, link: Link, sms: int) -> tuple[float, float]:
+    """The seconds that each hop takes for a token, for each byte of a row.
+
+    Chunks queue on the slower hop, and the faster one only delays them.
+    """
+    first = layer.rows_among(link.nodes or layer.ranks) / min(link.rate, sms * link.sm)
+    return first, layer.rows / link.onward_rate
+
+
 def _transfers(layer: Layer, link: Link, tokens: float, sms: int) -> tuple[float, float]:
     """The seconds of a dispatch and of a combine."""
-    per_byte = tokens * layer.rows_among(link.nodes or layer.ranks) / min(link.rate, sms * link.sm)
+    per_byte = tokens * max(_hops(layer, link, sms))
     out, back = per_byte * layer.bytes_out, per_byte * layer.bytes_back
     return out + _TRANSFER_SECONDS, back + _TRANSFER_SECONDS
 
@@ -117,7 +126,7 @@ def step_seconds(layer: Layer, link: Link, tokens: int, shares: Shares, sms: int
     transfers = [_transfers(layer, link, size, sms or _SMS) for size in sizes]
     moved, computed, ends = 0.0, 0.0, []
     for size, (dispatch, _) in zip(sizes, transfers, strict=True):
-        moved, onward = moved + dispatch, size * layer.rows / link.onward_rate
+        moved, onward = moved + dispatch, size * min(_hops(layer, link, sms or _SMS))
         computed = max(computed, moved + onward * layer.bytes_out)
         computed += _chunk(layer, size, compute_sms)
         ends.append(computed + onward * layer.bytes_back)

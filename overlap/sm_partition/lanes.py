@@ -31,7 +31,8 @@ class Lanes:
 
     `network`, if it is there, has up to half of the comm lane for the hop between nodes. The rest
     moves rows inside the node. Where both directions of that link run at once, `send` and `receive`
-    each fill half of it. Otherwise one kernel at a time fills it all, on `comm`: `send`'s queue.
+    each fill half of it. Otherwise each kernel fills it all, on `comm`: `send`'s queue. A combine
+    that must not wait behind the dispatches does so on `receive`'s.
     `outward` and `inward` hold the copy engines' work, so that no kernel waits behind a copy.
     """
 

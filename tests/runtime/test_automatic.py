@@ -36,6 +36,22 @@ def test_a_second_hop_takes_more_chunks_to_keep_the_network_busy():
     assert [len(costs.best_shares(layer, one, 4096, costs.EVEN_CHUNKS)) for one in links] == [2, 4]
 
 
+def test_a_second_hop_over_pcie_is_the_link_that_counts():
+    layer = costs.Layer(2048, 768, 8, 8, 16, 4096, 4096, fp8=False)
+    link = costs.NETWORK._replace(nodes=2, onward_rate=costs.PCIE.rate)
+    shares = costs.best_shares(layer, link, 1024, costs.EVEN_CHUNKS)
+    assert len(shares) > 1 and costs.overlap_pays(layer, link, 1024, shares)
+    assert costs.one_turn(HEADLINE._replace(ranks=16), link)
+
+
+@pytest.mark.parametrize(("transport", "rate"), [("host", costs.PCIE.rate), ("peer", 160e9)])
+def test_auto_knows_the_link_inside_the_nodes(transport, rate):
+    nodes = {"mirror": 8, "ranks_per_node": 4, "link_gb_s": 160, "transport": transport}
+    with overlap.Runtime(device="cpu", **nodes) as runtime:
+        link = runtime.engine.automatic._link
+    assert (link.nodes, link.onward_rate) == (2, rate)
+
+
 def pays(link, tokens):
     shares = costs.best_shares(HEADLINE, link, tokens, costs.CHUNKS)
     return costs.overlap_pays(HEADLINE, link, tokens, shares)

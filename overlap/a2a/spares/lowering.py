@@ -127,7 +127,7 @@ class CopyLowering:
     def collect(self, plan: Plan, projection: int, numbers: Sequence[int]) -> None:
         """On the comm lane: add the copies' part to the gradients of these `numbers`.
 
-        It has a stream of its own, or a paired pass's rows would queue behind its wait.
+        It is not on the dispatches' stream, or a paired pass's rows would queue behind its wait.
         """
         stream, slots = (
             replace(self._lanes.receive, sms=self._lanes.comm.sms),
@@ -145,7 +145,7 @@ class CopyLowering:
             self._lower_sent(plan, stream)
 
     def end(self, plan: Plan) -> None:
-        """On the comm lane, after the first combine, in a pass that returns no gradients."""
+        """On the comm lane, queued after the first combine, in a pass that returns no gradients."""
         self._signals.wait(plan, self._lanes.comm, self._channel, Signal.PUBLISHED, 1)
         self._lower_sent(plan, self._lanes.comm)
 

@@ -42,6 +42,7 @@ def times(
     **more: Any,
 ) -> None:
     """Each of `count` picks' packed row times its expert's [n, k] matrix of the `Operand`."""
+    # No store reaches the spare rows before `out`, or past its last pick, so they need not exist.
     c = windows(plus(out, -BOX * 2 * n), count, 2 * n)
     b = matrices(weights.values, bank.experts if bank else shape.experts, n, k)
     gemm(
