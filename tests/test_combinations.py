@@ -16,6 +16,9 @@ from tests.integrations.models import WRAPPERS, whole
 from tests.ranks import new_runtime
 
 QUICK, ALL = 16, 300
+#: A number that was rounded to the rows' dtype first may fall on the other side of an FP8 step.
+#: That can move one row far, but not a whole tensor. With no rounding at all, that is off by 0.05.
+FP8_ROW, FP8_WHOLE = 0.15, {torch.float32: 2e-3, torch.float16: 0.025, torch.bfloat16: 0.04}
 
 
 def draw(seed, device):
@@ -44,7 +47,7 @@ def draw(seed, device):
         top_k=top_k,
         picks=pick([None, odd]),
         dtype=pick([torch.float32, torch.bfloat16, torch.float16]),
-        activation=pick(["silu", "silu", "gelu"]),
+        activation=pick(["silu", "gelu_tanh", "gelu"]),
         bias=pick([False, False, True]),
         expert_dtype=pick(["bf16", "bf16", "fp8"]),
     )
@@ -62,6 +65,11 @@ def draw(seed, device):
     if settings["mirror"] == 4 or (size == 4 and device == "cpu"):  # a GPU would need a plugin
         nodes = {"network": "kernels", "ranks_per_node": pick([1, 2]), "mover": "sms"}
         settings |= pick([{}, nodes])
+    settings |= pick([{}, {}, {"gemm_tile": 128}, {"gemm": "torch"}, {"kernels": "portable"}])
+    settings["confine_dense"] = pick(["auto", False, True])
+    if case.expert_dtype == "fp8" and pick([False, True]):  # what the fused FP8 kernels take
+        fused = {"hidden": 128, "intermediate": 128, "bias": False}
+        microbatches = [replace(batch, **fused) for batch in microbatches]
     return size, settings, microbatches, wrapper
 
 
@@ -112,25 +120,60 @@ def expect(runtime, microbatches, ranks):
     return mine, [matrix.grad / len(ranks) for matrix in matrices]
 
 
-def matches(seed, device):
-    _, settings, microbatches, wrapper = draw(seed, device)
-    case = microbatches[0]
+def measured(settings, microbatches, wrapper):
+    """Ours and the reference's results by name, and this rank's routing weights of real picks."""
     with copies_always_pay(), new_runtime(**settings, timeout=60) as runtime:
-        inner = Model(case, runtime)
+        inner = Model(microbatches[0], runtime)
         results = run(WRAPPERS[wrapper](inner, runtime), runtime, microbatches)
         grads = [whole(parameter.grad) for parameter in inner.experts.parameters()]
         runtime.check()
         ranks = runtime.transport.health.peers if wrapper == "none" else range(runtime.world_size)
-        want, want_grads = expect(runtime, microbatches, ranks)
-    limit = 0.15 if case.expert_dtype == "fp8" else cases.TOLERANCE[case.dtype]
+        sides = ((results, grads), expect(runtime, microbatches, ranks))
     names = ["y", "x", "weights", "gate_up", "down", "gate_up_bias", "down_bias"]
-    got, want = ([*map(torch.cat, zip(*parts, strict=True))] for parts in (results, want))
-    # A routing gradient is one sum, which may nearly cancel. The row of x's gives it a scale.
-    for parts in (got, want):
-        parts[2] = torch.cat([parts[2], parts[1]], 1)
-    for name, one, other in zip(names, got + grads, want + want_grads, strict=False):
-        error = reference.worst_row(one.cpu(), other)
-        assert error < limit, f"a row of {name} is off by {error}: {settings} {case} {wrapper}"
+    got, want = (
+        dict(zip(names, [*map(torch.cat, zip(*rows, strict=True)), *more], strict=False))
+        for rows, more in sides
+    )
+    inputs = (batch.inputs(runtime.rank) for batch in microbatches)
+    picked = torch.cat([weights * (ids >= 0) for _, ids, weights, _ in inputs])
+    return {name: one.cpu() for name, one in got.items()}, want, picked
+
+
+def faults(case, got, want, picked):
+    """What is off by more than rounding explains."""
+    tolerance, fp8, found = cases.TOLERANCE[case.dtype], case.expert_dtype == "fp8", []
+    # A routing gradient is one sum, which may nearly cancel. Its terms are as large together as its
+    # expert's result, since the output's gradient is standard normal.
+    sizes = want["y"].norm(dim=1) / picked.norm(dim=1).clamp(min=1e-9)
+    errors = (got["weights"] - want["weights"]).abs()
+    if not (errors <= 1.5 * tolerance * sizes[:, None] * (picked > 0)).all():
+        found.append(f"a routing gradient is off by {(errors / sizes[:, None]).max():.3g}")
+    for name in want.keys() - {"weights"}:
+        if (error := reference.worst_row(got[name], want[name])) >= (FP8_ROW if fp8 else tolerance):
+            found.append(f"a row of {name} is off by {error:.3g}")
+        error, norm = (got[name] - want[name]).norm(), want[name].norm()
+        if fp8 and not error <= FP8_WHOLE[case.dtype] * norm:
+            found.append(f"all of {name} is off by {error / norm:.3g}")
+    return found
+
+
+def matches(seed, device):
+    _, settings, microbatches, wrapper = draw(seed, device)
+    case = microbatches[0]
+    assert faults(case, *measured(settings, microbatches, wrapper)) == [], (settings, case, wrapper)
+
+
+@pytest.mark.parametrize("dtype", FP8_WHOLE, ids=str)
+def test_the_bounds_catch_one_routing_gradient_and_experts_that_do_not_round(dtype):
+    case = cases.Case(tokens=(70,), dtype=dtype, expert_dtype="fp8")
+    got, want, picked = measured({"device": "cpu"}, [case], "none")
+    assert faults(case, got, want, picked) == []
+    routing = got["weights"].clone()
+    routing.view(-1)[routing.abs().argmax()] *= 1.05
+    (fault,) = faults(case, got | {"weights": routing}, want, picked)
+    assert fault.startswith("a routing gradient")
+    unrounded, *_ = measured({"device": "cpu"}, [replace(case, expert_dtype="bf16")], "none")
+    assert any(one.startswith("all of y") for one in faults(case, unrounded, want, picked))
 
 
 @pytest.mark.parametrize(

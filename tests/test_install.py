@@ -59,12 +59,27 @@ def test_the_wheel_holds_every_file_and_the_licence(wheel):
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in packed)
 
 
+def repository(folder):
+    """A git URL with the tracked files as they are now, committed or not."""
+    for name in run("git", "ls-files", folder=ROOT).splitlines():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    for command in (("init",), ("add", "."), (*author, "commit", "--message=all")):
+        run("git", *command, folder=folder)
+    return f"moe-overlap @ git+file://localhost{folder}"
+
+
 @pytest.mark.slow
-def test_the_installed_wheel_runs_outside_the_checkout(wheel, tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git URL"])
+def test_an_installation_runs_outside_the_checkout(request, source, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     python, overlap = home / "bin/python", home / "bin/overlap"
-    install = ["install", "--no-index", "--no-deps", wheel]
+    package = (
+        request.getfixturevalue("wheel") if source == "wheel" else repository(tmp_path / "git")
+    )
+    install = ["install", "--no-deps", package]
     run(sys.executable, "-m", "pip", "--python", python, *install, folder=tmp_path)
     # Lends it our dependencies, but not our .pth files, which lead to the checkout.
     (packages,) = home.glob("lib/*/site-packages")
