@@ -112,7 +112,10 @@ class Experts(_Projections):
 
     @property
     def path(self) -> experts.Path | None:
-        """How the last call ran the experts, and why: `path.name` is `hopper` or `torch`."""
+        """How the last call ran, and why: `path.name` is `hopper`, `portable` or `torch`.
+
+        It is None before the first call.
+        """
         return Sharded.on(self).path
 
     @torch.no_grad()
