@@ -81,7 +81,7 @@ def judge(results: Sequence[Result]) -> Recommendation:
     if not any(result.sends for result in measured):
         return Recommendation(fastest, "There is no budget to choose", NOTHING_SENT)
     if not winners:
-        name = label(knobs(fastest)) or "these settings"
+        name = label(knobs(fastest)) or "with the given settings"
         how = "ties with" if against_serial(fastest) == "tie" else "loses to"
         reason = (
             f"Overlap gains nothing here: the fastest point, {name}, takes "

@@ -35,7 +35,7 @@ def sweep(config: Config, job: Job) -> list[Result]:
     try:
         for number, result in enumerate(work.run(), planned - left + 1):
             outcome = result.error or f"{result.step.median:.2f} ms, {result.speed_up:.2f}x"
-            name = recommendation.label(result.sweep)
+            name = recommendation.label(result.sweep) or "the given settings"
             console.print(f"[{number}/{planned}] {name}: {outcome.splitlines()[0]}")
             job.lead(lambda: write_csv(table, work.results), "write the results")
     except BaseException:
