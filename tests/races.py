@@ -6,10 +6,12 @@ must be ordered by events, signals or the host. So must every access to a block 
 freed, since the allocator may hand it out again at once to the stream that it came from.
 """
 
+import inspect
 import threading
 import traceback
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from unittest import mock
 
 import numpy as np
@@ -63,12 +65,25 @@ class Block:
 
 
 def where():
-    frames = [
-        f
-        for f in traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-        if "/overlap/" in f.filename
-    ]
-    return " < ".join(f"{f.filename.rpartition('/')[2]}:{f.lineno}" for f in frames[:4])
+    places = (
+        f"{frame.f_code.co_filename.rpartition('/')[2]}:{line}"
+        for frame, line in traceback.walk_stack(inspect.currentframe().f_back)
+        if "/overlap/" in frame.f_code.co_filename
+    )
+    return " < ".join(islice(places, 4))
+
+
+def words_of(tensor, index):
+    """Those of its storage in which its elements begin, or only the elements at `index`."""
+    start, size = tensor.storage_offset(), tensor.itemsize
+    if index is None and size <= 4 and tensor.is_contiguous():
+        return slice(start * size // 4, (start + tensor.numel() - 1) * size // 4 + 1)
+    last = start + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    places = torch.arange(start, last + 1).as_strided(tensor.shape, tensor.stride())
+    places = places if index is None else aten.index.Tensor(places, index)
+    return places.flatten().numpy() * size // 4
 
 
 class Detector(TorchDispatchMode):
@@ -88,7 +103,8 @@ class Detector(TorchDispatchMode):
         np.maximum(clock, other, out=clock)
 
     def _look_for_frees(self):
-        for key in [key for key, block in self._blocks.items() if block.ref.expired()]:
+        # This runs at every operation. A key is also the pointer that its block's `ref` holds.
+        for key in list(filter(torch.UntypedStorage._expired, self._blocks)):
             block = self._blocks.pop(key)
             if block.owner and block.times.size:
                 late = block.times.max((0, 2)) > np.maximum(block.owner.clock, self.host)
@@ -115,10 +131,7 @@ class Detector(TorchDispatchMode):
             return
         tensor = self._in_its_segment(tensor)
         queue, block = self.current, self._block(tensor)
-        every = torch.arange(tensor.untyped_storage().nbytes() // tensor.itemsize)
-        places = every.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        places = places if index is None else aten.index.Tensor(places, index)
-        words = places.flatten().numpy() * tensor.itemsize // 4
+        words = words_of(tensor, index)
         conflicting = block.times[WRITE - how :, :, words]
         if (late := conflicting.max((0, 2), initial=0) > queue.clock).any():
             self.races.append(f"{NAMES[queue.number]} against {NAMES[late.argmax()]}: {where()}")
@@ -132,10 +145,9 @@ class Detector(TorchDispatchMode):
             return result
         queue.clock[queue.number] += 1
         fills = "empty" not in function.name()
+        inputs = set(map(id, tree_leaves((args, kwargs))))
         for leaf in tree_leaves(result):
-            if type(leaf) is torch.Tensor and not any(
-                leaf is a for a in tree_leaves((args, kwargs))
-            ):
+            if type(leaf) is torch.Tensor and id(leaf) not in inputs:
                 self._block(leaf, queue)
                 self._touch(leaf if fills else None, WRITE)
         if not fills or "_like" in function.name() or "::new_" in function.name():
@@ -147,7 +159,8 @@ class Detector(TorchDispatchMode):
         for at, argument in enumerate(function._schema.arguments):
             writes = argument.is_write or (function.namespace == "c10d" and at == 0)
             indexed = at == 0 and function in (aten.index.Tensor, aten.index_put_.default)
-            for leaf in tree_leaves(given.get(argument.name)):
+            value = given.get(argument.name)
+            for leaf in [value] if torch.is_tensor(value) else tree_leaves(value):
                 self._touch(leaf, WRITE if writes else READ, args[1] if indexed else None)
         return result
 
