@@ -1,5 +1,6 @@
 """A layer on any number of ranks, beside a float64 loop over the experts in one process."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import torch
@@ -121,12 +122,23 @@ def forward(case, layer):
 
 def expected(case, runtime):
     """This rank's part of the reference's results, by DDP's convention."""
-    held = held_experts(case, runtime)
+    fp8_rows = runtime.config.dispatch_dtype == "fp8"
+    peers = tuple(runtime.transport.health.peers)
+    results, grads = whole_reference(
+        case, held_experts(case, runtime), peers, runtime.rank, fp8_rows
+    )
+    scale = runtime.ep_size if runtime.config.expert_grads == "mean" else 1
+    return results | {name: own_part(name, grad, runtime) / scale for name, grad in grads.items()}
+
+
+@functools.lru_cache(4)
+def whole_reference(case, held, peers, own_rank, fp8_rows):
+    """One rank's results, and every expert's gradients. Tests in a row often have the same case."""
     parameters = {n: p.double().requires_grad_() for n, p in case.parameters(held).items()}
     router, *experts = parameters.values()
     weights = Weights(*experts, activation=ACTIVATIONS.get(case.activation, case.activation))
     results = {}
-    for rank in runtime.transport.health.peers:
+    for rank in peers:
         x, ids, routing, grad = case.inputs(rank)
         x, routing = x.double().requires_grad_(), routing.double().requires_grad_()
         chosen = routing
@@ -138,17 +150,14 @@ def expected(case, runtime):
             torch.where(ids < 0, ids, ids % held),
             chosen,
             weights,
-            fp8_rows=runtime.config.dispatch_dtype == "fp8",
+            fp8_rows=fp8_rows,
             fp8_experts=case.expert_dtype == "fp8",
         )
         y.backward(grad.double())
-        if rank == runtime.rank:
+        if rank == own_rank:
             results = {"y": y.detach(), "x": x.grad, "weights": routing.grad}
             results["router.weight"] = router.grad
-    scale = runtime.ep_size if runtime.config.expert_grads == "mean" else 1
-    for name, parameter in list(parameters.items())[1:]:
-        results[name] = own_part(name, parameter.grad, runtime) / scale
-    return results
+    return results, {name: parameter.grad for name, parameter in list(parameters.items())[1:]}
 
 
 def assert_matches(results, case, runtime):
