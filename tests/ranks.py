@@ -1,5 +1,6 @@
 """Rank processes that live through many tests, because starting one takes seconds."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -39,12 +40,16 @@ def close_runtimes():
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """It is left in TIME_WAIT, so for a minute only a server that names it can get it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return probe.getsockname()[1]
 
 
 def _serve(rank, size, port, device, pipe):
+    if device == "cpu":
+        gc.freeze()  # or every collection walks all that was imported, and copies its pages
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     warnings.filterwarnings("ignore", message=".*ranks share.*")
