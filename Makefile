@@ -4,6 +4,8 @@ READY := .venv/.ready
 NEWEST ?= .venv-newest
 EXTRAS ?= dev
 CUDA_FILES = $(shell find overlap tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+# tests/conftest.py chooses the number of workers. ARGS=-n0 runs the tests in one process.
+TESTING := -q -n auto --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-newest newest lint format
 
@@ -11,12 +13,15 @@ CUDA_FILES = $(shell find overlap tests -name '*.cu' -o -name '*.cuh' -o -name '
 run: $(READY)
 	$(BIN)/overlap train --nproc auto $(ARGS)
 
+# The tests start Python dozens of times, and each would compile the package again.
+test test-newest: export PYTHONDONTWRITEBYTECODE :=
+
 test: $(READY)
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest $(TESTING) $(ARGS)
 
 # The same tests, on the latest release of every dependency. On a GPU, add EXTRAS=dev,cu13.
 test-newest: newest
-	$(NEWEST)/bin/pytest -q $(ARGS)
+	$(NEWEST)/bin/pytest $(TESTING) $(ARGS)
 
 newest:
 	$(PYTHON) -m venv $(NEWEST)

@@ -1,5 +1,7 @@
 import contextlib
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,16 +9,27 @@ import torch
 from tests.ranks import Pool, close_runtimes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+STARTUP = Path(__file__).with_name("startup")
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take long")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """A second worker has the cores while the first waits. A GPU's tests and long ones go alone."""
+    return 0 if torch.cuda.is_available() or config.getoption("--slow") else 2
+
+
 def pytest_configure():
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if not torch.cuda.is_available():
         torch.set_num_threads(1)  # its helpers would spin on the cores that the ranks need
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # and so would those of NumPy in a child
+        paths = filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        runpy.run_path(str(STARTUP / "sitecustomize.py"))
     # With more ranks than cores, gloo's thread wakes up, displaces the thread whose lock it needs,
     # and spins. Under this policy, which children inherit, a waking thread displaces none.
     if hasattr(os, "SCHED_BATCH"):

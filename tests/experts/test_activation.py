@@ -129,7 +129,7 @@ def test_a_formula_on_the_callers_weights(compiled):
         (Activation(gated=False, offset=1), "need gated=True"),
         (Activation(weights_input=True), "cannot go with biases"),
     ],
-    ids=repr,
+    ids=lambda value: getattr(value, "__name__", repr(value)),
 )
 def test_bad_ones_are_refused(activation, message):
     runtime, ones = shared_runtime(device="cpu"), torch.ones(1, 8, 8)
