@@ -96,7 +96,13 @@ def with_uneven_chunks(settings):
 
 @LINKS
 @pytest.mark.parametrize("mover", ["sms", "copy_engines"])
-@pytest.mark.parametrize("one_turn", [False, True])
+@pytest.mark.parametrize(
+    "one_turn",
+    [
+        pytest.param(False, marks=pytest.mark.quick(transport="peer")),
+        pytest.param(True, marks=pytest.mark.quick(transport="host")),
+    ],
+)
 def test_paired_in_either_order(pools, device, transport, mover, one_turn):
     pools(2, device).run(
         paired, {"device": device, "transport": transport, "mover": mover}, one_turn

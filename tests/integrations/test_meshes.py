@@ -194,7 +194,14 @@ def saved(device, wrapper, kind, folder):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-@pytest.mark.parametrize("kind", ["tensor", "sequence", "context"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("tensor", marks=pytest.mark.quick(wrapper="ddp")),
+        pytest.param("sequence", marks=pytest.mark.quick(wrapper="fsdp")),
+        "context",
+    ],
+)
 def test_a_checkpoint_resumes_with_and_without_them(pools, device, tmp_path, wrapper, kind):
     results = pools(4, device).run(saved, device, wrapper, kind, tmp_path)
     model = Model(shared_runtime(device=device), seed=1)

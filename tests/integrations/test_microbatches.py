@@ -33,7 +33,9 @@ from tests.integrations.models import WRAPPERS, gradients
 from tests.ranks import new_runtime, shared_runtime
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 8])
+@pytest.mark.parametrize(
+    "count", [1, 2, 3, pytest.param(8, marks=pytest.mark.quick(settings="peer"))]
+)
 def test_unequal_microbatches_with_dropout(on_ranks, count):
     on_ranks(2, like_the_loop, SIZES[:count])
 

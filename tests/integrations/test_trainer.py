@@ -63,7 +63,9 @@ def matches_stock(settings, kind, folder, out, adapted):
         assert_close(trained(resumed.model), want)
 
 
-@pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("plain", marks=pytest.mark.quick(device="cuda")), "sft", "dpo"]
+)
 def test_it_gives_stock_ddps_weights_also_after_a_resume(pools, device, folder, tmp_path, kind):
     pools(2, device).run(matches_stock, {"device": device}, kind, folder, tmp_path, False)
 
