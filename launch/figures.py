@@ -4,7 +4,7 @@ python launch/figures.py runs/figures             # all parts that the folder do
 python launch/figures.py runs/figures links fp8   # only these
 python launch/figures.py runs/figures --write     # no measuring: from results made elsewhere
 
-configs/figures.yaml lists the parts. To measure one again, remove its folder.
+figures.yaml, beside it, lists the parts. To measure one again, remove its folder.
 """
 
 import argparse
@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("names", nargs="*", metavar="PART")
     parser.add_argument("--write", action="store_true", help="only write the docs")
-    parser.add_argument("--parts", type=Path, default=ROOT / "configs/figures.yaml")
+    parser.add_argument("--parts", type=Path, default=ROOT / "launch/figures.yaml")
     parser.add_argument("--docs", type=Path, default=ROOT / "docs")
     args = parser.parse_args()
     parts = {name: Part(**one) for name, one in yaml.safe_load(args.parts.read_text()).items()}

@@ -68,7 +68,7 @@ def test_no_figure_of_a_gpu_is_measured_without_one(tmp_path, monkeypatch):
 
 def test_each_shipped_part_has_one_block_and_settings_that_load(monkeypatch):
     monkeypatch.chdir(ROOT)
-    tool, parts = runpy.run_path("launch/figures.py"), (ROOT / "configs/figures.yaml").read_text()
+    tool, parts = runpy.run_path("launch/figures.py"), (ROOT / "launch/figures.yaml").read_text()
     parts = {name: tool["Part"](**one) for name, one in yaml.safe_load(parts).items()}
     pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     assert sorted(re.findall(r"<!-- figures: (\S+) -->", pages)) == sorted(parts)
