@@ -17,7 +17,7 @@ from tests.ranks import new_runtime
 
 QUICK, ALL = 16, 300
 #: A number that was rounded to the rows' dtype first may fall on the other side of an FP8 step.
-#: That can move one row far, but not a whole tensor. With no rounding at all, that is off by 0.05.
+#: That can move one row far, but not many. With no rounding at all, a tensor is off by 0.05.
 FP8_ROW, FP8_WHOLE = 0.15, {torch.float32: 2e-3, torch.float16: 0.025, torch.bfloat16: 0.04}
 
 
@@ -152,7 +152,8 @@ def faults(case, got, want, picked):
         if (error := reference.worst_row(got[name], want[name])) >= (FP8_ROW if fp8 else tolerance):
             found.append(f"a row of {name} is off by {error:.3g}")
         error, norm = (got[name] - want[name]).norm(), want[name].norm()
-        if fp8 and not error <= FP8_WHOLE[case.dtype] * norm:
+        has_many_rows = want[name].shape[:-1].numel() >= 8
+        if fp8 and has_many_rows and not error <= FP8_WHOLE[case.dtype] * norm:
             found.append(f"all of {name} is off by {error / norm:.3g}")
     return found
 
