@@ -21,7 +21,7 @@ import torch
 import overlap
 from overlap import config_file
 from overlap.cli.job import make_room_for_streams
-from overlap.config import NO_MIRROR, Config
+from overlap.config import KNOBS, NO_MIRROR, Config
 from overlap.experiments import named_model
 from overlap.experiments.bench.harness import Harness
 from overlap.experiments.bench.model_step import ModelStep
@@ -37,15 +37,11 @@ GRID: dict[str, Any] = {
     "confine_dense": [False, True],
 }
 #: A sweep's fastest point is partly a lucky one, so its best few are timed again beside tune's.
-FINALISTS, FINAL_ROUNDS = 4, 5
+FINALISTS, FINAL_ROUNDS = 4, 11
 MOST_SECONDS, MOST_SLOWER, MOST_ERROR, MOST_GROWTH = 120, 0.02, 0.15, 2**22
 
 #: Whether a target was met, and what was measured.
 Check = tuple[bool, str]
-
-
-def every_point(grid: dict[str, Any]) -> list[dict[str, Any]]:
-    return [dict(zip(grid, one, strict=True)) for one in itertools.product(*grid.values())]
 
 
 class Checks:
@@ -70,14 +66,17 @@ class Checks:
         seconds = time.perf_counter() - start
         yield seconds < MOST_SECONDS, f"tune took {seconds:.0f} s and chose {best}"
 
-        harness = Harness(self.subject, self.single_steps, runtime.engine.group)
-        points = {str(point): given.changed(point) for point in every_point(self.grid)}
-        swept = harness.time({name: (one, step) for name, one in points.items()}, self.rounds)
-        print(f"The sweep's {len(swept)} points:", *(f"{ms.median:.0f}" for ms in swept.values()))
+        runtime.configure(**given.model_dump(include=set(KNOBS)))
+        folder = self.out / f"sweep-{rate:g}"
+        rows = overlap.sweep(step, runtime, self.grid, out=folder, rounds=self.rounds, seconds=0)
+        failed = [row for row in rows if row["error"]]
+        yield not failed, f"{len(failed)} of the sweep's {len(rows)} points failed"
 
         rivals = {"tune": given.changed(best), "serial": Harness.plain_serial(given)}
-        for name in sorted(swept, key=lambda name: swept[name].median)[:FINALISTS]:
-            rivals[name] = points[name]
+        for row in sorted(rows, key=lambda row: -row.get("speed_up", 0))[:FINALISTS]:
+            point = {key: row[f"runtime.{key}"] for key in self.grid}
+            rivals[str(point)] = given.changed(point)
+        harness = Harness(self.subject, self.single_steps, runtime.engine.group)
         times = harness.time({name: (one, step) for name, one in rivals.items()}, FINAL_ROUNDS)
         for name, ms in times.items():
             print(f"{name}: {ms.median:.1f} ms ({ms.usual_low:.1f} - {ms.usual_high:.1f})")
@@ -131,7 +130,7 @@ class Checks:
     def leaks(self, rate: float) -> Iterator[Check]:
         """Once each setting has run, a hundred more changes must add nothing."""
         grid = {key: self.grid[key] for key in self.grid if key != "chunks"} or self.grid
-        points = every_point(grid)
+        points = [dict(zip(grid, one, strict=True)) for one in itertools.product(*grid.values())]
         runtime, streams, held = self.runtime, set[int](), []
         for count in (len(points), 100):
             for point in itertools.islice(itertools.cycle(points), count):
@@ -152,7 +151,7 @@ class Checks:
 
 PARTS = ("search", "exposed", "faults", "leaks")
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("out", type=Path, help="a folder for tune's reports and the traces")
+parser.add_argument("out", type=Path, help="a folder for the reports and the traces")
 parser.add_argument("config")
 parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 parser.add_argument("--rates", nargs="+", type=float, default=[160, 50], metavar="GB/S")
