@@ -21,7 +21,7 @@ two-hops:
   run:
     - overlap sweep configs/sweeps/deepseek_v3.yaml
     - >-
-      overlap sweep configs/sweeps/deepseek_v3.yaml bench.tables=blocks
+      overlap sweep configs/sweeps/deepseek_v3.yaml bench.tables=blocks model.heads=56
       'sweep.runtime.comm_sms=[8,20]' bench.rounds=5 bench.seconds=0
   show: [link_busy, step_ms, bound_ms, speed_up, hidden]
 model-search:

@@ -278,8 +278,7 @@ def test_steps_are_named_for_the_profiler_and_only_for_it():
 def test_deepseeks_set_up_is_swept_on_a_mirror_of_eight_nodes(overlap_command):
     path = Path(overlap.__file__).parents[1] / "configs/sweeps/deepseek_v3.yaml"
     slow = ["runtime.network_gb_s=0.001", "sweep.runtime.comm_sms=[8]", "bench.tokens=64"]
-    small = [*QUICK, "model.heads=1"]  # its 56 do not divide the small hidden size
-    status, output, _ = overlap_command("sweep", str(path), *small, *slow, "--out=o")
+    status, output, _ = overlap_command("sweep", str(path), *QUICK, *slow, "--out=o")
     assert status == 0 and "two hops across 8 nodes" in " ".join(output.split()), output
     assert "mean load" in " ".join(output.split()) and "mirror_rank" not in output
     (row,) = rows()
