@@ -31,6 +31,7 @@ def first_step(kernels: str, small: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--small", action="store_true")
+    small = parser.parse_args().small
     for kernels in ("auto", "portable"):
         with multiprocessing.get_context("spawn").Pool(1) as process:
-            process.apply(first_step, (kernels, parser.parse_args().small))
+            process.apply(first_step, (kernels, small))

@@ -3,12 +3,12 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from overlap import files
 from overlap.cli import job
+from overlap.cli.printing import plain_console
 from overlap.config import Config
 from overlap.errors import OverlapError
 from overlap.experiments import folder as folders
@@ -79,7 +79,7 @@ def _claim(checkpoint: Path, held: ExitStack) -> bool | Exception:
 
 def _lead(trainer: Trainer, runtime: Runtime, config: Config, checkpoint: Path) -> None:
     """Train, with the log and the progress bar."""
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = plain_console()
     steps, path = config.train.steps, checkpoint.parent / "metrics.jsonl"
     if trainer.step >= steps:
         console.print(f"{checkpoint} is at step {trainer.step}: raise train.steps to go on")
