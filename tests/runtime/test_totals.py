@@ -10,7 +10,8 @@ from overlap.runtime import function, totals
 from overlap.runtime.sharding import local
 from tests import cases
 from tests.cases import Case
-from tests.ranks import shared_runtime
+from tests.driver_stub import stubbed_driver
+from tests.ranks import new_runtime, shared_runtime
 
 CASE = Case(tokens=(70, 9), hidden=128, intermediate=128, picks=((0, 1), (3, -1), (1, 0)))
 
@@ -58,6 +59,20 @@ def as_autograd_would(settings, case):
 @pytest.mark.parametrize("change", [{}, {"dtype": torch.float16}, {"expert_dtype": "fp8"}], ids=str)
 def test_the_sums_have_autograds_bits(device, change):
     as_autograd_would({"device": device}, Case(**{**vars(CASE), **change}))
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+@pytest.mark.parametrize("turned", [False, True])
+def test_the_kernels_add_only_to_a_gradient_that_lies_as_its_weight_does(turned):
+    matrices = [torch.zeros(2, *shape, dtype=torch.bfloat16) for shape in ((128, 256), (256, 64))]
+    weights = [torch.nn.Parameter(m.mT.contiguous().mT if turned else m) for m in matrices]
+    for weight, matrix in zip(weights, matrices, strict=True):
+        weight.grad = matrix.clone()
+    x = torch.zeros(300, 256, dtype=torch.bfloat16)
+    with stubbed_driver() as stub, new_runtime(device="cpu") as runtime:
+        runtime.experts(x, x[:, :1].long(), x[:, :1], *weights).sum().backward()
+    adds = [arguments.adds for name, _, arguments in stub.log if name == "gemm" and arguments.m]
+    assert adds == [not turned] * 2
 
 
 def test_on_ranks(pools, device):
