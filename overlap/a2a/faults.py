@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from overlap.a2a.header import layer_name
+
 
 class Problem(IntEnum):
     """As in `error_record.cuh`."""
@@ -42,17 +44,17 @@ class Fault(NamedTuple):
 
     def describe(self, members: Sequence[int]) -> str:
         """The error's text."""
-        rank = members[self.rank]
+        rank, layer = members[self.rank], layer_name(self.layer)
         if self.problem == Problem.BAD_ID:
-            return f"in layer {self.layer}, {bad_id_message(self.found, rank, self.limit)}"
+            return f"in {layer}, {bad_id_message(self.found, rank, self.limit)}"
         if self.problem == Problem.OUT_OF_STEP:
             return (
-                f"the ranks are out of step: rank {rank} is at a call of layer {self.layer}, but "
+                f"the ranks are out of step: rank {rank} is at a call of {layer}, but "
                 f"rank {members[self.found]} is at another. Every rank must make the same calls, "
                 "and replay the same graphs, in the same order"
             )
         return (
-            f"in layer {self.layer}, the experts of rank {rank} need {self.found} rows, but "
+            f"in {layer}, the experts of rank {rank} need {self.found} rows, but "
             f"capacity_factor holds {self.limit}: each pick is a row. No token is dropped, so the "
             "step is void: raise capacity_factor"
         )

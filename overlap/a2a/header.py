@@ -37,7 +37,7 @@ class Header(NamedTuple):
     """Integers only, since headers travel as such."""
 
     kind: int
-    #: Layers are numbered as they are built; -1 is `Runtime.dispatch`.
+    #: Layers are numbered as they are built; see `layer_name` for calls that belong to none.
     layer: int
     #: Counts a runtime's forward calls. A backward pass has the number of its forward.
     call: int

@@ -23,7 +23,7 @@ class Span(NamedTuple):
     name: str
     start: float
     end: float
-    #: The layer's number, -1 for `Runtime.dispatch`, or None for the program's own work.
+    #: The layer's number as in a call header, or None for the program's own work.
     layer: int | None = None
     #: For about how much of it the device had nothing to do, since the host was behind.
     host_wait: float = 0.0

@@ -96,6 +96,14 @@ def test_a_bad_id_is_found_without_a_wait(device, mirror):
             runtime.check()
 
 
+def test_a_bad_id_in_a_call_of_no_layer_names_that_call(device):
+    with new_runtime(device=device, capacity_factor=1) as runtime:
+        x, weights = torch.ones(4, 8, device=device), torch.ones(2, 8, 8, device=device)
+        with pytest.raises(OverlapError, match=r"in runtime\.experts, expert id 9"):
+            runtime.experts(x, 9 * x[:, :1].long(), x[:, :1], weights.repeat(1, 2, 1), weights)
+            runtime.check()
+
+
 def different_replays():
     """As in a graph, no host compares headers or sizes."""
     with overlap.Runtime(device="cpu", transport="peer", capacity_factor=2, timeout=60) as runtime:
