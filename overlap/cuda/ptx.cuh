@@ -97,6 +97,7 @@ DEVICE void fence_acq_rel_sys() { asm volatile("fence.acq_rel.sys;" ::: "memory"
 
 template <int Bytes>
 struct Unit {
+  static_assert(Bytes == 16 || Bytes == 4 || Bytes == 2 || Bytes == 1);
   static constexpr int kWords = (Bytes + 3) / 4;
   u32 word[kWords];
 };
@@ -112,8 +113,10 @@ DEVICE Unit<Bytes> ld_global(const char* from) {
                  : "memory");
   } else if constexpr (Bytes == 4) {
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(unit.word[0]) : "l"(from) : "memory");
-  } else {
+  } else if constexpr (Bytes == 2) {
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(unit.word[0]) : "l"(from) : "memory");
+  } else {
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(unit.word[0]) : "l"(from) : "memory");
   }
   return unit;
 }
@@ -126,8 +129,10 @@ DEVICE void st_global(char* to, const Unit<Bytes>& unit) {
                  : "memory");
   } else if constexpr (Bytes == 4) {
     asm volatile("st.global.u32 [%0], %1;" ::"l"(to), "r"(unit.word[0]) : "memory");
-  } else {
+  } else if constexpr (Bytes == 2) {
     asm volatile("st.global.u16 [%0], %1;" ::"l"(to), "r"(unit.word[0]) : "memory");
+  } else {
+    asm volatile("st.global.u8 [%0], %1;" ::"l"(to), "r"(unit.word[0]) : "memory");
   }
 }
 

@@ -65,11 +65,12 @@ class LayerPass(Pass):
 
     def _lower_experts(self, kind: Any, plan: Plan, stream: Stream, this: Any, chunk: int) -> None:
         shape, how = _shape(self.spec, self.exchange.last.spec, self.spare), self.spec.conversion
-        shape = shape._replace(await_copies=self.await_copies(plan), idle_slots=self.idle_slots)
         if how is not None:
             experts.lower_convert(
                 plan, stream, how, shape, this.batch, this.arrived, this.taken, chunk
             )
+        # Only now, since the plan may keep the conversion's shape, and must keep no call's tensors.
+        shape = shape._replace(await_copies=self.await_copies(plan), idle_slots=self.idle_slots)
         kind.lower(plan, stream, shape, this.routed, chunk)
 
 

@@ -66,7 +66,8 @@ GEMMS += [
 ]
 BIASES = [fused.bias_source(job, dtype) for job in fused.BIAS_JOBS for dtype in HALVES]
 BIASES += [fused.bias_source("Sums", torch.bfloat16, fused.bank_defines(4, 4))]
-SPARES = [spares.PLAN, spares.lend_source(False, 2), spares.collect_source(torch.float32, 4)]
+SPARES = [spares.PLAN, spares.collect_source(torch.float32, 4)]
+SPARES += [spares.lend_source(False, unit) for unit in (2, 1)]
 GEMVS = [gemv_source(up, dtype) for dtype in HALVES for up in (True, False)]
 GEMVS += [
     gemv_source(True, torch.bfloat16, FORMS[name].activation) for name in ("gpt-oss", "relu2")
@@ -123,6 +124,14 @@ def test_compiles_without_spills_or_traps(source, architecture):
     assert result.local_bytes == 0, result.log
     assert not re.search(r"\btrap;", result.ptx)
     assert "warning" not in result.log
+
+
+@pytest.mark.parametrize("unit", [2, 1])
+def test_a_narrow_unit_is_moved_at_its_own_width(unit):
+    """A wider access would be misaligned."""
+    ptx = built(spares.lend_source(False, unit), "sm_90a").ptx
+    assert f"ld.global.u{8 * unit} " in ptx and f"st.global.u{8 * unit} " in ptx
+    assert ("global.u16" in ptx) == (unit == 2)
 
 
 def test_spills_are_seen():

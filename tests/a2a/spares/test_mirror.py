@@ -1,5 +1,6 @@
 """A mirror that plays one rank of an uneven group, beside such a group of real ranks."""
 
+import gc
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import overlap
-from overlap.a2a import Connector
+from overlap.a2a import Connector, CopyExchange
 from overlap.config import RuntimeConfig
 from overlap.cuda import Stream
 from overlap.errors import ConfigError, InputError
@@ -43,6 +44,27 @@ def test_with_spare_experts_every_rank_has_the_mean(device, rank, expert_dtype):
     with copies_always_pay():
         picks = played_rank_matches({**settings, "mirror_rank": rank}, case)
     assert picks == pytest.approx(700, rel=0.05)
+
+
+def test_a_tensor_of_an_odd_number_of_bytes_is_copied(device):
+    """At these sizes FP8 runs in PyTorch, where each matrix has one byte of exponents."""
+    settings = {"device": device, "transport": "peer", "mirror": 4, "spare_experts": 2}
+    case = replace(CASE, tokens=(400,), hidden=64, intermediate=32, expert_dtype="fp8")
+    with copies_always_pay():
+        assert played_rank_matches({**settings, "mirror_rank": 1}, case) > 600
+
+
+@pytest.mark.parametrize("dispatch_dtype", ["auto", "fp8"])
+def test_no_plan_keeps_a_calls_copies(dispatch_dtype):
+    def alive():
+        gc.collect()
+        return sum(type(one) is CopyExchange for one in gc.get_objects())
+
+    settings = {"mirror": 4, "mirror_rank": 1, "spare_experts": 1, "dispatch_dtype": dispatch_dtype}
+    with new_runtime(device="cpu", **settings) as runtime:
+        case, before = CASE.on(runtime), alive()
+        cases.forward(case, cases.build(case, runtime))()
+        assert alive() == before
 
 
 def rows_and_gradients(**settings):
@@ -156,5 +178,6 @@ def test_the_gpus_code_path_lends_before_it_collects(expert_dtype, level):
 def test_the_benchmark_checks_and_times_every_rank():
     small = ["model.hidden_size=16", "model.intermediate_size=8", "bench.tokens=64"]
     brief = ["bench.rounds=1", "bench.seconds=0", "runtime.device=cpu", "--layers", 11]
-    lines = script("bench_spares.py", *small, *brief).splitlines()
-    assert [line.split()[0] for line in lines[1:]] == ["Even", "Layer", "The"]
+    printed = script("bench_spares.py", *small, *brief)
+    assert "the slots cost: " in printed and "The slowest is rank " in printed
+    assert printed.count("speed-up: ") == 2  # the layer's, and the mean
