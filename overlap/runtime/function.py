@@ -130,9 +130,11 @@ class ExpertParallel(torch.autograd.Function):
                 shared = shared_expert.backward(
                     spec.shared_path, weights, x, saved, grad, wanted[spec.tensors :]
                 )
+            # A total is contiguous, but a transposed matrix's gradient is written transposed.
+            each = zip(layer.masters, parameters, wanted, shape.form.transposed, strict=False)
             totals = [
-                total_of(master, matrix) if want and master is not None else None
-                for master, matrix, want in zip(layer.masters, parameters, wanted, strict=False)
+                total_of(master, matrix) if want and master is not None and not turned else None
+                for master, matrix, want, turned in each
             ]
             kind: type[BackwardPass] = BackwardPass
             if placement := ctx.call.handle.placement:

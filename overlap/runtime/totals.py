@@ -20,6 +20,5 @@ def total_of(parameter: nn.Parameter, weight: Tensor) -> Tensor | None:
         return None
     total = local(grad)
     alike = type(total) is Tensor and (total.dtype, total.shape) == (weight.dtype, weight.shape)
-    # The kernels write a gradient in its weight's layout, which may be transposed.
-    usable = alike and not total.is_sparse and total.is_contiguous() and weight.is_contiguous()
-    return total if usable and total.data_ptr() % 16 == 0 and not total.requires_grad else None
+    usable = alike and not total.is_sparse and total.is_contiguous() and total.data_ptr() % 16 == 0
+    return total if usable and not total.requires_grad else None
