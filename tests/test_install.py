@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from overlap.cuda import compiler, driver
+from overlap.cuda import compiler, packages
 from overlap.errors import DeviceError
 from overlap.experiments.doctor import machine
 
@@ -99,15 +99,15 @@ def test_an_installation_runs_outside_the_checkout(request, source, tmp_path):
 def pretend(monkeypatch):
     """Sets torch's CUDA, and the distributions that are installed, as `name=version`."""
 
-    def set_up(cuda, packages=""):
+    def set_up(cuda, there=""):
         monkeypatch.setattr(torch.version, "cuda", cuda)
-        monkeypatch.setattr(driver, "installed", dict(p.split("=") for p in packages.split()).get)
+        monkeypatch.setattr(packages, "installed", dict(p.split("=") for p in there.split()).get)
 
     return set_up
 
 
 @pytest.mark.parametrize(
-    ("cuda", "packages", "remove"),
+    ("cuda", "there", "remove"),
     [
         (
             "13.0",
@@ -122,10 +122,10 @@ def pretend(monkeypatch):
         ("12.8", "cupy-cuda12x=14 cuda-bindings=13.0", "cuda-bindings"),
     ],
 )
-def test_the_wrong_extra_is_removed_with_what_it_overwrote(pretend, cuda, packages, remove):
-    pretend(cuda, f"moe-overlap=1 {packages}")
+def test_the_wrong_extra_is_removed_with_what_it_overwrote(pretend, cuda, there, remove):
+    pretend(cuda, f"moe-overlap=1 {there}")
     with pytest.raises(DeviceError) as error:
-        driver.check_extra()
+        packages.check_extra()
     assert str(error.value).endswith(
         f": pip uninstall -y {remove} && "
         f'pip install "moe-overlap[cu{cuda[:2]}]" "cuda-bindings=={cuda[:2]}.*"'
@@ -135,7 +135,7 @@ def test_the_wrong_extra_is_removed_with_what_it_overwrote(pretend, cuda, packag
 @pytest.mark.parametrize("cuda", ["12.6", None])
 def test_the_right_extra_passes_and_a_cpu_takes_any(pretend, cuda):
     pretend(cuda, "nvidia-nccl-cu12=2 cupy-cuda12x=14 cuda-bindings=12.9")
-    assert driver.mismatch() is None
+    assert packages.mismatch() is None
 
 
 def test_the_doctor_sees_the_wrong_extra_without_a_gpu(pretend, monkeypatch):
@@ -147,7 +147,7 @@ def test_the_doctor_sees_the_wrong_extra_without_a_gpu(pretend, monkeypatch):
 def test_a_checkout_that_is_not_installed_goes_by_its_folder(pretend):
     pretend("12.6")
     with pytest.raises(DeviceError) as error:
-        driver.require("a_package_that_is_not_there")
+        packages.require("a_package_that_is_not_there")
     assert str(error.value).endswith(f'pip install "{ROOT.resolve()}[cu12]"')
 
 

@@ -28,6 +28,12 @@ def buffer_bytes(need: int, headroom: float = _HEADROOM) -> int:
     return max(1, -(-int(need * headroom) // _LEAST_BYTES)) * _LEAST_BYTES
 
 
+def refuse_growth_in_a_graph(device: torch.device) -> None:
+    """The ranks would have to wait for each other's GPUs, which a capture forbids."""
+    if capturing(device):
+        raise InputError("buffers cannot grow in a graph: run the step once before its capture")
+
+
 def _parts(name: Name, row: Format) -> list[tuple[str, torch.dtype, int] | None]:
     """The buffer, the dtype and the width of a row's `x`, `ids` and `weights`."""
     return [
@@ -93,10 +99,7 @@ class BufferSet:
 
     def _grow(self, key: tuple[int, str], size: int) -> None:
         if (old := self._memory.get(key)) is not None:
-            if capturing(self._device):
-                raise InputError(
-                    "buffers cannot grow in a graph: run the step once before its capture"
-                )
+            refuse_growth_in_a_graph(self._device)
             group = self._peers.group
             self._views.clear()
             del self._memory[key]

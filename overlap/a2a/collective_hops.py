@@ -5,7 +5,7 @@ import warnings
 from torch import Tensor
 
 from overlap.a2a.collective import CollectiveHandle, CollectiveTransport
-from overlap.a2a.counts import refuse_bad_id
+from overlap.a2a.counts import lowest_bad_id, refuse_bad_id
 from overlap.a2a.handle import Handle, Request
 from overlap.a2a.rows import Format, Rows
 from overlap.a2a.transport import Hop
@@ -56,9 +56,7 @@ class CollectiveHops(TwoHops):
         assert isinstance(handle, TwoHandles) and isinstance(handle.outer, CollectiveHandle)
         header, outer, (ids, picks) = request.header, handle.outer, handle.picks_sent
         node = self.inner.gather(request, self.outer.read_counts(outer))
-        refuse_bad_id(
-            *min(((rank, bad) for _, rank, bad in node if bad), default=(0, 0)), header.experts
-        )
+        refuse_bad_id(*lowest_bad_id(one[1:] for one in node), header.experts)
         handle.most_tokens = max(tokens for tokens, _, _ in node)
         self.outer.place(outer, self._across(request, ids), handle.most_tokens)
         handle.chunks, handle.bounds, handle.sized = outer.chunks, outer.bounds, True

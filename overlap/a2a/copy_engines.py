@@ -9,7 +9,6 @@ Copies cannot look at the failure flags. After a failure they carry stale rows, 
 follow them empty the chunk or poison the sums.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ class DirectCopies(SharedLowering):
 
     def __init__(self, transport: SharedTransport, spec: Spec, lanes: Lanes, this: Any) -> None:
         super().__init__(transport, spec, lanes, this)
-        self.summing = replace(lanes.receive, sms=lanes.comm.sms)
+        self.summing = lanes.aside
         self.outward = self.inward = lanes.outward
         # With no SMs of its own, each launch waits for a gap between other kernels, but is then
         # over at once. So one packs all the tokens that are there, and one sums a whole chunk.

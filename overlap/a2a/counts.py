@@ -6,7 +6,7 @@ rank writes one **record**: the rows and the picks that it has for that target, 
 0, and if the host wants them, the picks of each of the target's experts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
@@ -128,6 +128,11 @@ def find_bad_id(records: Counts, sources: Sequence[int]) -> tuple[int, int]:
     return min(
         (sources[source], int(bad_ids[source, piece])) for source, piece in np.argwhere(bad_ids)
     )
+
+
+def lowest_bad_id(found: Iterable[Sequence[int]]) -> tuple[int, int]:
+    """The first of several results of `find_bad_id` that has found one."""
+    return min(((rank, bad_id) for rank, bad_id in found if bad_id), default=(0, 0))
 
 
 def refuse_bad_id(rank: int, bad_id: int, experts: int) -> None:

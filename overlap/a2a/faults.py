@@ -54,8 +54,8 @@ class Fault(NamedTuple):
                 "and replay the same graphs, in the same order"
             )
         return (
-            f"in {layer}, the experts of rank {rank} need {self.found} rows, but "
-            f"capacity_factor holds {self.limit}: each pick is a row. No token is dropped, so the "
+            f"in {layer}, the experts of rank {rank} get {self.found} picks, but "
+            f"capacity_factor holds {self.limit}. No token is dropped, so the "
             "step is void: raise capacity_factor"
         )
 

@@ -191,3 +191,8 @@ class Exchange:
     def last(self) -> "Exchange":
         """The hop that ends at the experts."""
         return self
+
+    def has_failed(self) -> Tensor | None:
+        """On the device, where fewer rows have then arrived than the host has counted."""
+        starts = self.handle.starts
+        return None if self.received is None or starts is None else starts[-1] != self.handle.rows

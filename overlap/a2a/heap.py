@@ -17,9 +17,8 @@ from torch import Tensor
 from overlap.a2a.memory import SharedMemory
 from overlap.a2a.peers import Peers
 from overlap.a2a.rows import Blocks, Format
-from overlap.cuda import Stream, capturing
+from overlap.cuda import Stream, capturing, padded
 
-_ALIGNMENT = 512
 #: A new segment has slots for calls that need this much more, and adds about this share at least.
 _HEADROOM = _GROWTH = 1 / 16
 #: A call that fills this share of a slot gets all of it. Its successor then fits in its place.
@@ -32,10 +31,6 @@ class Span(NamedTuple):
     segment: int
     start: int
     size: int
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
 
 
 class _Segment(NamedTuple):
@@ -74,7 +69,7 @@ class Heap:
     def grow(self, need: int) -> None:
         """Add a segment in which every rank has room for at least one call of `need` bytes."""
         self._drop_unused()
-        slot = _aligned(int(need * (1 + _HEADROOM)) + 1)
+        slot = padded(int(need * (1 + _HEADROOM)) + 1)
         held = sum(segment.size for segment in self.segments)
         memory = self._allocate(slot * max(1, int(held * _GROWTH) // slot))
         self._newest += 1
@@ -129,7 +124,7 @@ class Heap:
     def keep(self, span: Span, rows: int, row: Format, *, for_good: bool) -> Tensor:
         """The first `rows` of a span, which are freed with their storage. The rest is freed now."""
         number, start, _ = span
-        size, segment = _aligned(rows * row.x_bytes), self._segment_of(span)
+        size, segment = padded(rows * row.x_bytes), self._segment_of(span)
         if _NEARLY * segment.slot <= size < segment.slot <= span.size:
             size = segment.slot
         self.give_back(Span(number, start + size, span.size - size))

@@ -222,6 +222,11 @@ class DeviceMemory(SharedMemory):
             self._own = None
 
 
+def on_device(group: Group, device: torch.device, size: int) -> SharedMemory:
+    """In the memory of the ranks' GPUs. Ranks on a CPU share the host's."""
+    return (DeviceMemory if device.type == "cuda" else HostMemory)(group, device, size)
+
+
 def shared_arrays(
     group: Group, device: torch.device, *arrays: tuple[Any, tuple[int, ...]]
 ) -> tuple[HostMemory, list[np.ndarray]]:

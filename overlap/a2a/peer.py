@@ -15,7 +15,7 @@ from overlap.a2a.counters import Counters
 from overlap.a2a.handle import Exchange, Request, Spec
 from overlap.a2a.header import Header
 from overlap.a2a.heap import Heap, Span
-from overlap.a2a.memory import DeviceMemory, HostMemory, SharedMemory
+from overlap.a2a.memory import SharedMemory, on_device
 from overlap.a2a.ops import Ops
 from overlap.a2a.peers import Peers
 from overlap.a2a.rows import Buffers, Format, Rows
@@ -46,8 +46,7 @@ class PeerTransport(SharedTransport):
         super().__init__(ops, device, peers, counters, pcie=pcie)
 
     def share(self, size: int) -> SharedMemory:
-        kind = DeviceMemory if self.device.type == "cuda" else HostMemory
-        return kind(self.peers.group, self.device, size)
+        return on_device(self.peers.group, self.device, size)
 
     def _offer(self, header: Header, channel: int, tokens: int) -> list[int]:
         everyone = self.meeting.gather(header, (*self.heap.take(), tokens))

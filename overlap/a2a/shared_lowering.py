@@ -1,6 +1,5 @@
 """The steps of a pass through shared memory: who raises which signal, and who waits for it."""
 
-from dataclasses import replace
 from typing import Any
 
 from overlap.a2a.faults import NO_RECORD
@@ -25,7 +24,7 @@ class SharedLowering(Lowering):
         super().__init__(spec, lanes, this)
         self.transport, self.ops, self.signals = transport, transport.ops, transport.signals
         if transport.is_second:  # or the first results would wait for the last rows' first hop
-            self.summing = replace(lanes.receive, sms=lanes.comm.sms)
+            self.summing = lanes.aside
 
     def transfer(self, row: Format, *, writes: bool, received: bool = False) -> Transfer:
         """Over the link: of one piece's tokens, or of the rows that it brings to a rank."""

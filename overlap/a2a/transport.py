@@ -66,7 +66,8 @@ class Transport(ABC):
     staged = False
     #: Whether a call of a fixed capacity needs no count on the host, so that a graph can hold it.
     capturable = False
-    #: Whether the ranks' counts meet in a collective, on the request's stream.
+    #: Whether the counts cross on the request's stream, by a collective or by puts, and not in
+    #: shared memory. The chunks are then even.
     counts_by_collective = False
     #: Under `spare_experts`: the `Spares` that begin its calls.
     spares: Any = None
@@ -171,9 +172,9 @@ class Transport(ABC):
             if spec.cut is not None and handle.header.layer != DISPATCH:
                 self.counters.picks_computed += handle.computed
 
+    @abstractmethod
     def lowering(self, exchange: Exchange, this: Any) -> Lowering:
         """For passes like this one. It may use only what `key` gives, and the lanes."""
-        return Lowering(exchange.spec, exchange.lanes, this)
 
     def key(self, exchange: Exchange) -> Any:
         """Equal for passes that can share a plan."""

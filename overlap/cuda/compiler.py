@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from overlap.cuda import driver
+from overlap.cuda import packages
 from overlap.errors import DeviceError
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -94,7 +94,7 @@ def _bindings() -> Any:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, RuntimeError) as error:
-        major = driver.cuda_major()
+        major = packages.cuda_major()
         library = "nvidia-cuda-nvrtc-cu12" if major == "12" else f'"nvidia-cuda-nvrtc=={major}.*"'
         raise DeviceError(
             f'compiling a kernel needs NVRTC: pip install "cuda-bindings=={major}.*" {library} '

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from overlap.cuda import cache, driver
+from overlap.cuda import cache, driver, packages
 from overlap.cuda.compiler import Source
 from overlap.cuda.stream import Stream
 from overlap.cuda.triton_compiler import TritonSource, build_triton
@@ -37,6 +37,11 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def padded(size: int) -> int:
+    """So many bytes, rounded up so that what follows them is aligned as an allocation is."""
+    return size + -size % 512
+
+
 def host_words(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Zeros in host memory that the device's kernels can reach."""
     with torch.inference_mode(False):
@@ -65,7 +70,7 @@ def load_triton(source: TritonSource, device: torch.device) -> Loaded:
 
 
 def _function(cubin: bytes, entry: str, device: torch.device) -> int:
-    cupy = driver.require("cupy").cuda.driver
+    cupy = packages.require("cupy").cuda.driver
     with driver.context(device):
         function = cupy.moduleGetFunction(cupy.moduleLoadData(cubin), entry)
         attributes = driver.api().CUdevice_attribute

@@ -12,7 +12,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from overlap.cuda import cache, driver
+from overlap.cuda import cache, packages
 from overlap.cuda.compiler import PACKAGE, Source, fingerprint
 from overlap.errors import DeviceError
 
@@ -27,12 +27,12 @@ class Toolkit:
     @classmethod
     def installed(cls) -> "Toolkit":
         """From wheels, from conda or from the system."""
-        finder = driver.require("cuda.pathfinder")
+        finder = packages.require("cuda.pathfinder")
         finds_programs = hasattr(finder, "find_nvidia_binary_utility")
         if not (nvcc := finds_programs and finder.find_nvidia_binary_utility("nvcc")):
-            raise DeviceError(f"nvcc is missing: {driver.install_extra('gin')}")
+            raise DeviceError(f"nvcc is missing: {packages.install_extra('gin')}")
         if not (headers := finder.find_nvidia_header_directory("nccl")):
-            raise DeviceError(f"NCCL's headers are missing: {driver.install_extra()}")
+            raise DeviceError(f"NCCL's headers are missing: {packages.install_extra()}")
         return cls(nvcc, headers)
 
     def _run(self, *arguments: str) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from overlap.errors import InputError, require_types
 from overlap.runtime import Runtime
-from overlap.runtime.engine import devices_in_use
+from overlap.runtime.guard import devices_in_use
 
 if TYPE_CHECKING:
     from overlap.experiments.trace.recorder import Recording

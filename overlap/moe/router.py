@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from overlap._torch_private import in_backward_pass
 from overlap.config import RouterConfig
 from overlap.errors import InputError
-from overlap.moe.compiled import record_load
 from overlap.moe.init import draw_like_linear
 from overlap.router import Rule, can_fuse, route, route_fused
 from overlap.runtime import Runtime
 from overlap.runtime.address import Address
+from overlap.runtime.compiled_loads import record_load
 from overlap.runtime.tensor_parallel import Share
 
 

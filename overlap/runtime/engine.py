@@ -22,7 +22,6 @@ from overlap.sm_partition import Lanes, Partition
 
 #: For how many sets of settings the launch plans are kept. A search goes back and forth among some.
 _SETTINGS_KEPT = 8
-_engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
 
 
 class Engine:
@@ -62,7 +61,6 @@ class Engine:
         self.attach(transport, group, stage)
         self._adopt(config)
         self.automatic.divide()
-        _engines.add(self)
 
     def attach(self, transport: Transport, group: Group, stage: Group) -> None:
         """Start afresh on these connections. The settings must be adopted next."""
@@ -254,11 +252,6 @@ class _Running:
         engine.interleaver.resume()
         if error is not None and not isinstance(error, InputError):
             engine.give_up(error)
-
-
-def devices_in_use() -> set[torch.device]:
-    """Those of this process's open runtimes."""
-    return {engine.device for engine in list(_engines) if not engine.closed}
 
 
 def refuse_second_derivative() -> None:

@@ -76,11 +76,10 @@ def _gather(routed: _Routed, last: Exchange, like: Tensor) -> Rows:
     out = Format.of(tokens, handle.header.top_k).empty(first + len(routed.own), like.device)
     for own, to in zip(tokens.tensors(), out[first:].tensors(), strict=True):
         torch.index_select(own, 0, routed.own, out=to)
-    if last.received is not None and handle.starts is not None:
-        came = handle.starts[-1] == first  # after a failure, the device has fewer
+    if last.received is not None and (failed := last.has_failed()) is not None:
         for rows, to in zip(last.received[:first].tensors(), out[:first].tensors(), strict=True):
             poison = rows.new_full((), torch.nan if rows.is_floating_point() else -1)
-            torch.where(came, rows, poison, out=to)
+            torch.where(failed, poison, rows, out=to)
     if how := routed.codec.conversion(like.dtype, like.shape[1]):
         packed, out.x = out.x, room_for(how, like, len(out))
         experts.convert(packed, out.x, how.kernels)

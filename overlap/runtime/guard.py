@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -31,6 +32,11 @@ def watch(engine: Engine) -> None:
     """Check `engine` before optimizer steps, for as long as it lives."""
     _install()
     _engines[engine] = None
+
+
+def devices_in_use() -> set[torch.device]:
+    """Those of this process's open runtimes."""
+    return {engine.device for engine in list(_engines) if not engine.closed}
 
 
 def pipeline_of(parameters: Iterable[Tensor]) -> DeviceMesh | None:

@@ -95,15 +95,9 @@ def _put(out: Tensor, places: Tensor, rows: Tensor) -> None:
         out.index_copy_(0, places, rows)
 
 
-def _has_failed(last: Exchange) -> Tensor | None:
-    """On the device, where fewer rows have then arrived than the host has counted."""
-    starts = last.handle.starts
-    return None if last.received is None or starts is None else starts[-1] != last.handle.rows
-
-
 def _unpack(routing: Routing, last: Exchange, parts: Sequence[Tensor], room: int) -> list[Tensor]:
     """Copy the rows out of the transport's memory to their places. The room after them is zero."""
-    first, rows, failed = last.handle.rows, routing.rows, _has_failed(last)
+    first, rows, failed = last.handle.rows, routing.rows, last.has_failed()
     pieces = [(routing.places[first:], last.tokens.x.index_select(0, routing.own))]
     if last.received is not None:
         pieces.append((routing.places[:first], last.received.x[:first]))
@@ -131,7 +125,7 @@ def _sort(call: Call, last: Exchange) -> Routing:
     keys, order = weights.view(torch.int32)[:, top_k:].amax(1).sort()
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=own.device))
     ids = ids[order, :top_k].long()
-    if (failed := _has_failed(last)) is not None:  # the caller will use them as indices
+    if (failed := last.has_failed()) is not None:  # the caller will use them as indices
         ids.masked_fill_(failed, -1)
     return Routing(
         call,

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from overlap import config_file
 from overlap.a2a import Transport, slowest
 from overlap.config import RuntimeConfig
-from overlap.cuda import capturing, driver
+from overlap.cuda import capturing, driver, packages
 from overlap.distributed import rendezvous, world
 from overlap.errors import ConfigError, InputError, OverlapError
 from overlap.experts import Activation
@@ -58,7 +58,7 @@ class Runtime:
             )
         self.device = device = world.choose_device(config.device)
         if device.type == "cuda" and config.kernels != "torch":
-            driver.check_extra()
+            packages.check_extra()
         world.join(device, config.timeout)
         self._connection = found = Connection(config, device, mesh, group)
         self.mesh, self.replicas, self.partition = found.mesh, found.replicas, found.partition

@@ -1,7 +1,6 @@
 """What runs when, on which lane."""
 
 from overlap.schedulers.checker import check
-from overlap.schedulers.drawing import draw
 from overlap.schedulers.executor import Program
 from overlap.schedulers.interleaver import Interleaver
 from overlap.schedulers.library import chunked, pair, serial, side
@@ -18,7 +17,6 @@ __all__ = [
     "Step",
     "check",
     "chunked",
-    "draw",
     "pair",
     "recording",
     "serial",

@@ -31,8 +31,7 @@ class Lanes:
 
     `network`, if it is there, has up to half of the comm lane for the hop between nodes. The rest
     moves rows inside the node. Where both directions of that link run at once, `send` and `receive`
-    each fill half of it. Otherwise each kernel fills it all, on `comm`: `send`'s queue. A combine
-    that must not wait behind the dispatches does so on `receive`'s.
+    each fill half of it. Otherwise each kernel fills it all, on `comm`: `send`'s queue.
     `outward` and `inward` hold the copy engines' work, so that no kernel waits behind a copy.
     """
 
@@ -77,6 +76,11 @@ class Lanes:
     def between_nodes(self) -> Stream:
         """The stream of the hop between nodes."""
         return self.network or self.comm
+
+    @property
+    def aside(self) -> Stream:
+        """Like `comm`, but on `receive`'s queue: for sums that must not wait behind a dispatch."""
+        return replace(self.receive, sms=self.comm.sms)
 
     def streams(self, lane: Lane) -> tuple[Stream, ...]:
         """A lane's distinct queues."""

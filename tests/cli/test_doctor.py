@@ -26,6 +26,14 @@ def test_a_harmful_variable_fails_it_with_advice(overlap_command, monkeypatch):
     assert "Unset it" in output
 
 
+@pytest.mark.parametrize(("here", "noted"), [("4", False), ("2", True)])
+def test_loopback_is_worth_a_note_only_if_ranks_may_be_elsewhere(monkeypatch, here, noted):
+    for name, value in {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", here)
+    assert any("keeps gloo on this" in found.text for found in machine.environment()) == noted
+
+
 def test_a_runtime_that_cannot_start_still_gets_the_versions(overlap_command):
     status, output, _ = overlap_command("doctor", "runtime.device=cuda:99")
     assert status == 1 and "versions" in output and "PROBLEM runtime" in output

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from overlap.a2a.ops.kernels import copy_source
-from overlap.cuda import cache, compiler, driver
+from overlap.cuda import cache, compiler, packages
 from overlap.errors import DeviceError
 
 SOURCE = copy_source(False, 16)
@@ -56,4 +56,4 @@ def test_arguments_that_differ_from_the_kernels_do_not_compile():
 
 def test_a_missing_package_says_what_to_install():
     with pytest.raises(DeviceError, match=r'pip install "moe-overlap\[cu1[23]\]"'):
-        driver.require("a_package_that_is_not_there")
+        packages.require("a_package_that_is_not_there")

@@ -45,9 +45,7 @@ BULK += [a2a.copy_source(True, 16, True), a2a.dispatch_source(True, 16, 8, True)
 HALVES = (torch.bfloat16, torch.float16)
 GEMMS = [experts.gemm_source(product, dtype) for product in experts.PRODUCTS for dtype in HALVES]
 GEMMS += [experts.gemm_source(product, torch.bfloat16, 128) for product in experts.PRODUCTS[:6]]
-GEMMS += [
-    experts.gemm_source(product, torch.bfloat16, 128) for product in experts.SHRINKING_PRODUCTS
-]
+GEMMS += [experts.gemm_source(product, torch.bfloat16, 128) for product in ("Shrink", "ShrinkGrad")]
 GEMMS += [
     experts.gemm_source(product, torch.bfloat16, 256, True) for product in experts.PRODUCTS[:4]
 ]

@@ -78,7 +78,7 @@ def met_and_exceeded(settings, tokens, to_rank_0, message):
 
 
 def test_a_capacity_that_is_met_and_then_exceeded_by_one_row(on_ranks):
-    on_ranks(2, met_and_exceeded, 8, 6, "rank 0 need 13 rows, but capacity_factor holds 12")
+    on_ranks(2, met_and_exceeded, 8, 6, "rank 0 get 13 picks, but capacity_factor holds 12")
 
 
 def test_tokens_that_pick_one_rank_may_lie_together(on_ranks):
@@ -223,7 +223,7 @@ def a_replay_overflows():
     with new_runtime(transport="peer", capacity_factor=1.5, timeout=60) as runtime:
         even = Case(picks=((0, 2),)).on(runtime)
         captured = Captured(even, runtime)
-        with pytest.raises(ExchangeError, match=r"rank 1 need 32 rows, but .* holds 24"):
+        with pytest.raises(ExchangeError, match=r"rank 1 get 32 picks, but .* holds 24"):
             captured.replay(replace(even, picks=((2, 3),)))
         assert captured.results["y"].isnan().all()
 

@@ -12,12 +12,12 @@ from overlap.schedulers import (
     Step,
     check,
     chunked,
-    draw,
     pair,
     serial,
     side,
 )
 from overlap.sm_partition import Lane, Lanes
+from tests.schedulers.drawing import draw
 
 
 def issued(schedule):

@@ -12,7 +12,7 @@ import torch
 
 from overlap.a2a.memory import as_tensor
 from overlap.a2a.puts.port import Window
-from overlap.cuda import driver
+from overlap.cuda import driver, packages
 from overlap.cuda.nvcc import Toolkit, host_library
 from overlap.distributed import Group
 from overlap.distributed.rendezvous import START_UP_SECONDS
@@ -35,7 +35,7 @@ class Communicator:
 
     def __init__(self, rail: Group, device: torch.device, toolkit: Toolkit) -> None:
         self._rail, self._device, self._layouts = rail, device, host_library(LAYOUTS, toolkit)
-        path = driver.require("cuda.pathfinder").load_nvidia_dynamic_lib("nccl").abs_path
+        path = packages.require("cuda.pathfinder").load_nvidia_dynamic_lib("nccl").abs_path
         self._nccl, version = ctypes.CDLL(path), ctypes.c_int()
         self._nccl.ncclGetErrorString.restype = ctypes.c_char_p
         self._nccl.ncclGetLastError.restype = ctypes.c_char_p

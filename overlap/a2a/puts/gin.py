@@ -158,7 +158,7 @@ class GinPort(Port):
         frame = _Putting(signal, put.window.handle, put.slots.table, put.rows, put.slot_rows, runs)
         self._plans.get(key, self._lower_put, *key).run(frame)
 
-    def wait(self, stream: Stream, signal: int, exchange: object, tag: Tag | None = None) -> None:
+    def wait(self, stream: Stream, signal: int, tag: Tag | None = None) -> None:
         self._plans.get(stream, self._lower_wait, stream).run(_Waiting(signal, *(tag or _NO_TAG)))
 
     def look(self) -> None:

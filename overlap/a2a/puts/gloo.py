@@ -39,7 +39,7 @@ class GlooPort(Port):
                     target.copy_(part)
         self._signals[signal] += 1
 
-    def wait(self, stream: Stream, signal: int, exchange: object, tag: Tag | None = None) -> None:
+    def wait(self, stream: Stream, signal: int, tag: Tag | None = None) -> None:
         assert self._signals[signal] > 0, "a wait must follow this rank's own put"
         self._signals[signal] -= 1
         for node in self.others:

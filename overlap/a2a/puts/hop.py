@@ -170,7 +170,7 @@ class PutHop(Packing):
             )
             for mine, own_slot in zip(leaving, arriving, strict=True):
                 own_slot[self.rank] = mine[self.rank]
-            self.port.wait(stream, signal, header, tag)
+            self.port.wait(stream, signal, tag)
             counts[1] = arriving.records
             handle.sizes.copy_(counts[..., ROWS].mT)
             if errors is NO_RECORD:
@@ -284,10 +284,10 @@ class PutHop(Packing):
     def _await_rows(self, exchange: PutExchange, stream: Stream, chunk: int) -> None:
         if chunk >= exchange.awaited:
             exchange.awaited = chunk + 1
-            self.port.wait(stream, Signal.ROWS.of(exchange.spec.channel), exchange.header)
+            self.port.wait(stream, Signal.ROWS.of(exchange.spec.channel))
 
     def _sum_results(self, exchange: PutExchange, stream: Stream, chunk: int) -> None:
-        self.port.wait(stream, Signal.RESULTS.of(exchange.spec.channel), exchange.header)
+        self.port.wait(stream, Signal.RESULTS.of(exchange.spec.channel))
         if (row := exchange.spec.back) is not None:
             handle, slots = (
                 exchange.handle,

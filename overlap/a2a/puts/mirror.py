@@ -63,5 +63,5 @@ class MirrorPort(Port):
             finish.run(None)
         self._landed[signal].append(link.record())
 
-    def wait(self, stream: Stream, signal: int, exchange: object, tag: Tag | None = None) -> None:
+    def wait(self, stream: Stream, signal: int, tag: Tag | None = None) -> None:
         stream.resolved().wait(self._landed[signal].popleft())

@@ -27,20 +27,19 @@ class Window(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """For each node: the slot that goes to it, where that lands, and where its own lands here."""
+    """For each node: the slot that goes to it, and where its own lands here."""
 
     leaving: list[int]
-    landing: list[int]
     arriving: list[int]
-    #: The first two, as int32 on the device.
+    #: int32, on the device: the `leaving` slots, and below them the slots in which those land.
     table: Tensor
 
     @classmethod
     def of(cls, device: torch.device, *lists: Sequence[int]) -> "Slots":
-        """From the three lists."""
+        """From the slots that leave, those in which they land, and those that arrive."""
         leaving, landing, arriving = map(list, lists)
         table = torch.tensor([leaving, landing], dtype=torch.int32, device=device)
-        return cls(leaving, landing, arriving, table)
+        return cls(leaving, arriving, table)
 
 
 class Run(NamedTuple):
@@ -106,7 +105,7 @@ class Port(ABC):
         """Start it, after the stream's earlier work. `exchange` names the pass in errors."""
 
     @abstractmethod
-    def wait(self, stream: Stream, signal: int, exchange: object, tag: Tag | None = None) -> None:
+    def wait(self, stream: Stream, signal: int, tag: Tag | None = None) -> None:
         """A failure of the job ends it too. Another tag than the right one is such a failure."""
 
     def look(self) -> None:  # noqa: B027

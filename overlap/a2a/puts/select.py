@@ -43,7 +43,7 @@ def _verify(hop: PutHop) -> None:
     areas.rows(Area.PACKED, row, nodes).x.copy_(payloads[hop.rank])
     runs = areas.runs(Area.PACKED, Area.RELAYED, row, nodes, 0)
     port.put(stream, signal, Put(areas.window, hop.by_node, runs, 1), purpose)
-    port.wait(stream, signal, purpose)
+    port.wait(stream, signal)
     stream.resolved().synchronize()
     hop.raise_if_failed()
     wrong = (areas.rows(Area.RELAYED, row, nodes).x != payloads[:, hop.rank]).any(1).tolist()

@@ -1,6 +1,6 @@
 """Two hops with no host between them: the hosts agree on sizes, and never on the routing."""
 
-from overlap.a2a.counts import capacity_of, refuse_bad_id
+from overlap.a2a.counts import capacity_of, lowest_bad_id, refuse_bad_id
 from overlap.a2a.handle import Exchange, Handle, Request
 from overlap.a2a.puts.hop import PutHandle, PutHop
 from overlap.a2a.rows import Rows
@@ -65,6 +65,5 @@ class KernelHops(TwoHops):
             return
         on_the_rail = self.outer.read_counts(first)
         super().finish(exchange)
-        found = [tuple(one) for one in self.inner.gather(inside, on_the_rail) if one[1]]
-        rank, bad_id = min(found, default=(0, 0))
+        rank, bad_id = lowest_bad_id(self.inner.gather(inside, on_the_rail))
         refuse_bad_id(rank, bad_id, handle.header.experts)

@@ -11,15 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from overlap.a2a.buffers import buffer_bytes
+from overlap.a2a.buffers import buffer_bytes, refuse_growth_in_a_graph
 from overlap.a2a.counts import COLUMNS
 from overlap.a2a.puts.port import Port, Run, Window
 from overlap.a2a.rows import Format, Rows, as_rows
-from overlap.cuda import Stream, capturing
+from overlap.cuda import Stream, padded
 from overlap.distributed import Group
-from overlap.errors import InputError
 
-_ALIGNMENT, _TAG_BYTES = 512, 16
+_TAG_BYTES = 16
 
 
 class Area(IntEnum):
@@ -82,9 +81,9 @@ class PickLayout(NamedTuple):
     @property
     def _sizes(self) -> tuple[int, int, int]:
         """In bytes: where the first slot starts, where its words do, and its length."""
-        head = _round_up(8 * self.chunks * COLUMNS)
-        body = _round_up(4 * self.chunks * self.slot_rows * self.words)
-        return _round_up(_TAG_BYTES * self.nodes), head, head + body
+        head = padded(8 * self.chunks * COLUMNS)
+        body = padded(4 * self.chunks * self.slot_rows * self.words)
+        return padded(_TAG_BYTES * self.nodes), head, head + body
 
     @property
     def bytes(self) -> int:
@@ -114,12 +113,8 @@ def slot_rows(most_tokens: int, chunks: int) -> int:
     return max(1, -(-most_tokens // chunks))
 
 
-def _round_up(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
 def _weights_start(row: Format, count: int) -> int:
-    return _round_up(count * row.x_bytes)
+    return padded(count * row.x_bytes)
 
 
 def area_bytes(row: Format | None, count: int) -> int:
@@ -141,8 +136,7 @@ class Windows:
         old, port = self._made.get((channel, areas)), self._port
         if old is not None and old.each >= each:
             return old
-        if capturing(port.device):
-            raise InputError("buffers cannot grow in a graph: run the step once before its capture")
+        refuse_growth_in_a_graph(port.device)
         if old is not None:
             del self._made[channel, areas]
             if port.health.captured:

@@ -8,7 +8,6 @@ A pass that returns no gradients raises PUBLISHED as soon as its weights have co
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -129,10 +128,7 @@ class CopyLowering:
 
         It is not on the dispatches' stream, or a paired pass's rows would queue behind its wait.
         """
-        stream, slots = (
-            replace(self._lanes.receive, sms=self._lanes.comm.sms),
-            self._exchange.grad_slots,
-        )
+        stream, slots = self._lanes.aside, self._exchange.grad_slots
         assert slots is not None
         self._signals.wait(plan, stream, self._channel, Signal.PUBLISHED, projection + 1)
         jobs, this = [self._move(number, slots.parts[number]) for number in numbers], self._this

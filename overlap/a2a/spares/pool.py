@@ -12,9 +12,7 @@ from overlap.a2a.memory import SharedMemory
 from overlap.a2a.peers import Peers
 from overlap.a2a.rows import Blocks, Format
 from overlap.a2a.spares.ops import Part
-from overlap.cuda import Cache
-
-_ALIGNMENT = 512
+from overlap.cuda import Cache, padded
 
 #: Weights are received, and gradients are sent.
 Name = Literal["receive", "send"]
@@ -80,5 +78,5 @@ def _layout(count: int, likes: tuple[Like, ...]) -> tuple[tuple[Part, ...], int]
     parts, end = [], 0
     for dtype, shape in likes:
         parts.append(Part(dtype, prod(shape) * dtype.itemsize, end))
-        end += -(-count * parts[-1].bytes // _ALIGNMENT) * _ALIGNMENT
+        end += padded(count * parts[-1].bytes)
     return tuple(parts), end

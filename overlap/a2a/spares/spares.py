@@ -15,7 +15,7 @@ from torch import Tensor
 from overlap.a2a.counts import BAD_ID, COLUMNS, PICKS, Counts, Cut, blocks_for, refuse_bad_id
 from overlap.a2a.faults import NO_RECORD
 from overlap.a2a.handle import Counting, Handle, Request
-from overlap.a2a.memory import DeviceMemory, HostMemory, fence
+from overlap.a2a.memory import fence, on_device
 from overlap.a2a.node import Node
 from overlap.a2a.ops import Kernels
 from overlap.a2a.peers import Peers
@@ -71,8 +71,7 @@ class Spares:
         self.ops: SpareOps = (
             SpareKernels(hop.ops) if isinstance(hop.ops, Kernels) else SpareReference()
         )
-        memory = DeviceMemory if device.type == "cuda" else HostMemory
-        self.pool = Pool(peers, device, partial(memory, peers.group, device))
+        self.pool = Pool(peers, device, partial(on_device, peers.group, device))
         words = hop.ranks * COLUMNS + MAX_EXPERTS
         self.node = Node(hop.ops, device, peers, hop.counters, self.pool.buffers, words)
         self._plans = Cache[Plan]()

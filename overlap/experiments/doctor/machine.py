@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from overlap.a2a import NCCL_OVERRIDES
-from overlap.cuda import cache, driver
+from overlap.cuda import cache, driver, packages
 from overlap.errors import DeviceError
 from overlap.experiments.doctor.finding import Finding, Level
 
@@ -35,7 +35,7 @@ _SHOWN = ("CUDA_", "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTORCH_ALLOC", "PYTORCH_CU
 def versions() -> dict[str, str]:
     """Those that all ranks should have in common."""
     found = {
-        "overlap": driver.installed("moe-overlap") or "from source",
+        "overlap": packages.installed("moe-overlap") or "from source",
         "torch": torch.__version__,
     }
     if torch.cuda.is_available():
@@ -47,10 +47,10 @@ def versions() -> dict[str, str]:
 def software() -> Iterator[Finding]:
     """Versions, and where compiled kernels go."""
     found = {**versions(), "Python": platform.python_version()}
-    found |= {name: version for name in _PACKAGES if (version := driver.installed(name))}
+    found |= {name: version for name in _PACKAGES if (version := packages.installed(name))}
     yield Finding("versions", ", ".join(f"{name} {version}" for name, version in found.items()))
     # With a GPU, making the runtime says so. A login node has none, but shares its packages.
-    if not torch.cuda.is_available() and (problem := driver.mismatch()):
+    if not torch.cuda.is_available() and (problem := packages.mismatch()):
         yield Finding("versions", "a GPU would refuse these packages", Level.NOTE, problem)
     folder = cache.directory()
     if not os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK):
@@ -86,10 +86,12 @@ def gpus(asked: str) -> Iterator[Finding]:
 
 def environment() -> Iterator[Finding]:
     """The settings of CUDA, NCCL and gloo."""
-    harmless = []
+    harmless, size = [], os.environ.get("WORLD_SIZE")
+    all_here = size is not None and size == os.environ.get("LOCAL_WORLD_SIZE")
     for name, value in sorted(os.environ.items()):
         values, harm, level = _HARMFUL.get(name, (None, "", Level.OK))
-        if values and re.fullmatch(values, value, re.IGNORECASE):
+        meant = all_here and name.endswith("_SOCKET_IFNAME")  # as --nproc sets them
+        if values and not meant and re.fullmatch(values, value, re.IGNORECASE):
             advice = "Unset it" if level is Level.PROBLEM else "Unset it, unless that is meant"
             yield Finding("environment", f"{name}={value} {harm}", level, advice)
         elif name.startswith(_SHOWN):

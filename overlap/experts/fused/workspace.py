@@ -7,13 +7,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 512
+from overlap.cuda import padded
 
 
 @functools.lru_cache(maxsize=256)
 def layout(*sizes: int) -> Sequence[int]:
     """Where arrays of these sizes in bytes start, and then where the last one ends."""
-    return 0, *accumulate([size + -size % _ALIGNMENT for size in sizes])
+    return 0, *accumulate(map(padded, sizes))
 
 
 def addresses(memory: Tensor, starts: Sequence[int]) -> list[int]:

@@ -21,8 +21,6 @@ from overlap.experts.fused.kernels import (
 from overlap.experts.hopper.tensor_maps import matrices
 
 PRODUCTS = (*SIX_PRODUCTS, "Fp8Rows", "Fp8Picks")
-#: Only adapters need these, in narrow tiles.
-SHRINKING_PRODUCTS = ("Shrink", "ShrinkGrad")
 _GEMM_THREADS = 384
 #: The stages, two panels, the tiles and barriers, and FP8's scales (`Shared` in `problem.cuh`).
 GEMM_SHARED_BYTES = 4 * 49152 + 2 * 16384 + 256 + 4 * 640

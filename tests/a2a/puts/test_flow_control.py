@@ -49,12 +49,12 @@ class OneSided(Port):
     def put(self, stream, signal, put, exchange):
         self.pause()
         for node in () if self._lazy else self.others:
-            self._copy(put, self.node, put.slots.leaving[node], node, put.slots.landing[node])
+            self._copy(put, self.node, put.slots.leaving[node], node, put.slots.table[1, node])
         self._puts[signal].append(put)
         fence()
         self._signals[self.node, signal] += 1
 
-    def wait(self, stream, signal, exchange, tag=None):
+    def wait(self, stream, signal, tag=None):
         self._waits[signal] += 1
         while self._signals[:, signal].min() < self._waits[signal]:
             self.health.raise_if_failed()

@@ -124,7 +124,7 @@ def test_a_plan_serves_puts_of_any_size(stubbed_port):
         assert (args.slot_rows, args.signal, args.slots) == (9, 5, slots.table.data_ptr())
         assert args.rows == (None if counted is None else rows.data_ptr())
     for tag in (None, Tag(rows, 2**32 - 1, 3)):
-        port.wait(stream, 4, "the pass", tag)
+        port.wait(stream, 4, tag)
         args = stub.log[-1][2]
         assert (args.tags, args.tag, args.layer) == (
             (rows.data_ptr(), *tag[1:]) if tag else (None, 0, 0)

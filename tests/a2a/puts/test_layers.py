@@ -189,7 +189,7 @@ def fails_on_the_device(settings, picks, message):
 @pytest.mark.parametrize(
     ("picks", "message"),
     [
-        ([((3,),), *[((0,),)] * 3], "rank 3 need 9 rows, but capacity_factor holds 8"),
+        ([((3,),), *[((0,),)] * 3], "rank 3 get 9 picks, but capacity_factor holds 8"),
         ([*[((-1,),)] * 3, ((77,),)], "expert id 77 on rank 3 is out of range"),
     ],
     ids=["full", "bad id"],

@@ -1,4 +1,4 @@
-"""A schedule as text, with every step equally long."""
+"""A schedule as the docs draw it, with every step equally long."""
 
 from overlap.schedulers.schedule import Phase, Schedule, Step
 from overlap.sm_partition import Lane
