@@ -194,7 +194,7 @@ class CollectiveTransport(Packing, Hop):
         arrivals = Arrivals.of(theirs, None if self.to_self else rank, chunks)
         if request.capacity_factor:
             tokens = sizes[:, 0].tolist()
-            room = request.capacity or capacity_of(request.capacity_factor, tokens, header.top_k)
+            room = request.capacity or capacity_of(request.capacity_factor, tokens, header)
             if (need := sum(arrivals.picks)) > room:
                 fault = Fault(Problem.FULL, header.layer, rank, need, room)
                 raise ExchangeError(fault.describe(self.members))

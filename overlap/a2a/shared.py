@@ -182,7 +182,7 @@ class SharedTransport(Hop):
         handle = Handle(header, most, chunks, bounds, routes, starts, counting, ids=sent)
 
         if request.capacity_factor:
-            picks = request.capacity or capacity_of(request.capacity_factor, tokens, header.top_k)
+            picks = request.capacity or capacity_of(request.capacity_factor, tokens, header)
             counting.capacity = max(picks, 1)
         if sized:
             largest, whole = max(shares), sum(shares)

@@ -3,6 +3,7 @@
 import time
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,7 +38,28 @@ CASES = {
     ],
 )
 def test_worked_capacities(factor, tokens, top_k, picks):
-    assert capacity_of(factor, tokens, top_k) == picks
+    assert capacity_of(factor, tokens, SimpleNamespace(top_k=top_k, needs_grad=1)) == picks
+
+
+@pytest.mark.parametrize(("tokens", "picks"), [(1, 64), (100, 4096), (8192, 81920)])
+def test_without_gradients_a_small_call_has_room_for_all_its_picks(tokens, picks):
+    assert capacity_of(1.25, [tokens] * 8, SimpleNamespace(top_k=8, needs_grad=0)) == picks
+
+
+def decodes(settings):
+    """All picks go to rank 0."""
+    runtime = shared_runtime(**settings, capacity_factor=1.5)
+    case = Case(tokens=(1, 1), hidden=256, picks=((0, 1),)).on(runtime)
+    x, ids, weights, _ = (part.to(runtime.device) for part in case.inputs(runtime.rank))
+    roomy = shared_runtime(**settings)
+    with torch.no_grad():
+        got, want = (cases.build(case, one).experts(x, ids, weights) for one in (runtime, roomy))
+    runtime.check()
+    torch.testing.assert_close(got, want)
+
+
+def test_decoding_does_not_exceed_a_capacity(on_ranks):
+    on_ranks(2, decodes)
 
 
 @pytest.mark.parametrize("name", CASES)

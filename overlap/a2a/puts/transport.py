@@ -36,7 +36,7 @@ class KernelHops(TwoHops):
         inside = self._inside(request, [chunk * size for chunk in range(first.chunks + 1)])
         if factor:
             everyone = [first.group_tokens, *[0] * (self.ranks - 1)]
-            capacity = max(1, capacity_of(factor, everyone, header.top_k))
+            capacity = max(1, capacity_of(factor, everyone, header))
             inside = inside._replace(capacity_factor=factor, capacity=capacity)
         assert first.words is not None
         self._unpack(first.words, 0, inside)
