@@ -69,6 +69,14 @@ def _cast_tokens(dtype: torch.dtype, _: nn.Module, arguments: tuple[Any, ...]) -
     return (*(x.to(dtype) for x in arguments[:1]), *arguments[1:])
 
 
+@torch.compiler.disable
+def _gather_outside_inference_mode(experts: Any, _: object) -> None:
+    """On a mesh of one rank, FSDP2 cannot first gather a weight into an inference tensor."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            experts.unshard()
+
+
 def _refuse_copy(_: object) -> None:
     raise ConfigError(
         "a model under FSDP2 cannot be copied. Make the copy, or the AveragedModel, before the "
@@ -119,6 +127,8 @@ def fully_shard(
             options["mp_policy"] = replace(policy, cast_forward_inputs=False)
             experts.register_forward_pre_hook(partial(_cast_tokens, policy.param_dtype))
         fsdp.fully_shard(experts, mesh=replicas, **options)
+        if shards == 1:
+            experts.register_forward_pre_hook(_gather_outside_inference_mode, prepend=True)
     for module in _units(model):
         if not isinstance(module, fsdp.FSDPModule):
             fsdp.fully_shard(module, mesh=everyone, **fsdp_options)

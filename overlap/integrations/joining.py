@@ -73,7 +73,6 @@ class _Join:
             self._known[most] = call
         return self._known[most]
 
-    @torch.compiler.disable
     def announce(self, number: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """The hook before each call."""
         if torch.is_grad_enabled():
@@ -122,7 +121,8 @@ def join(*models: nn.Module) -> Iterator[None]:
     """A context in which each rank may evaluate or generate any number of batches, or none.
 
     Every rank enters it, with all the models that it calls there. A rank that reaches the end
-    serves its experts until all have. Under FSDP2 the weights stay gathered meanwhile.
+    serves its experts until all have. Meanwhile compiled models run eagerly, and under FSDP2
+    the weights stay gathered.
     """
     for model in models:
         require_types(model=(model, nn.Module))
@@ -134,6 +134,9 @@ def join(*models: nn.Module) -> Iterator[None]:
     engine.stage.require_in_step(f"overlap.join of {name_layers(modules)}")
     state = _Join(engine, modules)
     with ExitStack() as outer:
+        outer.enter_context(
+            torch.compiler.set_stance("force_eager")
+        )  # a graph would skip the hooks
         for model in models:
             _without_collectives(model, outer)
         try:

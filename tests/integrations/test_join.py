@@ -64,6 +64,21 @@ def test_several_models_shared_experts_and_autocast(on_ranks):
     on_ranks(2, our_layers)
 
 
+def compiled(fullgraph):
+    with new_runtime(device="cpu", timeout=20) as runtime, torch.no_grad():
+        layer, x = overlap.MoE(16, 8, 4, 2, runtime), torch.randn(3, 16)
+        model = torch.compile(layer, backend="eager", fullgraph=fullgraph)
+        want = model(x)
+        with overlap.join(model):
+            for _ in range(2 * runtime.rank):
+                torch.testing.assert_close(model(x), want)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_model_that_was_compiled_before(pools, fullgraph):
+    pools(2, "cpu").run(compiled, fullgraph)
+
+
 def switches():
     runtime = shared_runtime(device="cpu")
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)

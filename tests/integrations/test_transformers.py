@@ -135,9 +135,6 @@ def test_what_cannot_be_converted_is_named(tmp_path):
         overlap.parallelize(overlap.parallelize(stock("olmoe"), runtime), runtime)
     with pytest.raises(ConfigError, match="device_map"):
         overlap.from_pretrained(tmp_path, runtime, device_map="auto")
-    mirrored = overlap.parallelize(stock("olmoe"), shared_runtime(device="cpu", mirror=2))
-    with pytest.raises(ConfigError, match="only one rank's experts"):
-        overlap.save_pretrained(mirrored, tmp_path)
     spread, quantised = stock("olmoe"), stock("olmoe")
     spread.hf_device_map = {"model": 0, "lm_head": "cpu"}
     quantised.config.quantization_config = {"quant_method": "fp8"}
@@ -200,3 +197,21 @@ def test_fp8_experts_stay_near_stock(family):
         torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, reference)
     )
     assert torch.cosine_similarity(ours, theirs, 0) > 0.95
+
+
+def test_a_mirror_refuses_every_way_of_saving_before_it_writes(tmp_path):
+    def mirrored():
+        return overlap.parallelize(stock("olmoe"), shared_runtime(device="cpu", mirror=2))
+
+    model, lora = mirrored(), peft.LoraConfig(target_modules=[], target_parameters=["down_proj"])
+    args = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
+    for save in (
+        lambda: overlap.save_pretrained(model, tmp_path),
+        lambda: model.save_pretrained(tmp_path),
+        lambda: model.save_pretrained(tmp_path, state_dict=model.state_dict()),
+        lambda: peft.get_peft_model(mirrored(), lora).save_pretrained(tmp_path),
+        lambda: overlap.adapt_trainer(transformers.Trainer)(model, args),
+    ):
+        with pytest.raises(ConfigError, match="only one rank's experts"):
+            save()
+    assert not list(tmp_path.iterdir())

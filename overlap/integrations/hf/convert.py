@@ -17,9 +17,9 @@ from overlap.config import ExpertsConfig
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.hf.families import Family, experts_in, family_of
+from overlap.integrations.hf.generation import generate_method
 from overlap.integrations.hf.peft_hook import load_adapter_method, watch_for_adapters
-from overlap.integrations.hf.saving import save_pretrained_method
-from overlap.integrations.joining import joined
+from overlap.integrations.hf.saving import is_mirrored, save_pretrained_method
 from overlap.runtime import Runtime
 from overlap.runtime.address import Address
 from overlap.runtime.compiled import ADDRESS, call_experts
@@ -84,16 +84,6 @@ def _forward(
         weights = weights._replace(lora=lora)
     y = call_experts(module, hidden_states, top_k_index, top_k_weights, weights)
     return y if y.dtype is hidden_states.dtype else y.to(hidden_states.dtype)
-
-
-def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """A rank whose sequences have ended must go on serving its experts to the others."""
-    runtime = runtime_of(model)
-    if runtime.engine in joined:
-        kwargs["synced_gpus"] = False
-    elif runtime.ep_size > 1:
-        kwargs.setdefault("synced_gpus", True)
-    return type(model).generate(model, *args, **kwargs)
 
 
 @torch.no_grad()
@@ -177,12 +167,14 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
     for module in model.modules():
         generates = isinstance(module, transformers.GenerationMixin) and expert_modules(module)
         if generates and runtime.world_size > 1:
-            vars(module)["generate"] = MethodType(_generate, module)
+            vars(module)["generate"] = MethodType(generate_method, module)
         if isinstance(module, transformers.PreTrainedModel):
             vars(module)["_init_weights"] = MethodType(_init_weights, module)
-    if runtime.mesh is not None and isinstance(model, transformers.PreTrainedModel):
-        vars(model)["save_pretrained"] = MethodType(save_pretrained_method, model)
-        vars(model)["load_adapter"] = MethodType(load_adapter_method, model)
+    if isinstance(model, transformers.PreTrainedModel):
+        if runtime.mesh is not None or is_mirrored(model):
+            vars(model)["save_pretrained"] = MethodType(save_pretrained_method, model)
+        if runtime.mesh is not None:
+            vars(model)["load_adapter"] = MethodType(load_adapter_method, model)
 
 
 def _refuse_unloaded(model: nn.Module, runtime: Runtime) -> None:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from overlap.errors import ConfigError
 from overlap.integrations.hf.adapters import as_peft_stores, spread_adapters
-from overlap.integrations.hf.saving import save_pretrained
+from overlap.integrations.hf.saving import refuse_a_mirror, save_pretrained
 from overlap.runtime.sharding import Sharded, expert_modules
 
 
@@ -46,6 +46,8 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
 
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """PEFT's own would write the experts' adapters in a shape that it cannot load."""
+    if any(hasattr(module, "lora_A") for module in expert_modules(model)):
+        refuse_a_mirror(model)
     if not spread_adapters(model):
         return type(model).save_pretrained(model, save_directory, *args, **kwargs)
     if (state := kwargs.pop("state_dict", None)) is not None:

@@ -19,6 +19,17 @@ from overlap.integrations.wrapped import named_state, unwrap
 from overlap.runtime.sharding import Sharded, expert_modules
 
 
+def is_mirrored(model: nn.Module) -> bool:
+    """Whether it has the experts of only one of a mirror's ranks."""
+    return any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(model))
+
+
+def refuse_a_mirror(model: nn.Module) -> None:
+    """Its files would lack experts, and could replace those of a whole model."""
+    if is_mirrored(model):
+        raise ConfigError("a mirror holds only one rank's experts, so it cannot save the model")
+
+
 def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **options: Any) -> None:
     """Write a folder that stock transformers opens; for a PEFT model, its adapters.
 
@@ -29,9 +40,7 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
     inner: Any = unwrap(model)
     if not hasattr(inner, "save_pretrained"):
         raise ConfigError(f"{type(inner).__name__} is no transformers model: use save_checkpoint")
-    if any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(inner)):
-        raise ConfigError("a mirror holds only one rank's experts, so it cannot save the model")
-
+    refuse_a_mirror(inner)
     given = options.pop("state_dict", None)
 
     def write(state: dict[str, Any]) -> None:
@@ -48,6 +57,7 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
 
 def save_state_dict(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     """Write a module that is not transformers' own as `Trainer` does: its weights, in one file."""
+    refuse_a_mirror(model)
 
     def write(state: dict[str, Any]) -> None:
         save = partial(write_weights, state, metadata={"format": "pt"})
@@ -59,6 +69,7 @@ def save_state_dict(model: nn.Module, directory: str | os.PathLike[str]) -> None
 
 def save_pretrained_method(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers' own would wait for ever for ranks that do not call it."""
+    refuse_a_mirror(model)
     state = kwargs.get("state_dict")
     is_whole = state is not None and not any(isinstance(v, DTensor) for v in state.values())
     if args or is_whole:

@@ -37,6 +37,9 @@ def _refuse_unsupported(args: Any, runtime: Runtime) -> None:
         "parallelism_config is not supported: the runtime lays out the ranks": (
             args.parallelism_config is not None or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG")
         ),
+        'a mirror holds only one rank\'s experts, so it cannot save: set save_strategy="no"': (
+            (runtime.config.mirror or 1) > 1 and args.save_strategy != "no"
+        ),
         "Trainer cannot run a pipeline: give the runtime no pp_size": runtime.pp_size > 1,
         f"Trainer would copy the model to {args.n_gpu} GPUs in one process: start one for each "
         "with torchrun, or choose one with CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
@@ -169,6 +172,8 @@ class Wrapping(TrainerPart):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Callbacks that follow it expect the model's own parameters."""
+        # Seq2SeqTrainer would otherwise pass synced_gpus=False.
+        getattr(self, "_gen_kwargs", {}).setdefault("synced_gpus", None)
         try:
             return super().evaluation_loop(*args, **kwargs)
         finally:
