@@ -15,7 +15,11 @@ from overlap.experiments.doctor import Finding, examine
 from overlap.experiments.sweep.runner import Job
 from overlap.files import replace_file
 
-Rounds = Annotated[int, typer.Option(min=1, metavar="N", help="The calls of each soak.")]
+_ROUNDS = {"cuda": 2000, "cpu": 50}
+Rounds = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The calls of each soak: 2000 on GPUs, 50 on CPUs."),
+]
 
 
 def _prepared(started: Job, config: Config) -> Path | None:
@@ -27,14 +31,15 @@ def selftest(
     arguments: job.Arguments = None,
     nproc: job.Processes = None,
     out: job.Out = None,
-    rounds: Rounds = 2000,
+    rounds: Rounds = None,
 ) -> None:
     """Check and time every transport on a cluster, and write one file for a report."""
     config = job.read_config(arguments, "selftest.yaml")
     if config.runtime.mirror:
         raise ConfigError("runtime.mirror: selftest is for real ranks; doctor checks a mirror")
     if (ranks := job.count_ranks(nproc, config)) > 1:
-        job.run_ranks("selftest", ranks, [*(arguments or []), f"--rounds={rounds}"], out)
+        option = [f"--rounds={rounds}"] if rounds else []
+        job.run_ranks("selftest", ranks, [*(arguments or []), *option], out)
     if rendezvous.size() == 1:
         raise ConfigError("selftest needs several ranks: start it by a launcher, or add --nproc")
 
@@ -50,7 +55,7 @@ def selftest(
                 replace_file(path, console.export_text(clear=False))
 
         save()  # after each step too, so that a job that hangs or is killed leaves its report
-        for line in steps.run(config, started.device, rounds):
+        for line in steps.run(config, started.device, rounds or _ROUNDS[started.device.type]):
             if isinstance(line, Finding):
                 findings += printing.show_findings(console, [line])
             else:

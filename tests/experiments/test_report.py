@@ -53,6 +53,17 @@ def test_serial_is_advised_only_if_no_point_beats_it():
     assert recommendation.judge([point(8, 66, serial=66.5), point(4, 66.2)]).choice.key == "4"
 
 
+def test_points_that_all_run_serially_differ_only_by_noise():
+    points = [point(4, 60), point(8, 70)]
+    for one in points:
+        one.config["runtime"]["schedule"] = "serial"
+    found = recommendation.judge(points)
+    assert found.advice == "There is no budget to choose" and "Set it to paired" in found.reason
+    for one, mover in zip(points, ("copy_engines", "sms"), strict=True):
+        one.sweep = {"runtime.mover": mover}
+    assert recommendation.judge(points).advice == "Use runtime.mover=copy_engines"
+
+
 def test_no_share_is_given_of_traffic_that_is_within_the_noise():
     assert point(4, 30, serial=30.5).hidden is None
 

@@ -99,6 +99,8 @@ def _on_a_runtime(
 def run(config: Config, device: torch.device, rounds: int) -> Iterator[Line]:
     """A soak for each way that rows can take, and then the step's tables. Every rank calls it."""
     plain = config.runtime.keywords(**_PLAIN)
+    if device.type != "cuda":
+        yield Finding("timings", "these are CPU ranks, where nothing runs at once", Level.NOTE)
     for way in _WAYS:
         topic = "soak, " + " ".join(f"{key}={value}" for key, value in way.items())
         yield from _on_a_runtime(topic, plain | _BASE | way, partial(_soaked, config, rounds))

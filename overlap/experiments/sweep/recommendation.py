@@ -10,6 +10,8 @@ from overlap.schedulers import costs
 
 BUDGET, LINK = "runtime.comm_sms", "runtime.link_gb_s"
 NOTHING_SENT = "A single rank sends nothing: set runtime.mirror, or start several ranks."
+#: The knobs that matter under the serial schedule too.
+_OF_SERIAL = {f"runtime.{key}" for key in ("mover", "bytes_in_flight", "gemm", "gemm_tile")}
 
 
 def label(settings: Mapping[str, Any]) -> str:
@@ -80,6 +82,10 @@ def judge(results: Sequence[Result]) -> Recommendation:
     fastest = min(winners or measured, key=lambda result: result.step.median)
     if not any(result.sends for result in measured):
         return Recommendation(fastest, "There is no budget to choose", NOTHING_SENT)
+    schedules = {result.config["runtime"].get("schedule") for result in measured}
+    if schedules == {"serial"} and not _OF_SERIAL & measured[0].sweep.keys():
+        reason = "runtime.schedule is serial, so no point overlaps anything. Set it to paired."
+        return Recommendation(fastest, "There is no budget to choose", reason, serial=True)
     if not winners:
         name = label(knobs(fastest)) or "with the given settings"
         how = "ties with" if against_serial(fastest) == "tie" else "loses to"
