@@ -2,7 +2,7 @@
 
 python launch/bench_checkpoints.py FOLDER [--gigabytes 1] [--rounds 30]
 
-It also runs under torchrun. The saves go to a temporary folder inside FOLDER.
+It also runs under torchrun. The saves go to a temporary folder inside FOLDER, beside bench.json.
 """
 
 import argparse
@@ -22,11 +22,14 @@ import torch
 import torch.distributed as dist
 
 import overlap
+from overlap.cli.bench_report import publish
+from overlap.experiments.bench.table import Row, Table, Timing
 from overlap.integrations.checkpoint import checksums
 
 HIDDEN, INTERMEDIATE, EXPERTS = 1024, 426, 8
 #: A layer's fp32 weights, with AdamW's two moments.
 LAYER_BYTES = 3 * 4 * EXPERTS * 3 * HIDDEN * INTERMEDIATE
+CPU_TIME = "CPU time: "
 
 
 class NoHash:
@@ -72,7 +75,7 @@ def measure(
         start, cpu = time.perf_counter(), time.process_time()
         result = call(folder, model, optimizer, **options)
         seconds[name].append(time.perf_counter() - start)
-        seconds[f"CPU time: {name}"].append(time.process_time() - cpu)
+        seconds[CPU_TIME + name].append(time.process_time() - cpu)
         return result
 
     for number in range(rounds + 1):
@@ -88,6 +91,24 @@ def measure(
 
 def by_twos(times: list[float]) -> list[float]:
     return [first + second for first, second in zip(times[::2], times[1::2], strict=True)]
+
+
+def table_of(clock: str, title: str, seconds: dict[str, list[float]]) -> Table:
+    """A row for each call, with checksums and without."""
+    rows = {
+        name: Row(name, Timing.of(seconds[clock + name]).scaled(1e3))
+        for name in seconds
+        if not name.startswith(CPU_TIME)
+    }
+    for name in ("save", "load from disk", "load from cache"):
+        # A disk's speed drifts by more than is measured here, and it matters which goes first.
+        # So compare within each two rounds, which have both orders.
+        checked, unchecked = (by_twos(seconds[clock + name + end]) for end in ("", " unchecked"))
+        added = [one / other - 1 for one, other in zip(checked, unchecked, strict=True)]
+        low, middle, high = statistics.quantiles(2 * added, method="inclusive")
+        rows[name].figures.update({"checksums add": middle, "quartile 1": low, "quartile 3": high})
+    summary = {"background / save": rows["background"].ms.median / rows["save"].ms.median}
+    return Table("CPU time" if clock else "wall time", clock + title, list(rows.values()), summary)
 
 
 def main() -> None:
@@ -109,21 +130,10 @@ def main() -> None:
         finally:
             if runtime.rank == 0:
                 shutil.rmtree(made[0])
-    if runtime.rank:
-        return
-    print(f"{layers * LAYER_BYTES / 1e9:.2f} GB, {runtime.world_size} rank(s) on {runtime.device}")
-    median = {name: statistics.median(times) for name, times in seconds.items()}
-    for name, times in sorted(seconds.items()):
-        print(f"{name:36} {median[name]:.2f} s ({min(times):.2f} - {max(times):.2f})")
-    for clock in ("", "CPU time: "):
-        for name in (clock + "save", clock + "load from disk", clock + "load from cache"):
-            # A disk's speed drifts by more than is measured here, and it matters which goes first.
-            # So compare within each two rounds, which have both orders.
-            pairs = zip(by_twos(seconds[name]), by_twos(seconds[name + " unchecked"]), strict=True)
-            added = [checked / unchecked - 1 for checked, unchecked in pairs]
-            low, middle, high = statistics.quantiles(2 * added, method="inclusive")
-            print(f"{name}: checksums add {middle:+.0%} (quartiles {low:+.0%} and {high:+.0%})")
-    print(f"a background save holds up for {median['background'] / median['save']:.2f} of a save")
+    if runtime.rank == 0:
+        title = f"{layers * LAYER_BYTES / 1e9:.2f} GB on {runtime.world_size} rank(s)"
+        tables = [table_of(clock, title, seconds) for clock in ("", CPU_TIME)]
+        publish(tables, runtime.device, args.folder)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,25 @@
 """Times the experts on few tokens, as in decoding, and `generate` against the stock model.
 
-python launch/bench_decoding.py
+python launch/bench_decoding.py [--out DIR]
 
 The sizes are Qwen3-30B-A3B's, in bf16, with random weights. It needs one GPU.
 """
 
+import argparse
 import copy
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
 from torch import Tensor
 
 import overlap
+from overlap.cli.bench_report import publish
 from overlap.config import BenchConfig
 from overlap.experiments import reference
+from overlap.experiments.bench.table import Row, Table
 from overlap.experiments.bench.timing import captured, interleave
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 2048, 768, 128, 8
@@ -25,7 +30,7 @@ BRIEF = BenchConfig(rounds=15, seconds=0.02)
 
 
 @torch.no_grad()
-def in_a_graph(runtime: overlap.Runtime, counts: tuple[int, ...] = (1, 16, 128)) -> None:
+def in_a_graph(runtime: overlap.Runtime, counts: tuple[int, ...] = (1, 16, 128)) -> Iterator[Table]:
     """The rate at which the picked experts are read, over that at which a copy reads and writes."""
     moe = overlap.MoE(HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, runtime, dtype=torch.bfloat16)
     weights = moe.experts.weights()
@@ -45,15 +50,18 @@ def in_a_graph(runtime: overlap.Runtime, counts: tuple[int, ...] = (1, 16, 128))
         }
         times = interleave(variants, BRIEF, runtime)
         read = expert_bytes * sum(len(one.unique()) for one in ids)
-        ours, most = read / times["experts"].median, 2 * copied.nbytes / times["copy"].median
-        print(
-            f"{tokens:4} tokens: {1e3 * times['experts'].median / CALLS:6.1f} us, "
-            f"{ours / most:.2f} of {most / 1e6:.0f} GB/s",
-            flush=True,
+        ours, most = (
+            times["experts"].per_second(read / 1e9),
+            times["copy"].per_second(2 * copied.nbytes / 1e9),
         )
+        rows = [
+            Row("experts", times["experts"].scaled(1 / CALLS), {"GB/s": ours}),
+            Row("copy", times["copy"], {"GB/s": most}),
+        ]
+        yield Table("graph", f"{tokens} token(s)", rows, {"experts / copy": ours / most})
 
 
-def generating(runtime: overlap.Runtime) -> None:
+def generating(runtime: overlap.Runtime) -> Iterator[Table]:
     """Eager, on 4 layers and a vocabulary of 1024."""
     config = transformers.Qwen3MoeConfig(
         vocab_size=1024, num_hidden_layers=4, hidden_size=HIDDEN, head_dim=128,
@@ -67,18 +75,23 @@ def generating(runtime: overlap.Runtime) -> None:
         prompt = torch.randint(1, 1024, (batch, 8), device=runtime.device)
         variants = {name: partial(one.generate, prompt, **options) for name, one in models.items()}
         times = interleave(variants, BRIEF.model_copy(update={"seconds": 0}), runtime)
-        each = ", ".join(f"{name} {ms.median / NEW_TOKENS:.2f}" for name, ms in times.items())
-        ratio = times["ours"].median / times["stock"].median
-        print(f"generate, batch {batch}: ms a token: {each}; ours / stock {ratio:.2f}", flush=True)
+        rows = [Row(name, ms.scaled(1 / NEW_TOKENS)) for name, ms in times.items()]
+        summary = {"ours / stock": times["ours"].median / times["stock"].median}
+        yield Table("generate", f"A token at batch {batch}", rows, summary)
+
+
+def tables() -> Iterator[Table]:
+    torch.manual_seed(0)
+    with overlap.Runtime(capacity_factor=1) as runtime:
+        yield from in_a_graph(runtime)
+    with overlap.Runtime() as runtime:
+        yield from generating(runtime)
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    print(torch.cuda.get_device_name())
-    with overlap.Runtime(capacity_factor=1) as runtime:
-        in_a_graph(runtime)
-    with overlap.Runtime() as runtime:
-        generating(runtime)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, help="a folder for bench.json")
+    publish(tables(), torch.device("cuda"), parser.parse_args().out)
 
 
 if __name__ == "__main__":

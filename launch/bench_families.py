@@ -1,6 +1,6 @@
 """Times the MoE blocks of families whose experts are not plain SwiGLU, stock and converted.
 
-python launch/bench_families.py [--tokens 16384] [--small]
+python launch/bench_families.py [--tokens 16384] [--small] [--out DIR]
 
 Each block has its model's widths, its router and any shared expert, in bf16, with random weights.
 Stock is transformers' `grouped_mm`. It needs one GPU; --small makes the blocks tiny, for a CPU.
@@ -10,6 +10,7 @@ import argparse
 import copy
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,12 +22,15 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMoE
 
 import overlap
+from overlap.cli.bench_report import publish
 from overlap.config import BenchConfig
 from overlap.experiments import reference
+from overlap.experiments.bench.table import Row, Table
 from overlap.experiments.bench.timing import interleave
 from overlap.integrations.hf.convert import weights_of
 
 CHECKED_TOKENS = 512
+ERRORS = ("output error", "gradient error")
 
 
 class Gemma4Block(nn.Module):
@@ -80,7 +84,7 @@ def step(block: nn.Module, x: Tensor) -> None:
     torch.autograd.grad(y, [x, *block.parameters()], x.detach().view_as(y))
 
 
-def errors(blocks: dict[str, Any], x: Tensor) -> dict[str, list[float]]:
+def errors(blocks: dict[str, Any], x: Tensor) -> dict[str, dict[str, float]]:
     """Of the experts' output and input gradient against float64, for the same picks."""
     weights = weights_of(blocks["ours"].experts).map(Tensor.detach)
     picked, ids = torch.rand(len(x), len(weights.down), device=x.device).topk(4)
@@ -92,15 +96,17 @@ def errors(blocks: dict[str, Any], x: Tensor) -> dict[str, list[float]]:
 
     exact = results(partial(reference.experts, weights=weights), x.double())
     return {
-        name: [
-            float((got - want).norm() / want.norm())
-            for got, want in zip(results(block.experts, x.clone()), exact, strict=True)
-        ]
+        name: {
+            kind: float((got - want).norm() / want.norm())
+            for kind, got, want in zip(
+                ERRORS, results(block.experts, x.clone()), exact, strict=True
+            )
+        }
         for name, block in blocks.items()
     }
 
 
-def measure(name: str, args: argparse.Namespace, runtime: overlap.Runtime) -> None:
+def measure(name: str, args: argparse.Namespace, runtime: overlap.Runtime) -> Table:
     make, kind, widths, others = FAMILIES[name]
     config = kind(**(dict.fromkeys(widths, 64) if args.small else widths), **others)
     config._experts_implementation = "grouped_mm"
@@ -115,13 +121,9 @@ def measure(name: str, args: argparse.Namespace, runtime: overlap.Runtime) -> No
     wrong = errors(blocks, x.detach()[0, :CHECKED_TOKENS])
     steps = {label: partial(step, block, x) for label, block in blocks.items()}
     times = interleave(steps, BenchConfig(rounds=args.rounds, seconds=0.1), runtime)
-    print(f"{name}: {times['stock'].median / times['ours'].median:.2f}x; {overlap.describe(ours)}")
-    for label, ms in times.items():
-        error = ", ".join(f"{one:.4f}" for one in wrong[label])
-        print(
-            f"  {label:6}{ms.median:7.2f} ms ({ms.low:.2f} - {ms.high:.2f}), errors {error}",
-            flush=True,
-        )
+    rows = [Row(label, ms, wrong[label]) for label, ms in times.items()]
+    summary = {"speed-up": times["stock"].median / times["ours"].median}
+    return Table("family", name, rows, summary, [overlap.describe(ours)])
 
 
 def main() -> None:
@@ -129,13 +131,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--out", type=Path, help="a folder for bench.json")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16)
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
     with overlap.Runtime() as runtime:
-        for name in FAMILIES:
-            measure(name, args, runtime)
+        publish((measure(name, args, runtime) for name in FAMILIES), runtime.device, args.out)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
+from overlap.cli.bench_report import publish
+from overlap.distributed import world
+from overlap.experiments.bench.table import Table
+
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("folder", type=Path)
 parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
@@ -29,10 +33,13 @@ for dtype, seed in itertools.product(("bf16", "fp8"), (0, 1)):
     losses = [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]
     means[dtype, seed] = np.convolve(np.array(losses, float), np.ones(window) / window, "valid")
 
+tables = []
 for name, one, other in (
     ("bf16 and FP8, seed 0", means["bf16", 0], means["fp8", 0]),
     ("bf16 and FP8, seed 1", means["bf16", 1], means["fp8", 1]),
     ("bf16, seeds 0 and 1", means["bf16", 0], means["bf16", 1]),
 ):
     gaps = abs(other / one - 1)
-    print(f"{name}: {one[-1]:.3f}, {other[-1]:.3f}; gap {gaps[-1]:.1%}, largest {gaps.max():.1%}")
+    summary = {"first": one[-1], "second": other[-1], "gap": gaps[-1], "largest gap": gaps.max()}
+    tables.append(Table("loss", name, [], summary))
+publish(tables, world.choose_device("auto"), args.folder)

@@ -3,14 +3,13 @@
 It also compares `runtime.experts` with `overlap.MoE`'s experts. The shape is Qwen3-30B-A3B's. All
 figures are wall times of a forward and a backward pass, with the variants interleaved.
 
-    python launch/bench_megatron.py
+    python launch/bench_megatron.py [--out DIR]
 """
 
 import argparse
 import importlib.util
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +20,11 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 import overlap
+from overlap.cli.bench_report import publish
+from overlap.config import BenchConfig
 from overlap.distributed import world
+from overlap.experiments.bench.table import Row, Table
+from overlap.experiments.bench.timing import interleave
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
 Step = Callable[[], None]
@@ -87,8 +90,7 @@ def megatron_steps(tokens: int) -> dict[str, Step]:
     return {name: step_of(layer, x) for name, layer in layers.items()}
 
 
-def own_steps(tokens: int) -> dict[str, Step]:
-    runtime = overlap.Runtime()
+def own_steps(tokens: int, runtime: overlap.Runtime) -> dict[str, Step]:
     moe = overlap.MoE(HIDDEN, WIDTH, EXPERTS, TOP_K, runtime, dtype=torch.bfloat16)
     x = torch.randn(tokens, HIDDEN, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     with torch.no_grad():
@@ -102,39 +104,29 @@ def own_steps(tokens: int) -> dict[str, Step]:
     }
 
 
-def milliseconds(step: Step, repeats: int = 3) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / repeats * 1e3
+def compare(title: str, steps: dict[str, Step], rounds: int, runtime: overlap.Runtime) -> Table:
+    """Each variant's time, and its ratio to the first one's."""
+    times = interleave(steps, BenchConfig(rounds=rounds, seconds=0.02), runtime)
+    first = next(iter(times.values())).median
+    rows = [Row(name, ms, {"over the first": ms.median / first}) for name, ms in times.items()]
+    return Table(title.lower(), title, rows)
 
 
-def compare(steps: dict[str, Step], rounds: int) -> None:
-    """Each variant's time, and its ratio to the first one's. Every other round runs backwards."""
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for number in range(-1, rounds):
-        for name in reversed(steps) if number % 2 else steps:
-            taken = milliseconds(steps[name])
-            times[name] += [taken] * (number >= 0)
-    first = next(iter(times.values()))
-    for name, taken in times.items():
-        low, middle, high = statistics.quantiles(taken)
-        ratio = statistics.median(a / b for a, b in zip(taken, first, strict=True))
-        print(f"{name:16} {middle:7.2f} ms (quartiles {low:.2f} to {high:.2f})  {ratio:6.3f}x")
+def tables(tokens: int, rounds: int, runtime: overlap.Runtime) -> Iterator[Table]:
+    yield compare("Megatron", megatron_steps(tokens), rounds, runtime)
+    yield compare("Ours", own_steps(tokens, runtime), 4 * rounds, runtime)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=10)
-    arguments = parser.parse_args()
+    parser.add_argument("--out", type=Path, help="a folder for bench.json")
+    args = parser.parse_args()
     world.start_alone(world.choose_device("cuda"))
     parallel_state.initialize_model_parallel()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    compare(megatron_steps(arguments.tokens), arguments.rounds)
-    compare(own_steps(arguments.tokens), 4 * arguments.rounds)
+    with overlap.Runtime() as runtime:
+        publish(tables(args.tokens, args.rounds, runtime), runtime.device, args.out)
 
 
 if __name__ == "__main__":

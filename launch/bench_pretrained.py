@@ -3,7 +3,8 @@
 python launch/bench_pretrained.py FOLDER [--gigabytes 1] [--ranks 4] [--cases bf16 fp8 ...]
 
 It writes a Qwen3-MoE whose experts are 90% of its size into a temporary folder inside FOLDER, and
-starts new CPU ranks for each case. It needs Linux, for the kernel's record of the peak.
+starts new CPU ranks for each case. FOLDER keeps bench.json. It needs Linux, for the kernel's record
+of the peak.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 import overlap
+from overlap.cli.bench_report import publish
+from overlap.experiments.bench.table import Row, Table, Timing
 
 BLOCK = 128
 #: A layer of `write_models`, with its share of the embeddings.
@@ -108,14 +112,7 @@ def check_saved(folder: Path, source: str) -> None:
         assert torch.equal(tensor, expected), name
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
+def tables(args: argparse.Namespace) -> Iterator[Table]:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     here = LaunchConfig(
         min_nodes=1,
@@ -130,17 +127,30 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.folder) as made:
         folder = Path(made)
         size, experts = write_models(folder, max(1, round(args.gigabytes * 1e9 / LAYER_BYTES)))
-        print(f"{size / 1e6:.0f} MB in bf16, {experts / size:.1%} experts, {args.ranks} CPU ranks")
+        yield Table("model", "The model", [], {"MB": size / 1e6, "experts": experts / size})
         for case in args.cases:
             ranks = elastic_launch(here, measure)(folder, case).values()
             check_saved(folder, CASES[case][0])
             worst = {name: max(rank[name] for rank in ranks) for name in next(iter(ranks))}
-            steps = (
-                f"{step} +{worst[step] / 1e6:.0f} MB = {worst[step] / size:.1%} "
-                f"in {worst[f'{step} seconds']:.1f} s"
+            rows = [
+                Row(
+                    step,
+                    Timing.of([1e3 * worst[f"{step} seconds"]]),
+                    {"MB added": worst[step] / 1e6, "of the model": worst[step] / size},
+                )
                 for step in ("load", "save")
-            )
-            print(f"{case:13} idle {worst['idle'] / 1e6:.0f} MB;", "; ".join(steps), flush=True)
+            ]
+            yield Table("case", case, rows, {"MB before": worst["idle"] / 1e6})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--gigabytes", type=float, default=1)
+    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    args = parser.parse_args()
+    publish(tables(args), torch.device("cpu"), args.folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times an adapted `Trainer` against a loop of one's own, and LoRA on the experts against PEFT's.
 
-python launch/bench_trainer.py [--steps 8] [--small]
+python launch/bench_trainer.py [--steps 8] [--small] [--out DIR]
 
 The model is Qwen3-30B-A3B cut to 4 layers and a vocabulary of 1024, in bf16, with random weights.
 A step is 6 micro-batches of 4 x 2048 tokens, clipping and fused AdamW. It needs one GPU; --small
@@ -9,31 +9,25 @@ makes the model tiny, to try the script on a CPU.
 
 import argparse
 import gc
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import peft
 import torch
 import transformers
 
 import overlap
+from overlap.cli.bench_report import publish
+from overlap.experiments.bench.table import Row, Table, Timing
 
 MICROBATCHES, WARM_UP = 6, 2
 QWEN3 = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "head_dim": 128}
 SMALL = {"hidden_size": 32, "moe_intermediate_size": 16, "num_experts": 16, "head_dim": 8}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-class Result(NamedTuple):
-    seconds: list[float]
-    peak_bytes: int
-
-    def median(self) -> float:
-        return statistics.median(self.seconds)
 
 
 def now() -> float:
@@ -97,41 +91,46 @@ def in_a_trainer(model: Any, text: torch.Tensor, steps: int) -> list[float]:
     return ends
 
 
+def tables(steps: int, small: bool) -> Iterator[Table]:
+    """The variants run one after another, so that each has a peak of its own."""
+    text = torch.randint(1024, (4 * MICROBATCHES, 4 if small else 2048))
+    on_gpu = DEVICE.type == "cuda"
+
+    def measure(name: str, run: Callable[..., list[float]], model: Any) -> Row:
+        gc.collect()
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        ends = run(model, text, WARM_UP + steps)[WARM_UP - 1 :]
+        memory = {"peak GiB": torch.cuda.max_memory_allocated() / 2**30} if on_gpu else {}
+        return Row(name, Timing.of([1e3 * (end - start) for start, end in pairwise(ends)]), memory)
+
+    def converted(runtime: overlap.Runtime) -> Any:
+        return overlap.parallelize(make_model(small), runtime)
+
+    with overlap.Runtime(mirror=8, transport="peer", link_gb_s=50) as runtime:
+        loop = measure("loop", in_a_loop, converted(runtime))
+        trainer = measure("Trainer", in_a_trainer, converted(runtime))
+    summary = {"Trainer / loop": trainer.ms.median / loop.ms.median}
+    yield Table("trainer", "One of 8 ranks, mirrored at 50 GB/s", [loop, trainer], summary)
+
+    with overlap.Runtime() as runtime:
+        full = measure("full", in_a_loop, converted(runtime))
+        lora = measure("LoRA", in_a_loop, with_lora(converted(runtime)))
+    stock = measure("stock PEFT", in_a_loop, with_lora(make_model(small)))
+    summary = {
+        "stock PEFT / LoRA": stock.ms.median / lora.ms.median,
+        "LoRA / full": lora.ms.median / full.ms.median,
+    }
+    yield Table("lora", "Fine-tuning on one rank", [full, lora, stock], summary)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--out", type=Path, help="a folder for bench.json")
     args = parser.parse_args()
-    text = torch.randint(1024, (4 * MICROBATCHES, 4 if args.small else 2048))
-    on_gpu = DEVICE.type == "cuda"
-    print(torch.cuda.get_device_name() if on_gpu else "CPU")
-
-    def measure(name: str, run: Callable[..., list[float]], model: Any) -> Result:
-        gc.collect()
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        ends = run(model, text, WARM_UP + args.steps)[WARM_UP - 1 :]
-        seconds = [end - start for start, end in pairwise(ends)]
-        result = Result(seconds, torch.cuda.max_memory_allocated() if on_gpu else 0)
-        spread = f"{1e3 * min(seconds):.0f} - {1e3 * max(seconds):.0f}"
-        memory = f", at most {result.peak_bytes / 2**30:.1f} GiB" * on_gpu
-        print(f"{name:24} {1e3 * result.median():.0f} ms ({spread}){memory}", flush=True)
-        return result
-
-    def converted(runtime: overlap.Runtime) -> Any:
-        return overlap.parallelize(make_model(args.small), runtime)
-
-    print("One of 8 ranks, mirrored at 50 GB/s")
-    with overlap.Runtime(mirror=8, transport="peer", link_gb_s=50) as runtime:
-        loop = measure("forward_backward", in_a_loop, converted(runtime))
-        trainer = measure("adapted Trainer", in_a_trainer, converted(runtime))
-    print(f"Trainer / loop: {trainer.median() / loop.median():.3f}\nOne rank")
-    with overlap.Runtime() as runtime:
-        full = measure("full fine-tuning", in_a_loop, converted(runtime))
-        lora = measure("LoRA of rank 16", in_a_loop, with_lora(converted(runtime)))
-    stock = measure("the same in stock PEFT", in_a_loop, with_lora(make_model(args.small)))
-    print(f"stock PEFT / LoRA: {stock.median() / lora.median():.3f}")
-    print(f"LoRA / full: {lora.median() / full.median():.3f}")
+    publish(tables(args.steps, args.small), DEVICE, args.out)
 
 
 if __name__ == "__main__":

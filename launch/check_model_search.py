@@ -20,12 +20,15 @@ import torch
 
 import overlap
 from overlap import config_file
+from overlap.cli.bench_report import publish
 from overlap.cli.job import make_room_for_streams
 from overlap.config import KNOBS, NO_MIRROR, Config
 from overlap.experiments import named_model
 from overlap.experiments.bench.harness import Harness
 from overlap.experiments.bench.model_step import ModelStep
+from overlap.experiments.bench.table import Row, Table
 from overlap.experiments.bench.timing import interleave
+from overlap.experiments.sweep.recommendation import label
 from overlap.experiments.trace.summary import Summary
 from overlap.runtime.sharding import expert_modules
 from overlap.schedulers.costs import BUDGETS, EVEN_CHUNKS
@@ -53,6 +56,7 @@ class Checks:
         self.config, self.runtime, self.out, self.rounds = config, runtime, out, rounds
         self.subject = ModelStep(config, runtime)
         self.step = self.subject.step
+        self.tables: list[Table] = []
         self.single_steps = config.updated({"bench.seconds": 0}).bench
         self.grid = {
             key: GRID[key] for key in (keys if runtime.device.type == "cuda" else ["chunks"])
@@ -75,12 +79,15 @@ class Checks:
         rivals = {"tune": given.changed(best), "serial": Harness.plain_serial(given)}
         for row in sorted(rows, key=lambda row: -row.get("speed_up", 0))[:FINALISTS]:
             point = {key: row[f"runtime.{key}"] for key in self.grid}
-            rivals[str(point)] = given.changed(point)
+            rivals[label(point)] = given.changed(point)
         harness = Harness(self.subject, self.single_steps, runtime.engine.group)
         times = harness.time({name: (one, step) for name, one in rivals.items()}, FINAL_ROUNDS)
-        for name, ms in times.items():
-            print(f"{name}: {ms.median:.1f} ms ({ms.usual_low:.1f} - {ms.usual_high:.1f})")
-        slower = times.pop("tune").median / min(ms.median for ms in times.values()) - 1
+        fastest = min(ms.median for name, ms in times.items() if name != "tune")
+        slower = times["tune"].median / fastest - 1
+        summary = {"GB/s": rate, "points": len(rows), "tune took, s": seconds}
+        summary |= {"the sweep's best, ms": fastest, "tune is slower by": slower}
+        finalists = [Row(*pair) for pair in times.items()]
+        self.tables.append(Table("search", "The best points", finalists, summary, [label(best)]))
         yield slower <= MOST_SLOWER, f"tune's step is {slower:+.1%} from the sweep's best"
 
     def traced(self, name: str) -> Summary:
@@ -102,6 +109,9 @@ class Checks:
                 traces = [self.traced(f"{schedule}-{rate:g}") for _ in range(3)]
                 exposed = statistics.median(one.exposed_ms for one in traces)
                 error = (exposed - (step - maths)) / step
+                rows = [Row(*pair) for pair in times.items()]
+                summary = {"GB/s": rate, "exposed, ms": exposed, "off by": error}
+                self.tables.append(Table("exposed", schedule, rows, summary))
                 figures = f"step {step:.1f} ms, local {maths:.1f}, exposed {exposed:.1f}"
                 yield abs(error) <= MOST_ERROR, f"{schedule}: {figures}; off by {error:+.1%}"
 
@@ -151,13 +161,14 @@ class Checks:
 
 PARTS = ("search", "exposed", "faults", "leaks")
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("out", type=Path, help="a folder for the reports and the traces")
+parser.add_argument("out", type=Path, help="a folder for the reports, the traces and bench.json")
 parser.add_argument("config")
 parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 parser.add_argument("--rates", nargs="+", type=float, default=[160, 50], metavar="GB/S")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--keys", nargs="+", choices=GRID, default=list(GRID), help="of the sweep")
 parser.add_argument("--rounds", type=int, default=2, help="of the sweep")
+parser.add_argument("--exit-zero", action="store_true", help="also if a target is missed")
 args = parser.parse_args()
 
 make_room_for_streams()
@@ -172,5 +183,6 @@ with overlap.Runtime(**config.runtime.keywords()) as runtime:
             for met, text in getattr(checks, part)(rate):
                 results.append((met, f"{'ok' if met else 'MISSED'} at {rate:g} GB/s: {text}"))
                 print(results[-1][1], flush=True)
+publish(checks.tables, runtime.device, args.out)
 print("", *(line for _, line in results), sep="\n")
-sys.exit(not all(met for met, _ in results))
+sys.exit(not (args.exit_zero or all(met for met, _ in results)))

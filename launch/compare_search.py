@@ -8,15 +8,17 @@ are timed again, in turn with what `tune` and `auto` have chosen.
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from overlap import config_file
 from overlap.cli import job
+from overlap.cli.bench_report import publish
 from overlap.cli.sweep import sweep
 from overlap.cli.tune import tune
 from overlap.config import KNOBS, Config, RuntimeConfig
-from overlap.experiments.bench.table import Timing
+from overlap.distributed import world
+from overlap.experiments.bench.table import Row, Table, Timing
 from overlap.experiments.sweep import recommendation
 from overlap.experiments.sweep.results import Log
 from overlap.schedulers.costs import BUDGETS
@@ -47,7 +49,7 @@ def seconds_of(command: Callable[..., None], config: Config, folder: Path) -> fl
     return time.perf_counter() - start
 
 
-def final(auto: Config, folder: Path) -> None:
+def final(auto: Config, folder: Path, seconds: dict[str, float]) -> Table:
     points = [point for point in Log(folder / "sweep").ended.values() if point.times]
     best = sorted(points, key=lambda point: point.step.median)[:FINALISTS]
     finalists = {recommendation.label(point.sweep): Config.parse(point.config) for point in best}
@@ -55,18 +57,27 @@ def final(auto: Config, folder: Path) -> None:
     rounds = round(FINAL_SECONDS * 1e3 / best[0].step.median)
     times = in_turn(auto, {name: one.runtime for name, one in configs.items()}, rounds)
     fastest = min(times[name].median for name in finalists)
-    for name, ms in times.items():
-        spread = f"{ms.usual_low:.2f} - {ms.usual_high:.2f}"
-        print(f"{name}: {ms.median:.2f} ms ({spread}), {ms.median / fastest - 1:+.1%}")
-    print("tune chose", {key: getattr(configs["tune"].runtime, key) for key in KNOBS})
+    rows = [Row(name, ms, {"over the best": ms.median / fastest}) for name, ms in times.items()]
+    chosen = recommendation.label({key: getattr(configs["tune"].runtime, key) for key in KNOBS})
+    summary = {"the sweep's best, ms": fastest, **seconds}
+    return Table("final", "The best points", rows, summary, [f"tune chose {chosen}"])
 
 
-def small_call(auto: Config, tokens: int) -> None:
+def small_call(auto: Config, tokens: int) -> Table:
     """Such a step's time is the host's, and varies so much that it takes many rounds."""
     config = auto.updated({"bench.tokens": tokens})
     times = in_turn(config, {"auto": config.runtime}, 121 if tokens <= 1024 else 41)
-    ours, theirs = times["auto"].median, times["serial"].median
-    print(f"{tokens} tokens: auto {ours:.2f} ms, serial {theirs:.2f}, {ours / theirs - 1:+.1%}")
+    summary = {"auto / serial": times["auto"].median / times["serial"].median}
+    return Table("small call", f"{tokens} tokens", [Row(*pair) for pair in times.items()], summary)
+
+
+def tables(auto: Config, out: Path) -> Iterator[Table]:
+    grid = auto.model_copy(update={"sweep": {f"runtime.{key}": GRID[key] for key in GRID}})
+    # tune goes first, and so pays for whatever the process does only once.
+    seconds = {"tune took, s": seconds_of(tune, auto, out / "tune")}
+    seconds["the sweep took, s"] = seconds_of(sweep, grid, out / "sweep")
+    yield final(auto, out, seconds)
+    yield from (small_call(auto, tokens) for tokens in SMALL_CALLS if tokens < auto.bench.tokens)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -76,14 +87,4 @@ parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 args = parser.parse_args()
 
 auto = config_file.load(args.config, args.settings).updated(AUTO).model_copy(update={"sweep": {}})
-grid = auto.model_copy(update={"sweep": {f"runtime.{key}": GRID[key] for key in GRID}})
-# tune goes first, and so pays for whatever the process does only once.
-tuning, sweeping = (
-    seconds_of(tune, auto, args.out / "tune"),
-    seconds_of(sweep, grid, args.out / "sweep"),
-)
-print(f"\ntune took {tuning:.0f} s and the sweep {sweeping:.0f} s: {tuning / sweeping:.2f}")
-final(auto, args.out)
-for tokens in SMALL_CALLS:
-    if tokens < auto.bench.tokens:
-        small_call(auto, tokens)
+publish(tables(auto, args.out), world.choose_device(auto.runtime.device), args.out)

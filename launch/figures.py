@@ -1,160 +1,202 @@
 """Measures every published figure, and writes the docs' tables from the results.
 
-python launch/figures.py runs/figures             # all parts that the folder does not hold yet
-python launch/figures.py runs/figures links fp8   # only these
-python launch/figures.py runs/figures --write     # no measuring: from results made elsewhere
+python launch/figures.py             # every part
+python launch/figures.py links fp8   # only these
+python launch/figures.py --write     # no measuring: from the results in docs/figures/
 
-figures.yaml, beside it, lists the parts. To measure one again, remove its folder.
+figures.yaml, beside it, has each part's commands and the template of its block in the docs.
 """
 
 import argparse
-import csv
 import json
 import re
 import shlex
-import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jinja2
+import jinja2.meta
 import torch
 import yaml
 from pydantic import BaseModel, ConfigDict
 
-from overlap.experiments.bench.setting import card
+from overlap.experiments.bench import setting
+from overlap.experiments.sweep import plots, recommendation
+from overlap.experiments.sweep.results import Log
 from overlap.files import replace_file
 
 ROOT = Path(__file__).parents[1]
 MOST_SECONDS = 600
-#: A table's line: its cells by their columns.
-Line = dict[str, str]
+#: What a template sees of a bench's table, or of a sweep's point.
+Entry = dict[str, Any]
 
 
 class Part(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    run: list[str]
-    show: list[str] = []
+    text: str
+    run: list[str] = []
     gpu: bool = True
+    #: Whether its sweep gives the README's pictures.
+    pictures: bool = False
 
 
 def arguments_of(command: str, out: Path) -> list[str]:
-    program, *words = (str(out) if word == "OUT" else word for word in shlex.split(command))
-    if program == "overlap":
-        return [sys.executable, "-m", "overlap", *words, "--out", str(out)]
-    return [sys.executable, *words]
+    """The results go to `out`, which takes the place of DIR or else follows --out."""
+    program, *words = shlex.split(command)
+    words += ["--out", "DIR"] * ("DIR" not in words)
+    start = [sys.executable, *["-m", "overlap"] * (program == "overlap")]
+    return [*start, *(str(out) if word == "DIR" else word for word in words)]
 
 
-def measure(part: Part, folder: Path) -> None:
-    """The folder gets its name only when all commands have ended well."""
-    draft, end = folder.with_suffix(".unfinished"), time.monotonic() + MOST_SECONDS
-    shutil.rmtree(draft, ignore_errors=True)
+def bench_entries(out: Path) -> Iterator[Entry]:
+    """A table has its point's settings, its summary, and each row under its name."""
+    for point in json.loads((out / "bench.json").read_text())["points"]:
+        about = {key: point[key] for key in ("comm_sms", "runtime") if key in point}
+        for table in point["tables"]:
+            entry = about | point["sweep"] | {key: table[key] for key in ("name", "title", "notes")}
+            for row in table["rows"]:
+                ms = row["ms"]
+                entry[row["name"]] = {"ms": ms["median"], "low": ms["low"], "high": ms["high"]}
+                entry[row["name"]] |= row["figures"]
+            yield entry | table["summary"]
+
+
+def sweep_entries(out: Path) -> Iterator[Entry]:
+    for point in Log(out).ended.values():
+        if point.error:
+            raise subprocess.SubprocessError(f"a point of the sweep failed: {point.error}")
+        yield {key: value for key, value in point.row().items() if key not in point.setting}
+
+
+def measure(part: Part, scratch: Path) -> dict[str, Any]:
+    """Command number n writes to the folder n in `scratch`."""
+    entries, end = list[Entry](), time.monotonic() + MOST_SECONDS
     for number, command in enumerate(part.run):
         print(command, flush=True)
-        (out := draft / str(number)).mkdir(parents=True)
-        with (out / "printed.txt").open("w") as printed:
-            arguments, left = arguments_of(command, out), end - time.monotonic()
-            subprocess.run(arguments, cwd=ROOT, stdout=printed, timeout=left, check=True)
-    about = {"run": part.run, "on": card(torch.device("cuda" if part.gpu else "cpu"))}
-    (draft / "part.json").write_text(json.dumps(about | {"torch": torch.__version__}))
-    draft.rename(folder)
+        out, words = scratch / str(number), shlex.split(command)
+        left = end - time.monotonic()
+        subprocess.run(arguments_of(command, out), cwd=ROOT, timeout=left, check=True)
+        found = (sweep_entries if words[1] == "sweep" else bench_entries)(out)
+        config = next((Path(word).stem for word in words if word.endswith(".yaml")), None)
+        entries += [{"command": number, "config": config} | entry for entry in found]
+    machine = setting.machine(torch.device("cuda" if part.gpu else "cpu"))
+    return {**machine, "run": part.run, "entries": entries}
+
+
+def draw(sweep: Path, docs: Path) -> None:
+    points = list(Log(sweep).ended.values())
+    best = recommendation.judge(points).choice
+    assert best is not None
+    replace_file(docs / "sweep.svg", plots.budgets(points))
+    replace_file(docs / "timeline.svg", plots.lanes(best.timeline))
 
 
 def number(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.2f}"
 
 
-def markdown(lines: list[Line]) -> str:
-    columns = list(dict.fromkeys(column for line in lines for column in line))
-    rows = [columns, *([line.get(column, "") for column in columns] for line in lines)]
-    head, *body = (f"| {' | '.join(row)} |" for row in rows)
-    return "\n".join([head, "|---" * len(columns) + "|", *body])
+def where(entries: list[Entry], *pairs: Any, **values: Any) -> list[Entry]:
+    """Those with these values. A key with a dot in it is given before its value."""
+    wanted = dict(zip(pairs[::2], pairs[1::2], strict=True)) | values
+    return [entry for entry in entries if all(entry.get(k) == v for k, v in wanted.items())]
 
 
-def bench_lines(report: Any, show: list[str]) -> Iterator[tuple[str, Line]]:
-    """One for each table of each point, with the kind of table."""
-    for point in report["points"]:
-        for table in point["tables"]:
-            line = {"table": table["title"], **{k: str(v) for k, v in point["sweep"].items()}}
-            line |= {"link": point["mirrored_link"]} if "mirrored_link" in point else {}
-            for row in table["rows"]:
-                median, low, high = (number(row["ms"][key]) for key in ("median", "low", "high"))
-                line[f"{row['name']}, ms"] = f"{median} ({low} to {high})"
-                shown = (name for name in show if name in row["figures"])
-                line |= {f"{row['name']}: {name}": number(row["figures"][name]) for name in shown}
-            line |= {name: f"**{number(value)}**" for name, value in table["summary"].items()}
-            yield table["name"].split()[0], line
+def one(entries: list[Entry], *pairs: Any, **values: Any) -> Entry:
+    if len(found := where(entries, *pairs, **values)) != 1:
+        raise jinja2.TemplateError(f"{len(found)} results match {pairs or ''}{values or ''}")
+    return found[0]
 
 
-def sweep_lines(path: Path, show: list[str]) -> Iterator[Line]:
-    with path.open(newline="") as file:
-        for row in csv.DictReader(file):
-            swept = {key: value for key, value in row.items() if "." in key}
-            yield swept | {name: row[name] and number(float(row[name])) for name in show}
+TEMPLATES = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
+TEMPLATES.filters |= {
+    "where": where,
+    "one": one,
+    "number": number,
+    "whole": "{:.0f}".format,
+    "percent": lambda share, digits=0: "" if share is None else f"{share:.{digits}%}",
+    "change": lambda ratio: f"{ratio - 1:+.1%}",
+    "ms": lambda row: number(row["ms"]),
+    "spread": lambda row: f"{number(row['ms'])} ({number(row['low'])} to {number(row['high'])})",
+}
 
 
-def block(part: Part, folder: Path) -> str:
-    """What was run and on what, and then its results. Tables of one kind become one."""
-    about, tables = json.loads((folder / "part.json").read_text()), dict[str, list[Line]]()
-    texts = [f"On an {about['on']}, with torch {about['torch']}:"]
-    texts.append("\n".join(["```sh", *about["run"], "```"]))
-    for at, command in enumerate(about["run"]):
-        out, (_, verb, *words) = folder / str(at), shlex.split(command)
-        if verb == "bench":
-            config = next((Path(word).stem for word in words if word.endswith(".yaml")), "default")
-            for kind, line in bench_lines(json.loads((out / "bench.json").read_text()), part.show):
-                tables.setdefault(kind, []).append({"config": f"`{config}`", **line})
-        elif verb == "sweep":
-            texts.append(markdown(list(sweep_lines(out / "results.csv", part.show))))
-        else:
-            printed = (out / "printed.txt").read_text().strip()
-            texts.append("\n".join(["```", re.sub(r"\S*\.unfinished/\d+", "OUT", printed), "```"]))
-    return "\n\n".join([*texts, *map(markdown, tables.values())])
+def block(name: str, parts: dict[str, Part], stored: dict[str, Any]) -> str | None:
+    """The text for the docs, or None if a part that it reads has no results."""
+    text = parts[name].text
+    needed = jinja2.meta.find_undeclared_variables(TEMPLATES.parse(text)) & parts.keys()
+    if not needed <= stored.keys():
+        return None
+    cards = sorted({stored[part]["card"] for part in needed})
+    values = {part: stored[part]["entries"] for part in needed}
+    text = TEMPLATES.from_string(text).render(values, cards=" and ".join(cards)).rstrip()
+    if not (own := stored.get(name)):
+        return text
+    commands = "\n".join(["```sh", *own["run"], "```"])
+    return f"Measured on an {own['card']}, with torch {own['torch']}:\n\n{commands}\n\n{text}"
 
 
-def place(name: str, docs: Path) -> tuple[Path, re.Match[str]]:
+def place(name: str, root: Path) -> tuple[Path, re.Match[str]]:
     """The page that has a part's block, and what lies between the block's two marks."""
     pattern = rf"(?<=<!-- figures: {re.escape(name)} -->\n).*?(?=<!-- end -->)"
-    pages = sorted(docs.glob("*.md"))
+    pages = sorted([*root.glob("*.md"), *root.glob("docs/*.md")])
     found = [(page, at) for page in pages for at in re.finditer(pattern, page.read_text(), re.S)]
     if len(found) != 1:
-        sys.exit(f"error: {docs} must have one block for {name}, not {len(found)}")
+        sys.exit(f"error: the docs must have one block for {name}, not {len(found)}")
     return found[0]
+
+
+def write(parts: dict[str, Part], root: Path) -> None:
+    """Every block whose results are stored."""
+    stored = {file.stem: json.loads(file.read_text()) for file in root.glob("docs/figures/*.json")}
+    for name in parts:
+        page, old = place(name, root)
+        if (text := block(name, parts, stored)) is not None and f"{text}\n" != old[0]:
+            replace_file(page, f"{old.string[: old.start()]}{text}\n{old.string[old.end() :]}")
+            print(f"Wrote {name} in {page}", flush=True)
+
+
+def measure_and_store(name: str, part: Part, root: Path) -> None:
+    """What the commands write stays in runs/."""
+    for folder in ("runs", "docs/figures"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f"figures-{name}-", dir=root / "runs"))
+    results = json.dumps(measure(part, scratch))
+    rounded = json.loads(results, parse_float=lambda text: float(f"{float(text):.5g}"))
+    replace_file(root / f"docs/figures/{name}.json", json.dumps(rounded) + "\n")
+    if part.pictures:
+        draw(scratch / "0", root / "docs")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("results", type=Path)
     parser.add_argument("names", nargs="*", metavar="PART")
     parser.add_argument("--write", action="store_true", help="only write the docs")
     parser.add_argument("--parts", type=Path, default=ROOT / "launch/figures.yaml")
-    parser.add_argument("--docs", type=Path, default=ROOT / "docs")
+    parser.add_argument("--root", type=Path, default=ROOT, help="has README.md and docs/")
     args = parser.parse_args()
-    parts = {name: Part(**one) for name, one in yaml.safe_load(args.parts.read_text()).items()}
-    if unknown := set(args.names) - parts.keys():
-        parser.error(f"there is no part {min(unknown)}. These are: {', '.join(parts)}")
+    parts = {name: Part(**part) for name, part in yaml.safe_load(args.parts.read_text()).items()}
+    measured = [name for name in parts if parts[name].run]
+    if unknown := set(args.names) - set(measured):
+        parser.error(f"there is no part {min(unknown)}. These are: {', '.join(measured)}")
 
-    missing = []
-    for name in args.names or parts:
-        part, folder = parts[name], args.results.resolve() / name
-        page, old = place(name, args.docs)
-        if not (folder.exists() or args.write) and (torch.cuda.is_available() or not part.gpu):
-            try:
-                measure(part, folder)
-            except subprocess.SubprocessError as error:
-                print(f"error: {error}", file=sys.stderr)
-        if not folder.exists():
-            missing.append(name)
-            continue
-        before, after = old.string[: old.start()], old.string[old.end() :]
-        replace_file(page, f"{before}{block(part, folder)}\n{after}")
-        print(f"Wrote {name} in {page}", flush=True)
-    if missing:
-        why = "" if torch.cuda.is_available() or args.write else " (there is no GPU)"
-        sys.exit(f"error: no results{why} for: {', '.join(missing)}")
+    failed = []
+    for name in [] if args.write else args.names or measured:
+        try:
+            if parts[name].gpu and not torch.cuda.is_available():
+                raise subprocess.SubprocessError("it needs a GPU")
+            measure_and_store(name, parts[name], args.root.resolve())
+        except subprocess.SubprocessError as error:
+            print(f"error: {name}: {error}", file=sys.stderr, flush=True)
+            failed.append(name)
+    write(parts, args.root)
+    if failed:
+        sys.exit(f"error: these were not measured, and keep their old figures: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

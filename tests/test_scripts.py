@@ -97,9 +97,10 @@ def test_fine_tuning_saves_what_transformers_opens(pools, device, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_checkpoint_benchmark_runs_and_leaves_nothing(tmp_path):
-    output = script("bench_checkpoints.py", tmp_path, "--gigabytes=0.1", "--rounds=2")
-    assert output.count("checksums add") == 6 and not os.listdir(tmp_path)
+def test_the_checkpoint_benchmark_runs_and_leaves_only_its_results(tmp_path):
+    script("bench_checkpoints.py", tmp_path, "--gigabytes=0.1", "--rounds=2")
+    assert os.listdir(tmp_path) == ["bench.json"]
+    assert (tmp_path / "bench.json").read_text().count("checksums add") == 6
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def show_table(console: Console, table: Table) -> None:
         spread = f"{row.ms.low:.2f} - {row.ms.high:.2f}"
         grid.add_row(row.name, f"{row.ms.median:.2f}", spread, *figures)
     console.print()
-    console.print(grid)
+    console.print(grid if table.rows else f" {table.title}")
     for line in (*(f"{name}: {value:.3f}" for name, value in table.summary.items()), *table.notes):
         console.print(f" {line}")
 

@@ -14,6 +14,7 @@ import torch
 from overlap import config_file
 from overlap.config import Config
 from overlap.errors import OverlapError
+from overlap.experiments import bench
 from overlap.experiments.bench.baseline import RowPerPick
 from overlap.experiments.bench.careful import RowPerRank
 from overlap.experiments.bench.workload import Workload
@@ -231,6 +232,35 @@ def test_bench_reports_every_variant_for_every_point(overlap_command):
     assert list(experts) == ["ours", "grouped_mm", "ceiling"]
     speed_up = points[0]["tables"][0]["summary"]["speed-up over serial"]
     assert speed_up == step["serial"] / step["overlapped"]
+
+
+def test_bench_refuses_a_table_before_it_times_another(overlap_command):
+    status, output, errors = overlap_command(
+        "bench", "runtime.device=cpu", "bench.tables=[step, local]"
+    )
+    assert status == 2 and "local cannot be timed without a GPU" in errors
+    assert "speed-up" not in output
+
+
+def test_bench_plays_the_busiest_rank_with_the_default_tables_that_can(overlap_command):
+    brief = ("runtime.device=cpu", "bench.tokens=16", "bench.rounds=1", "bench.seconds=0")
+    status, output, _ = overlap_command("bench", *brief, "runtime.mirror_rank=busiest")
+    assert status == 0 and "speed-up over serial" in output and "Transfers" not in output
+    status, _, errors = overlap_command(
+        "bench", *brief, "runtime.mirror_rank=busiest", "bench.tables=transfers"
+    )
+    assert status == 2 and "transfers cannot be timed with runtime.mirror_rank" in errors
+
+
+def test_bench_reports_the_budget_that_the_first_call_settled(overlap_command, monkeypatch):
+    def settles(config, runtime):
+        monkeypatch.setattr(type(runtime.partition), "comm_sms", 6)
+        yield bench.Table("step", "A step", [])
+
+    monkeypatch.setattr(bench, "run", settles)
+    status, output, _ = overlap_command("bench", "runtime.device=cpu", "--out=o")
+    assert status == 0 and "This ran on 4 mirrored ranks" in output
+    assert json.loads(Path("o/bench.json").read_text())["points"][0]["comm_sms"] == 6
 
 
 @pytest.mark.parametrize("setting", ["model.expert_dtype=fp8", "runtime.dispatch_dtype=fp8"])

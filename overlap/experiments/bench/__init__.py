@@ -1,8 +1,8 @@
 """Benchmarks. Each checks its results before it times them, and gives a table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from overlap.config import Config
+from overlap.config import BenchConfig, Config
 from overlap.errors import ConfigError
 from overlap.experiments.bench import (
     blocks,
@@ -44,16 +44,30 @@ _NAMED_MODEL_TABLES = _TABLES | {"step": model_step.measure, "local": model_step
 _EVEN = {"host", "latency", "scaling", "transfers", "transformers"}
 #: Theirs, or their figures, know of one link.
 _ONE_LINK = {"host", "latency", "links", "scaling", "transformers"}
+#: They time CUDA graphs, or read the GPU's memory.
+_ON_A_GPU = {"latency", "links", "local", "scaling"}
+
+
+def _names(config: Config, runtime: Runtime) -> Sequence[str]:
+    """Refuses any that cannot be timed, before the others have taken minutes."""
+    names, uneven = list(config.bench.tables), config.runtime.mirror_rank is not None
+    if uneven and config.bench.tables == BenchConfig().tables:
+        names = [name for name in names if name not in _EVEN]
+    on_a_gpu = _ON_A_GPU - ({"local"} if config.model.transformers else set())
+    for applies, refused, why in (
+        (uneven, _EVEN, "with runtime.mirror_rank"),
+        (config.runtime.mirrored_nodes > 1, _ONE_LINK, "on a mirror of several nodes"),
+        (runtime.device.type != "cuda", on_a_gpu, "without a GPU"),
+    ):
+        if applies and (asked := refused & set(names)):
+            raise ConfigError(f"bench.tables: {min(asked)} cannot be timed {why}")
+    return names
 
 
 def run(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Measure the tables that `config.bench` names."""
     if runtime.ep_size < runtime.world_size:
         raise ConfigError("runtime.ep_size: a benchmark is one expert group; start that many ranks")
-    if config.runtime.mirror_rank is not None and (even := _EVEN & {*config.bench.tables}):
-        raise ConfigError(f"bench.tables: {min(even)} cannot be timed with runtime.mirror_rank")
-    if config.runtime.mirrored_nodes > 1 and (one := _ONE_LINK & {*config.bench.tables}):
-        raise ConfigError(f"bench.tables: {min(one)} cannot be timed on a mirror of several nodes")
     tables = _NAMED_MODEL_TABLES if config.model.transformers else _TABLES
-    for name in config.bench.tables:
+    for name in _names(config, runtime):
         yield from tables[name](config, runtime)

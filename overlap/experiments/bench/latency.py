@@ -20,8 +20,8 @@ def _to_its_end(step: Variant) -> None:
 
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """The host waits for each step before it begins the next."""
-    if runtime.device.type != "cuda" or not runtime.config.capacity_factor:
-        raise ConfigError("bench.tables: latency needs a GPU and runtime.capacity_factor")
+    if not runtime.config.capacity_factor:
+        raise ConfigError("bench.tables: latency needs runtime.capacity_factor")
     workload = Workload(config, runtime)
     with Runtime(**runtime.config.keywords(capacity_factor=None)) as waiting:
         layers = {"no capacity": workload.ours(waiting), "capacity": workload.ours(runtime)}

@@ -50,6 +50,6 @@ def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
         "bound, ms": least,
         "step / bound": times["overlapped"].median / least,
     }
-    chunks = runtime.engine.automatic.overlapped_chunks
-    notes.append(f"overlapped has {chunks} chunk{'s' * (chunks > 1)}, on {runtime}.")
+    ours = next(row for row in rows if row.name == "overlapped")
+    ours.figures["chunks"] = runtime.engine.automatic.overlapped_chunks
     yield Table("links", "Forward and backward", rows, summary, notes, traced)

@@ -28,8 +28,8 @@ def _alone(config: Config, workload: Workload, runtime: Runtime) -> Workload:
 def replayed(config: Config, workload: Workload, stack: ExitStack) -> dict[str, Variant]:
     """`local`, and its forward pass alone. Both are checked, and replayed from CUDA graphs."""
     runtime = workload.runtime
-    if runtime.device.type != "cuda" or runtime.world_size > 1:
-        raise ConfigError("bench.tables: the local and links tables are for one process on a GPU")
+    if runtime.world_size > 1:
+        raise ConfigError("bench.tables: the local and links tables are for one process")
     settings = NO_MIRROR | {"capacity_factor": 1, "mover": "auto"}
     one_rank = stack.enter_context(Runtime(**runtime.config.keywords(**settings, partition="off")))
     alone = _alone(config, workload, one_rank)

@@ -5,7 +5,6 @@ from copy import copy
 from functools import partial
 
 from overlap.config import Config
-from overlap.errors import ConfigError
 from overlap.experiments.bench.table import Row, Table
 from overlap.experiments.bench.timing import interleave, peak_bytes
 from overlap.experiments.bench.workload import Workload, require_close
@@ -30,8 +29,6 @@ def _check(usual: Workload, large: Workload) -> None:
 
 def measure(config: Config, runtime: Runtime) -> Iterator[Table]:
     """The larger step takes the same tokens ten times over."""
-    if runtime.device.type != "cuda":
-        raise ConfigError("bench.tables: scaling needs a GPU")
     usual = Workload(config, runtime)
     large, layer = copy(usual), usual.ours(runtime)
     large.x, large.ids, large.weights, large.grad = (

@@ -17,11 +17,15 @@ def card(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if on_gpu else platform.machine() + " CPU"
 
 
+def machine(device: torch.device) -> dict[str, Any]:
+    """The card and the versions."""
+    return {"card": card(device), **versions()}
+
+
 def of(runtime: Runtime) -> dict[str, Any]:
     """The card, the versions, the ranks, the SMs granted and a mirror's link."""
     setting = {
-        "card": card(runtime.device),
-        **versions(),
+        **machine(runtime.device),
         "runtime": str(runtime),
         "comm_sms": runtime.partition.comm_sms,
         "compute_sms": runtime.partition.compute_sms,
