@@ -30,3 +30,8 @@ def require_types(**arguments: tuple[object, type]) -> None:
     for name, (value, kind) in arguments.items():
         if not isinstance(value, kind):
             raise InputError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or repr(error)

@@ -19,7 +19,6 @@ from overlap.a2a.counts import (
     Arrivals,
     Cut,
     blocks_for,
-    capacity_of,
     even_bounds,
     find_bad_id,
     refuse_bad_id,
@@ -194,7 +193,7 @@ class CollectiveTransport(Packing, Hop):
         arrivals = Arrivals.of(theirs, None if self.to_self else rank, chunks)
         if request.capacity_factor:
             tokens = sizes[:, 0].tolist()
-            room = request.capacity or capacity_of(request.capacity_factor, tokens, header)
+            room = request.capacity_for(tokens)
             if (need := sum(arrivals.picks)) > room:
                 fault = Fault(Problem.FULL, header.layer, rank, need, room)
                 raise ExchangeError(fault.describe(self.members))

@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overlap.a2a.faults import bad_id_message
-from overlap.a2a.header import Header
 from overlap.cuda import bucket
 from overlap.errors import InputError
 
@@ -89,14 +88,13 @@ def bounds_of(tokens: int, shares: tuple[int, ...], pieces_each: int) -> list[in
     return [tokens * before // fractions[-1] for before in fractions]
 
 
-#: A call without gradients has room for so many. The few picks of decoding are never near even.
-_DECODING_PICKS = 4096
+def capacity_of(factor: float, tokens: Sequence[int], top_k: int, least: int = 0) -> int:
+    """The picks that each rank holds under a `capacity_factor`, when ranks bring these tokens.
 
-
-def capacity_of(factor: float, tokens: Sequence[int], header: Header) -> int:
-    """The picks that each rank holds under a `capacity_factor`, when ranks bring these tokens."""
-    picks, share = sum(tokens) * header.top_k, min(Fraction(str(factor)) / len(tokens), Fraction(1))
-    return max(ceil(share * picks), 0 if header.needs_grad else min(picks, _DECODING_PICKS))
+    It is at `least` so many, unless the call has fewer.
+    """
+    picks, share = sum(tokens) * top_k, min(Fraction(str(factor)) / len(tokens), Fraction(1))
+    return max(ceil(share * picks), min(picks, least))
 
 
 class Arrivals(NamedTuple):

@@ -1,6 +1,6 @@
 """What a transport is asked for, what it remembers of a call, and what it holds for one pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from overlap.a2a.counters import Traffic
-from overlap.a2a.counts import Arrivals, Cut
+from overlap.a2a.counts import Arrivals, Cut, capacity_of
 from overlap.a2a.forecast import Room
 from overlap.a2a.header import Header
 from overlap.a2a.rows import Format, Rows
@@ -53,6 +53,14 @@ class Request(NamedTuple):
     levelling: Levelling | None = None
     #: The picks that the `capacity_factor` comes to, if the `tokens` include padding.
     capacity: int = 0
+    #: A rank holds so many picks whatever the factor.
+    least_capacity: int = 0
+
+    def capacity_for(self, tokens: Sequence[int]) -> int:
+        """Under its `capacity_factor`, when the ranks bring these."""
+        assert self.capacity_factor is not None
+        sizes = (self.header.top_k, self.least_capacity)
+        return self.capacity or capacity_of(self.capacity_factor, tokens, *sizes)
 
 
 @dataclass(slots=True)

@@ -27,7 +27,6 @@ from overlap.a2a.counts import (
     Cut,
     blocks_for,
     bounds_of,
-    capacity_of,
     find_bad_id,
     refuse_bad_id,
 )
@@ -182,7 +181,7 @@ class SharedTransport(Hop):
         handle = Handle(header, most, chunks, bounds, routes, starts, counting, ids=sent)
 
         if request.capacity_factor:
-            picks = request.capacity or capacity_of(request.capacity_factor, tokens, header)
+            picks = request.capacity_for(tokens)
             counting.capacity = max(picks, 1)
         if sized:
             largest, whole = max(shares), sum(shares)

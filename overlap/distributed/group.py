@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from overlap._torch_private import set_timeout
 from overlap.distributed.health import Health
-from overlap.errors import ConfigError, DeviceError, ExchangeError, OverlapError
+from overlap.errors import ConfigError, DeviceError, ExchangeError, OverlapError, first_line
 
 T = TypeVar("T")
 #: The tag of messages that nobody receives.
@@ -59,7 +59,7 @@ class Group:
             yield
         except RuntimeError as error:
             if not isinstance(error, ExchangeError):
-                self.health.blame(exchange, self.others, str(error).partition("\n")[0])
+                self.health.blame(exchange, self.others, first_line(error))
             self.health.raise_if_failed()
             raise
 

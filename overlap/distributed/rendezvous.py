@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from overlap.errors import ConfigError, ExchangeError
+from overlap.errors import ConfigError, ExchangeError, first_line
 
 #: Ranks start at different times, so the first meeting may take this much beyond `timeout`.
 START_UP_SECONDS = 60.0
@@ -58,7 +58,7 @@ def _mpi() -> Any:
     except (ImportError, RuntimeError) as error:  # the latter if it finds no MPI library
         raise ConfigError(
             f"MPI has started {_by_mpi()} ranks, which need mpi4py to find each other: "
-            f'pip install "moe-overlap[mpi]" ({str(error).splitlines()[0]})'
+            f'pip install "moe-overlap[mpi]" ({first_line(error)})'
         ) from error
     if MPI.COMM_WORLD.size != _by_mpi():
         raise ConfigError(
@@ -120,7 +120,7 @@ def meet(seconds: float) -> tuple[dist.Store, int, int] | None:
         return fresh(store, rank, ranks, seconds), rank, ranks
     except dist.DistError as error:
         raise ExchangeError(
-            f"the ranks did not meet within {seconds:g} s ({str(error).splitlines()[0]}). Check "
+            f"the ranks did not meet within {seconds:g} s ({first_line(error)}). Check "
             "that all have started, and can reach rank 0's node by its name or by MASTER_ADDR"
         ) from error
 

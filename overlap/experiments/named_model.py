@@ -12,7 +12,7 @@ import yaml
 from torch import Tensor, nn
 
 from overlap.config import Config, ModelConfig, RouterConfig
-from overlap.errors import ConfigError
+from overlap.errors import ConfigError, first_line
 from overlap.integrations.hf import parallelize, require_transformers
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import expert_modules, local
@@ -32,10 +32,6 @@ def _refusal(model: ModelConfig, problem: str) -> ConfigError:
     return ConfigError(f"model.transformers: {model.transformers} {problem}")
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or repr(error)
-
-
 def _read(model: ModelConfig) -> Any:
     """The whole model's config. No weight is read, and no code of the model's is run."""
     auto, name = require_transformers().AutoConfig, os.path.expanduser(str(model.transformers))
@@ -48,7 +44,7 @@ def _read(model: ModelConfig) -> Any:
         return auto.from_pretrained(name, trust_remote_code=False).get_text_config()
     except Exception as error:  # transformers and the hub raise a dozen kinds
         known = f"These need no network: {', '.join(shipped)}"
-        problem = _first_line(error).removesuffix(".")
+        problem = first_line(error).removesuffix(".")
         raise _refusal(model, f"cannot be read: {problem}. {known}") from None
 
 
@@ -67,7 +63,7 @@ def _cut(model: ModelConfig) -> Any:
     try:
         return type(whole).from_dict(values | {"use_cache": False})
     except Exception as error:
-        raise _refusal(model, f"cannot be cut to size: {_first_line(error)}") from None
+        raise _refusal(model, f"cannot be cut to size: {first_line(error)}") from None
 
 
 def _skeleton(model: ModelConfig, dtype: torch.dtype = torch.float32) -> Any:
@@ -77,7 +73,7 @@ def _skeleton(model: ModelConfig, dtype: torch.dtype = torch.float32) -> Any:
         with torch.device("meta"):
             built = auto.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:
-        raise _refusal(model, f"cannot be built: {_first_line(error)}") from None
+        raise _refusal(model, f"cannot be built: {first_line(error)}") from None
     if not _experts(built):
         raise _refusal(
             model,

@@ -14,6 +14,7 @@ from torch.distributed.tensor import Shard
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import check_wrappable, refuse_adapters_on_experts
 from overlap.integrations.layout import Layout
+from overlap.integrations.wrapped import gather_outside_inference_mode
 from overlap.integrations.zero_bubble import guard_stage
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import Sharded, expert_modules, local
@@ -70,11 +71,10 @@ def _cast_tokens(dtype: torch.dtype, _: nn.Module, arguments: tuple[Any, ...]) -
 
 
 @torch.compiler.disable
-def _gather_outside_inference_mode(experts: Any, _: object) -> None:
-    """On a mesh of one rank, FSDP2 cannot first gather a weight into an inference tensor."""
+def _before_the_experts(experts: Any, _: object) -> None:
+    """On a mesh of one rank, FSDP2's own gathering fails in inference mode."""
     if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.no_grad():
-            experts.unshard()
+        gather_outside_inference_mode(experts)
 
 
 def _refuse_copy(_: object) -> None:
@@ -128,7 +128,7 @@ def fully_shard(
             experts.register_forward_pre_hook(partial(_cast_tokens, policy.param_dtype))
         fsdp.fully_shard(experts, mesh=replicas, **options)
         if shards == 1:
-            experts.register_forward_pre_hook(_gather_outside_inference_mode, prepend=True)
+            experts.register_forward_pre_hook(_before_the_experts, prepend=True)
     for module in _units(model):
         if not isinstance(module, fsdp.FSDPModule):
             fsdp.fully_shard(module, mesh=everyone, **fsdp_options)

@@ -4,28 +4,22 @@ Before each call of a layer's experts, the ranks that make it tell all ranks whi
 rank that has left the `with` block makes the same call with no tokens, until nobody announces one.
 """
 
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from overlap._torch_private import Fsdp, without_buffer_broadcasts
 from overlap.errors import ConfigError, InputError, require_types
-from overlap.integrations.wrapped import reshard
+from overlap.integrations.wrapped import ADAPTER_SWITCHES, gather_outside_inference_mode, reshard
 from overlap.patching import changed
 from overlap.runtime.engine import Engine
 from overlap.runtime.sharding import Sharded, expert_modules, name_layers
 
-#: The engines that are inside `join`.
-joined: weakref.WeakSet[Engine] = weakref.WeakSet()
-#: Which of PEFT's adapters are on.
-_SWITCHES = ("_disable_adapters", "_active_adapter")
 #: Below every digest, and below its negative.
 _NONE = -(2**62)
 
@@ -43,12 +37,15 @@ class _Call(NamedTuple):
 
 
 def _switches(module: nn.Module) -> list[tuple[nn.Module, str]]:
-    return [(one, name) for one in module.modules() for name in _SWITCHES if name in vars(one)]
+    return [
+        (one, name) for one in module.modules() for name in ADAPTER_SWITCHES if name in vars(one)
+    ]
 
 
 class _Join:
     def __init__(self, engine: Engine, modules: Sequence[nn.Module]) -> None:
         self._engine, self._modules = engine, modules
+        self._numbers = {id(Sharded.on(module)): number for number, module in enumerate(modules)}
         #: The calls so far, by their digests. One that is known costs a single reduction.
         self._known: dict[int, _Call] = {}
 
@@ -73,15 +70,16 @@ class _Join:
             self._known[most] = call
         return self._known[most]
 
-    def announce(self, number: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        """The hook before each call."""
+    def announce(self, module: nn.Module, x: Tensor, picks: Tensor) -> None:
+        """The call itself says so. A hook would be skipped by a graph that was compiled before."""
+        if (number := self._numbers.get(id(Sharded.on(module)))) is None:
+            raise InputError("overlap.join was not given these experts: pass it all the models")
         if torch.is_grad_enabled():
             raise InputError(
                 "overlap.join is for evaluation and generation: call the model under "
                 "torch.no_grad(). To train, give every rank the same number of batches"
             )
-        given = [*args, *(value for value in kwargs.values() if isinstance(value, torch.Tensor))]
-        (x, picks, *_), kind = given, self._engine.device_type
+        kind, module = self._engine.device_type, self._modules[number]
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         switches = tuple(getattr(owner, name) for owner, name in _switches(module))
         self._agree(_Call(number, x.shape[-1], picks.shape[-1], x.dtype, autocast, switches))
@@ -111,7 +109,7 @@ def _engine_of(modules: Sequence[nn.Module]) -> Engine:
             "overlap.join cannot serve experts of your own: call runtime.dispatch and combine "
             "with no tokens on the ranks that have none"
         )
-    if marks[0].engine in joined:
+    if marks[0].engine.joining is not None:
         raise InputError("overlap.join cannot be nested: pass all the models to one")
     return marks[0].engine
 
@@ -121,8 +119,7 @@ def join(*models: nn.Module) -> Iterator[None]:
     """A context in which each rank may evaluate or generate any number of batches, or none.
 
     Every rank enters it, with all the models that it calls there. A rank that reaches the end
-    serves its experts until all have. Meanwhile compiled models run eagerly, and under FSDP2
-    the weights stay gathered.
+    serves its experts until all have. Under FSDP2 the weights stay gathered meanwhile.
     """
     for model in models:
         require_types(model=(model, nn.Module))
@@ -134,20 +131,10 @@ def join(*models: nn.Module) -> Iterator[None]:
     engine.stage.require_in_step(f"overlap.join of {name_layers(modules)}")
     state = _Join(engine, modules)
     with ExitStack() as outer:
-        outer.enter_context(
-            torch.compiler.set_stance("force_eager")
-        )  # a graph would skip the hooks
         for model in models:
             _without_collectives(model, outer)
         try:
-            with ExitStack() as hooks:
-                joined.add(engine)
-                hooks.callback(joined.discard, engine)
-                for number, module in enumerate(modules):
-                    hook = partial(state.announce, number)
-                    hooks.enter_context(
-                        module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-                    )
+            with changed([(engine, "joining", state.announce)]):
                 yield
             state.serve()
         except BaseException as error:
@@ -164,4 +151,4 @@ def _without_collectives(model: nn.Module, undo: ExitStack) -> None:
     undo.enter_context(fsdp.forgetting_forwards())
     for module in model.modules():
         if isinstance(module, FSDPModule):
-            module.unshard()
+            gather_outside_inference_mode(module)

@@ -17,6 +17,7 @@ from overlap._torch_private import (
     sm_carveout,
 )
 from overlap.cuda import Stream
+from overlap.integrations.wrapped import ADAPTER_SWITCHES
 from overlap.patching import changed
 from overlap.runtime.engine import Engine
 from overlap.runtime.sharding import Sharded
@@ -82,7 +83,7 @@ class _Sides:
 def _switches(roots: Sequence[nn.Module]) -> Attributes:
     """What a loss turns off and on around a pass of a teacher, or of a PEFT model's reference."""
     modules = [module for root in roots for module in root.modules()]
-    names = ("training", "_disable_adapters", "_active_adapter")
+    names = ("training", *ADAPTER_SWITCHES)
     return [
         ("requires_grad", [p for module in modules for p in module.parameters(recurse=False)]),
         *((name, [module for module in modules if name in vars(module)]) for name in names),

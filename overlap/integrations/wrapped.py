@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from overlap._torch_private import uncompiled, uncompiled_name
 from overlap.runtime.sharding import Sharded, expert_modules
+
+#: The attributes in which PEFT's layers note which adapters are on.
+ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -37,6 +41,12 @@ def is_spread(model: object) -> bool:
     """Whether it is a model whose runtime has several ranks."""
     found = expert_modules(model) if isinstance(model, nn.Module) else []
     return any(Sharded.on(module).engine.group.size > 1 for module in found)
+
+
+def gather_outside_inference_mode(module: FSDPModule) -> None:
+    """FSDP2 reuses the tensors that it first gathers into, so they must be ordinary ones."""
+    with torch.inference_mode(False), torch.no_grad():
+        module.unshard()
 
 
 def reshard(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -47,6 +48,8 @@ class Engine:
         self.pipeline: DeviceMesh | None = None
         #: The modules whose gradients depend on our exchanges.
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        #: Inside `overlap.join`: hears of each call of a module's experts, with its x and its ids.
+        self.joining: Callable[[nn.Module, Tensor, Tensor], None] | None = None
         #: The reasons for a fallback that have been warned of.
         self.warned: set[str] = set()
         #: Those in which the model's wrappers reduce, each with the name of its axis.

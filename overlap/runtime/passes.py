@@ -25,6 +25,10 @@ from overlap.runtime.engine import Engine
 from overlap.schedulers import Phase, Program, Routed, Step, costs
 from overlap.sm_partition import Lanes
 
+#: The least capacity of a call without gradients: the few picks of decoding are never near even.
+#: A graph's call goes without it, since it must fit the buffers of a step that had gradients.
+_DECODING_PICKS = 4096
+
 
 def announce(
     engine: Engine, layer: int, grad: bool, experts: int, row: Format, waits: bool
@@ -101,6 +105,8 @@ class Call:
             few_picks,
             repeatable=repeatable,
             levelling=levelling,
+            least_capacity=_DECODING_PICKS
+            * bool(factor and not (grad or capturing(engine.device))),
         )
         if schedulers.tracing.current is not None and not again:
             assert tokens.ids is not None

@@ -72,6 +72,8 @@ def run_experts(
         share = Share(x, mark.same_tokens)
         x, topk_ids, topk_weights = map(share.take, (x, topk_ids, topk_weights))
         return share.give(run_experts(module, x, topk_ids, topk_weights, weights, shared, share))
+    if engine.joining is not None:
+        engine.joining(module, x, topk_ids)
     if module not in engine.modules:  # a copy of a module comes here without `mark`
         engine.modules.add(module)
     if torch.is_autocast_enabled(engine.device_type) and x.dtype != torch.float64:

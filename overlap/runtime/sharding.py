@@ -198,6 +198,11 @@ def expert_modules(model: nn.Module) -> list[nn.Module]:
     return list(outermost.values())
 
 
+def engine_of(model: nn.Module) -> Engine | None:
+    """That of the model's first layer of spread experts."""
+    return next((mark.engine for mark in map(Sharded.of, model.modules()) if mark), None)
+
+
 def name_layers(modules: Iterable[nn.Module]) -> str:
     """Marked modules by their numbers, for ranks to compare."""
     numbers = sorted({Sharded.on(module).number for module in modules})

@@ -1,5 +1,6 @@
 """`generate` on ranks whose prompts and lengths differ, against the stock model."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -28,6 +29,7 @@ def cases(rank):
         ({**static, "max_new_tokens": 3}, False),
         ({**static, "max_new_tokens": 2 + 2 * rank}, True),
         ({**static, "max_length": 13}, True),
+        ({"cache_implementation": "sliding_window", "max_new_tokens": 2 + 2 * rank}, True),
         ({"assistant_model": stock("olmoe"), "max_length": 13}, True),
         ({"generation_config": transformers.GenerationConfig(**guided, **ends_early)}, True),
         ({"prefill_chunk_size": 4, "max_new_tokens": 2}, True),
@@ -85,12 +87,13 @@ def test_a_seq2seq_trainer_keeps_its_ranks_in_step(pools, tmp_path):
     assert pools(2, "cpu").run(evaluates, tmp_path) == [want] * 2
 
 
-def infers_first():
+def infers_first(joins):
     runtime, reference = shared_runtime(device="cpu"), stock("qwen3_moe")
     model = overlap.fully_shard(overlap.parallelize(stock("qwen3_moe"), runtime), runtime)
-    with torch.inference_mode():
+    with torch.inference_mode(), overlap.join(model) if joins else nullcontext():
         torch.testing.assert_close(model(TEXT).logits, reference(TEXT).logits)
 
 
-def test_a_sharded_models_first_call_may_be_in_inference_mode(pools):
-    pools(2, "cpu").run(infers_first)
+@pytest.mark.parametrize("joins", [False, True])
+def test_a_sharded_models_first_call_may_be_in_inference_mode(pools, joins):
+    pools(2, "cpu").run(infers_first, joins)

@@ -67,11 +67,17 @@ def test_several_models_shared_experts_and_autocast(on_ranks):
 def compiled(fullgraph):
     with new_runtime(device="cpu", timeout=20) as runtime, torch.no_grad():
         layer, x = overlap.MoE(16, 8, 4, 2, runtime), torch.randn(3, 16)
-        model = torch.compile(layer, backend="eager", fullgraph=fullgraph)
-        want = model(x)
+        runs = []
+
+        def backend(graph, _):
+            return lambda *inputs: runs.append(1) or graph(*inputs)
+
+        model = torch.compile(layer, backend=backend, fullgraph=fullgraph)
+        want, each = model(x), len(runs)
         with overlap.join(model):
             for _ in range(2 * runtime.rank):
                 torch.testing.assert_close(model(x), want)
+        assert each and len(runs) == each * (1 + 2 * runtime.rank)
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
@@ -91,6 +97,10 @@ def switches():
                 with model.disable_adapter(), reference.disable_adapter():
                     assert_close(model(TEXT).logits, reference(TEXT).logits)
         assert_close(model(TEXT).logits, reference(TEXT).logits)
+        model.merge_adapter()
+        refused = pytest.raises(InputError, match="merged adapters")
+        with overlap.join(model), model.disable_adapter(), refused:
+            model(TEXT)
 
 
 def test_a_serving_rank_switches_its_adapters_with_the_others(pools):
@@ -112,6 +122,10 @@ def mistakes():
         with raised, overlap.join(layer):
             if runtime.rank == 0:
                 layer(x)
+    with new_runtime(device="cpu") as runtime, torch.no_grad():
+        given, other = (overlap.MoE(16, 8, 4, 2, runtime) for _ in range(2))
+        with overlap.join(given), pytest.raises(InputError, match="was not given"):
+            other(x)
     with new_runtime(device="cpu") as runtime, torch.no_grad():
         layers = [overlap.MoE(16, 8, 4, 2, runtime) for _ in range(2)]
         with pytest.raises(ExchangeError, match="out of step inside"), overlap.join(*layers):

@@ -3,7 +3,7 @@
 import time
 from contextlib import nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -38,12 +38,12 @@ CASES = {
     ],
 )
 def test_worked_capacities(factor, tokens, top_k, picks):
-    assert capacity_of(factor, tokens, SimpleNamespace(top_k=top_k, needs_grad=1)) == picks
+    assert capacity_of(factor, tokens, top_k) == picks
 
 
 @pytest.mark.parametrize(("tokens", "picks"), [(1, 64), (100, 4096), (8192, 81920)])
-def test_without_gradients_a_small_call_has_room_for_all_its_picks(tokens, picks):
-    assert capacity_of(1.25, [tokens] * 8, SimpleNamespace(top_k=8, needs_grad=0)) == picks
+def test_a_least_capacity_is_no_more_than_the_calls_picks(tokens, picks):
+    assert capacity_of(1.25, [tokens] * 8, 8, 4096) == picks
 
 
 def decodes(settings):
@@ -56,6 +56,22 @@ def decodes(settings):
         got, want = (cases.build(case, one).experts(x, ids, weights) for one in (runtime, roomy))
     runtime.check()
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_captured_call_without_gradients_fits_the_buffers_of_one_with_them(captured):
+    """Or they would have to grow in the graph. A CPU must get past the first look for a capture."""
+    with new_runtime(device="cpu", mirror=8, transport="host", capacity_factor=1.5) as runtime:
+        experts, x = overlap.MoE(2048, 8, 16, 2, runtime).experts, torch.zeros(256, 2048)
+        picks = torch.arange(512).view(-1, 2) % 16, x[:, :2]
+        experts(x, *picks).sum().backward()
+        with (
+            mock.patch("overlap.a2a.buffers.refuse_growth_in_a_graph") as grows,
+            mock.patch("overlap.runtime.passes.capturing", side_effect=[False, captured]),
+            torch.no_grad(),
+        ):
+            experts(x, *picks)
+    assert grows.called != captured
 
 
 def test_decoding_does_not_exceed_a_capacity(on_ranks):

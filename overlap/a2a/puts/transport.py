@@ -1,6 +1,6 @@
 """Two hops with no host between them: the hosts agree on sizes, and never on the routing."""
 
-from overlap.a2a.counts import capacity_of, lowest_bad_id, refuse_bad_id
+from overlap.a2a.counts import lowest_bad_id, refuse_bad_id
 from overlap.a2a.handle import Exchange, Handle, Request
 from overlap.a2a.puts.hop import PutHandle, PutHop
 from overlap.a2a.rows import Rows
@@ -36,7 +36,7 @@ class KernelHops(TwoHops):
         inside = self._inside(request, [chunk * size for chunk in range(first.chunks + 1)])
         if factor:
             everyone = [first.group_tokens, *[0] * (self.ranks - 1)]
-            capacity = max(1, capacity_of(factor, everyone, header))
+            capacity = max(1, request.capacity_for(everyone))
             inside = inside._replace(capacity_factor=factor, capacity=capacity)
         assert first.words is not None
         self._unpack(first.words, 0, inside)

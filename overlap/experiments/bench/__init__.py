@@ -19,6 +19,7 @@ from overlap.experiments.bench import (
     step,
     transfers,
 )
+from overlap.experiments.bench.setting import require_one_group
 from overlap.experiments.bench.table import Table
 from overlap.runtime import Runtime
 
@@ -66,8 +67,7 @@ def _names(config: Config, runtime: Runtime) -> Sequence[str]:
 
 def run(config: Config, runtime: Runtime) -> Iterator[Table]:
     """Measure the tables that `config.bench` names."""
-    if runtime.ep_size < runtime.world_size:
-        raise ConfigError("runtime.ep_size: a benchmark is one expert group; start that many ranks")
+    require_one_group(runtime)
     tables = _NAMED_MODEL_TABLES if config.model.transformers else _TABLES
     for name in _names(config, runtime):
         yield from tables[name](config, runtime)

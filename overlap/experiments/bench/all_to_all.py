@@ -10,7 +10,7 @@ from torch import Tensor
 
 from overlap.a2a import Throttle
 from overlap.cuda import Cache, Plan, Stream
-from overlap.errors import DeviceError
+from overlap.errors import DeviceError, first_line
 from overlap.runtime import Runtime
 
 _PIECE_BYTES = 16 * 2**20
@@ -80,7 +80,7 @@ class AllToAll:
         except CannotRun:
             raise
         except (RuntimeError, MemoryError) as error:
-            failure = (str(error) or repr(error)).splitlines()[0]
+            failure = first_line(error)
         finally:
             self._rehearsing = False
         self._agree(failure)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from overlap.errors import ConfigError
 from overlap.experiments.doctor.machine import versions
 from overlap.runtime import Runtime
 
@@ -15,6 +16,12 @@ def card(device: torch.device) -> str:
     """Or the kind of CPU."""
     on_gpu = device.type == "cuda"
     return torch.cuda.get_device_name(device) if on_gpu else platform.machine() + " CPU"
+
+
+def require_one_group(runtime: Runtime) -> None:
+    """Raise if the ranks are several expert groups."""
+    if runtime.ep_size < runtime.world_size:
+        raise ConfigError("runtime.ep_size: a benchmark is one expert group; start that many ranks")
 
 
 def machine(device: torch.device) -> dict[str, Any]:

@@ -18,7 +18,9 @@ _WIDEST = 400
 
 
 def _console(job: Job) -> Console:
-    return Console(markup=False, highlight=False, soft_wrap=True, quiet=job.group.rank > 0)
+    return Console(
+        markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=job.group.rank > 0
+    )
 
 
 def sweep(config: Config, job: Job) -> list[Result]:
@@ -103,6 +105,6 @@ def tune(config: Config, job: Job) -> RuntimeConfig:
     assert search.best is not None
     if search.out_of_time:
         console.print(f"Stopped after tune.seconds, {config.tune.seconds:g}")
-    chosen = (f"{key}={getattr(search.best, key)}" for key in KNOBS)
-    console.print(f"Best: {' '.join(chosen)}\nWrote {path}")
+    chosen = recommendation.label({key: getattr(search.best, key) for key in KNOBS})
+    console.print(f"Best: {chosen}\nWrote {path}")
     return search.best

@@ -9,13 +9,13 @@ from typing import Any
 from overlap.config import BenchConfig, Config
 from overlap.cuda import Stream
 from overlap.distributed import Group
-from overlap.errors import ConfigError
 from overlap.experiments.bench import baseline, careful
 from overlap.experiments.bench.all_to_all import CannotRun
 from overlap.experiments.bench.blocks import Blocks, require_same_gradients
 from overlap.experiments.bench.harness import Harness
 from overlap.experiments.bench.model_step import ModelStep
 from overlap.experiments.bench.parts import Compute, Transfers
+from overlap.experiments.bench.setting import require_one_group
 from overlap.experiments.bench.subject import Stretch, Subject
 from overlap.experiments.bench.table import Timing
 from overlap.experiments.bench.timing import Variant, interleave
@@ -125,8 +125,7 @@ def open_harness(config: Config, group: Group) -> Iterator[Harness]:
     """The config's subject, on a runtime of its own. The ranks agree through `group`."""
     # Summed, as the baselines leave them.
     with Runtime(**Harness.plain_serial(config.runtime).keywords(expert_grads="sum")) as runtime:
-        if runtime.ep_size < runtime.world_size:
-            raise ConfigError("runtime.ep_size: a benchmark is one expert group")
+        require_one_group(runtime)
         own = BlocksStep if "blocks" in config.bench.tables else LayerStep
         kind = ModelStep if config.model.transformers else own
         yield Harness(kind(config, runtime), config.bench, group)

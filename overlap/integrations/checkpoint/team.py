@@ -16,7 +16,7 @@ from torch import nn
 from overlap._torch_private import default_store
 from overlap.config import RuntimeConfig
 from overlap.distributed.rendezvous import named
-from overlap.errors import CheckpointError, OverlapError
+from overlap.errors import CheckpointError, OverlapError, first_line
 from overlap.runtime.engine import Engine
 from overlap.runtime.sharding import Sharded, expert_modules
 
@@ -105,7 +105,7 @@ class _World:
                 time.sleep(min(waited / 4, _LONGEST_POLL_SECONDS))
                 arrivals = store.add("arrivals", 0)
         except (OverlapError, dist.DistError) as error:
-            raise CheckpointError(f"{_first_line(error)}. {advice}") from None
+            raise CheckpointError(f"{first_line(error)}. {advice}") from None
         self._meetings = number
 
     def _absent(self, number: int) -> list[int]:
@@ -122,14 +122,10 @@ def _world(_default_group: object) -> _World:
     return _World()
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 def reason(error: BaseException) -> str:
     """One line that says what went wrong."""
     plain = isinstance(error, OverlapError | OSError)
-    return _first_line(error) if plain else f"{type(error).__name__}: {_first_line(error)}"
+    return first_line(error) if plain else f"{type(error).__name__}: {first_line(error)}"
 
 
 class Team:

@@ -6,20 +6,16 @@ the others' tokens. Where that cannot work, the ranks `join` instead, at a reduc
 
 from typing import Any
 
-from torch import nn
-
 from overlap.errors import ConfigError
-from overlap.integrations.joining import join, joined
+from overlap.integrations.joining import join
 from overlap.runtime.engine import Engine
-from overlap.runtime.sharding import Sharded, expert_modules
-
-
-def _engine_of(model: nn.Module) -> Engine | None:
-    return next((Sharded.on(module).engine for module in expert_modules(model)), None)
+from overlap.runtime.sharding import engine_of
 
 
 def _needs_join(model: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """The same on every rank."""
+    from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
+
     configs = (*args[1:2], kwargs.get("generation_config"), model.generation_config)
 
     def option(name: str) -> Any:
@@ -29,7 +25,7 @@ def _needs_join(model: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[
     # With these a rank makes other forward passes than one for each token.
     more = any(option(name) is not None for name in ("assistant_model", "prefill_chunk_size"))
     more |= option("guidance_scale") not in (None, 1)
-    static = "static" in (option("cache_implementation") or "")
+    static = option("cache_implementation") in ALL_STATIC_CACHE_IMPLEMENTATIONS
     static |= getattr(option("past_key_values"), "is_compileable", False)
     mine = (more, static, option("max_new_tokens"))
     mores, statics, lengths = zip(*engine.stage.gather(mine, "generate"), strict=True)
@@ -39,15 +35,15 @@ def _needs_join(model: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[
 
 def generate_method(model: Any, *args: Any, **kwargs: Any) -> Any:
     """A `synced_gpus` that the caller gives is left as it is."""
-    stock, engine = type(model).generate, _engine_of(model)
+    stock, engine = type(model).generate, engine_of(model)
     assert engine is not None
     assistant = kwargs.get("assistant_model")
-    if assistant is not None and (other := _engine_of(assistant)) and other.ep_size > 1:
+    if assistant is not None and (other := engine_of(assistant)) and other.ep_size > 1:
         raise ConfigError(
             "an assistant_model cannot have spread experts, since each rank calls it at other "
             "times: load it with transformers' own from_pretrained"
         )
-    if engine in joined:
+    if engine.joining is not None:
         kwargs["synced_gpus"] = False
     elif engine.ep_size > 1 and kwargs.get("synced_gpus") is None:
         kwargs["synced_gpus"] = not _needs_join(model, engine, args, kwargs)

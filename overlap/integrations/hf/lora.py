@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from overlap._torch_private import local_region, replace_parameter
-from overlap.errors import ConfigError
+from overlap.errors import ConfigError, InputError
 from overlap.experts.lora import RANK_MULTIPLE, Adapter
 from overlap.integrations.hf.families import family_of
 from overlap.integrations.whole_state import take_own_weights
@@ -93,6 +93,8 @@ class ParamWrapper(lora.ParamWrapper):
     def _active(self) -> Adapter | None:
         """All active adapters, side by side as one."""
         if self.disable_adapters and self.merged:
+            if Sharded.on(self).engine.joining is not None:  # unmerging needs every rank
+                raise InputError("inside overlap.join merged adapters cannot be disabled: unmerge")
             self.unmerge()
         names = [name for name in self.active_adapters if name in self.lora_A]
         if self.disable_adapters or self.merged or not names:

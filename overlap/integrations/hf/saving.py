@@ -24,10 +24,12 @@ def is_mirrored(model: nn.Module) -> bool:
     return any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(model))
 
 
-def refuse_a_mirror(model: nn.Module) -> None:
+def refuse_a_mirror(model: nn.Module, advice: str = "") -> None:
     """Its files would lack experts, and could replace those of a whole model."""
     if is_mirrored(model):
-        raise ConfigError("a mirror holds only one rank's experts, so it cannot save the model")
+        raise ConfigError(
+            f"a mirror holds only one rank's experts, so it cannot save the model{advice}"
+        )
 
 
 def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **options: Any) -> None:

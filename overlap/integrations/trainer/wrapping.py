@@ -14,6 +14,7 @@ from overlap.integrations.ddp import replicate
 from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.fsdp import fully_shard
 from overlap.integrations.hf.convert import runtime_of
+from overlap.integrations.hf.saving import refuse_a_mirror
 from overlap.integrations.optim import clip_grad_norm_
 from overlap.integrations.trainer.part import TrainerPart
 from overlap.integrations.wrapped import is_wrapped, reshard
@@ -36,9 +37,6 @@ def _refuse_unsupported(args: Any, runtime: Runtime) -> None:
         ),
         "parallelism_config is not supported: the runtime lays out the ranks": (
             args.parallelism_config is not None or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG")
-        ),
-        'a mirror holds only one rank\'s experts, so it cannot save: set save_strategy="no"': (
-            (runtime.config.mirror or 1) > 1 and args.save_strategy != "no"
         ),
         "Trainer cannot run a pipeline: give the runtime no pp_size": runtime.pp_size > 1,
         f"Trainer would copy the model to {args.n_gpu} GPUs in one process: start one for each "
@@ -162,6 +160,8 @@ class Wrapping(TrainerPart):
         super()._load_from_checkpoint(*args, **kwargs)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
+        if training and self.args.save_strategy != "no":  # now, and not after the training
+            refuse_a_mirror(model, ': set save_strategy="no"')
         self._shard()
         if not training or is_wrapped(model):
             return model
