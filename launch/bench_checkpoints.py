@@ -116,12 +116,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--gigabytes", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     if args.rounds < 2 or args.rounds % 2:
         parser.error("--rounds must be even, and at least 2")
     layers = max(1, round(args.gigabytes * 1e9 / LAYER_BYTES))
     args.folder.mkdir(parents=True, exist_ok=True)
-    with overlap.Runtime() as runtime:
+    with overlap.Runtime(device=args.device) as runtime:
         made = [None if runtime.rank else tempfile.mkdtemp(dir=args.folder)]
         if runtime.world_size > 1:
             dist.broadcast_object_list(made)

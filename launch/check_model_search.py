@@ -20,7 +20,7 @@ import torch
 
 import overlap
 from overlap import config_file
-from overlap.cli.bench_report import publish
+from overlap.cli import bench_report
 from overlap.cli.job import make_room_for_streams
 from overlap.config import KNOBS, NO_MIRROR, Config
 from overlap.experiments import named_model
@@ -56,7 +56,7 @@ class Checks:
         self.config, self.runtime, self.out, self.rounds = config, runtime, out, rounds
         self.subject = ModelStep(config, runtime)
         self.step = self.subject.step
-        self.tables: list[Table] = []
+        self.report = bench_report.alone(runtime.device, out)
         self.single_steps = config.updated({"bench.seconds": 0}).bench
         self.grid = {
             key: GRID[key] for key in (keys if runtime.device.type == "cuda" else ["chunks"])
@@ -87,7 +87,7 @@ class Checks:
         summary = {"GB/s": rate, "points": len(rows), "tune took, s": seconds}
         summary |= {"the sweep's best, ms": fastest, "tune is slower by": slower}
         finalists = [Row(*pair) for pair in times.items()]
-        self.tables.append(Table("search", "The best points", finalists, summary, [label(best)]))
+        self.report.add(Table("search", "The best points", finalists, summary, [label(best)]))
         yield slower <= MOST_SLOWER, f"tune's step is {slower:+.1%} from the sweep's best"
 
     def traced(self, name: str) -> Summary:
@@ -111,7 +111,7 @@ class Checks:
                 error = (exposed - (step - maths)) / step
                 rows = [Row(*pair) for pair in times.items()]
                 summary = {"GB/s": rate, "exposed, ms": exposed, "off by": error}
-                self.tables.append(Table("exposed", schedule, rows, summary))
+                self.report.add(Table("exposed", schedule, rows, summary))
                 figures = f"step {step:.1f} ms, local {maths:.1f}, exposed {exposed:.1f}"
                 yield abs(error) <= MOST_ERROR, f"{schedule}: {figures}; off by {error:+.1%}"
 
@@ -183,6 +183,5 @@ with overlap.Runtime(**config.runtime.keywords()) as runtime:
             for met, text in getattr(checks, part)(rate):
                 results.append((met, f"{'ok' if met else 'MISSED'} at {rate:g} GB/s: {text}"))
                 print(results[-1][1], flush=True)
-publish(checks.tables, runtime.device, args.out)
 print("", *(line for _, line in results), sep="\n")
 sys.exit(not (args.exit_zero or all(met for met, _ in results)))

@@ -86,5 +86,6 @@ parser.add_argument("config")
 parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
 args = parser.parse_args()
 
+job.make_room_for_streams()  # before CUDA starts
 auto = config_file.load(args.config, args.settings).updated(AUTO).model_copy(update={"sweep": {}})
 publish(tables(auto, args.out), world.choose_device(auto.runtime.device), args.out)

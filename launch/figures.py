@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ def bench_entries(out: Path) -> Iterator[Entry]:
 def sweep_entries(out: Path) -> Iterator[Entry]:
     for point in Log(out).ended.values():
         if point.error:
-            raise subprocess.SubprocessError(f"a point of the sweep failed: {point.error}")
+            raise RuntimeError(f"a point of the sweep failed: {point.error}")
         yield {key: value for key, value in point.row().items() if key not in point.setting}
 
 
@@ -151,18 +152,19 @@ def place(name: str, root: Path) -> tuple[Path, re.Match[str]]:
     return found[0]
 
 
-def write(parts: dict[str, Part], root: Path) -> None:
-    """Every block whose results are stored."""
+def write(name: str, parts: dict[str, Part], root: Path) -> None:
+    """A part's block, if its results are stored."""
     stored = {file.stem: json.loads(file.read_text()) for file in root.glob("docs/figures/*.json")}
-    for name in parts:
-        page, old = place(name, root)
-        if (text := block(name, parts, stored)) is not None and f"{text}\n" != old[0]:
-            replace_file(page, f"{old.string[: old.start()]}{text}\n{old.string[old.end() :]}")
-            print(f"Wrote {name} in {page}", flush=True)
+    page, old = place(name, root)
+    if (text := block(name, parts, stored)) is not None and f"{text}\n" != old[0]:
+        replace_file(page, f"{old.string[: old.start()]}{text}\n{old.string[old.end() :]}")
+        print(f"Wrote {name} in {page}", flush=True)
 
 
 def measure_and_store(name: str, part: Part, root: Path) -> None:
     """What the commands write stays in runs/."""
+    if part.gpu and not torch.cuda.is_available():
+        raise RuntimeError("it needs a GPU")
     for folder in ("runs", "docs/figures"):
         (root / folder).mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f"figures-{name}-", dir=root / "runs"))
@@ -185,18 +187,17 @@ def main() -> None:
     if unknown := set(args.names) - set(measured):
         parser.error(f"there is no part {min(unknown)}. These are: {', '.join(measured)}")
 
-    failed = []
-    for name in [] if args.write else args.names or measured:
+    failed, root = [], args.root.resolve()
+    names = [] if args.write else args.names or measured
+    steps = [(name, partial(measure_and_store, name, parts[name], root)) for name in names]
+    for name, step in [*steps, *((name, partial(write, name, parts, root)) for name in parts)]:
         try:
-            if parts[name].gpu and not torch.cuda.is_available():
-                raise subprocess.SubprocessError("it needs a GPU")
-            measure_and_store(name, parts[name], args.root.resolve())
-        except subprocess.SubprocessError as error:
+            step()
+        except Exception as error:  # the other parts still get their turn
             print(f"error: {name}: {error}", file=sys.stderr, flush=True)
             failed.append(name)
-    write(parts, args.root)
     if failed:
-        sys.exit(f"error: these were not measured, and keep their old figures: {' '.join(failed)}")
+        sys.exit(f"error: these failed, and keep their old figures: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -38,11 +38,11 @@ blocks:
     {% set t = blocks | one %}
     | | ms | MiB of activations |
     |---|---|---|
-    {% for name in ["compute", "serial", "chunked", "paired"] %}
+    {% for name in ["compute", "serial", "chunked", "paired", "confined"] if name in t %}
     | {{ name }} | {{ t[name] | spread }} | {{ t[name]["activation MiB"] | whole if "activation MiB" in t[name] }} |
     {% endfor %}
 
-    Pairing **hides {{ t.hidden | percent }}** of the traffic, and is {{ t["speed-up over serial"] | number }}x faster than serial and {{ t["speed-up over chunked"] | number }}x faster than chunks alone.
+    Pairing{{ ", here `confined`," if "those of confined" in t.notes[-1] }} **hides {{ t.hidden | percent }}** of the traffic, and is {{ t["speed-up over serial"] | number }}x faster than serial and {{ t["speed-up over chunked"] | number }}x faster than chunks alone.
 
 trainer:
   run: [python launch/bench_trainer.py --steps 6]
@@ -94,7 +94,7 @@ model_search:
   run:
     - >-
       python launch/check_model_search.py DIR configs/models/qwen3_30b_a3b.yaml
-      --keys comm_sms chunks partition --rounds 1 --only search --exit-zero
+      --keys comm_sms chunks --rounds 1 --only search --exit-zero
   text: |
     | link, GB/s | `tune` took | and chose | its step | the best of the sweep and serial | serial |
     |---|---|---|---|---|---|
@@ -298,7 +298,7 @@ megatron:  # needs megatron-core
     `runtime.experts` takes {{ own["runtime.experts"]["over the first"] | number }} times as long as `overlap.MoE`'s experts.
 
 checkpoints:
-  run: [python launch/bench_checkpoints.py DIR]
+  run: [python launch/bench_checkpoints.py DIR --device cpu]
   gpu: false
   text: |
     {% set t = checkpoints | one(name="wall time") %}

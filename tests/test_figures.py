@@ -74,9 +74,18 @@ def test_a_part_that_fails_keeps_its_old_block_and_so_does_one_that_repeats_it(t
     assert (tmp_path / "both.md").read_text() == PAGE.format("both").replace("old", "49")
 
 
+def test_a_wrong_template_stops_no_other_block(tmp_path):
+    wrong = finds("wrong", 1) | {"text": "{{ (wrong | one).misspelt | number }}"}
+    with pytest.raises(SystemExit, match=r"old figures: wrong$"):
+        figures(tmp_path, {"wrong": wrong, "good": finds("good", 42)})
+    assert "It is 42." in (tmp_path / "good.md").read_text()
+    figures(tmp_path, {"wrong": finds("wrong", 0)}, "--write")
+    assert "It is 1." in (tmp_path / "wrong.md").read_text()
+
+
 def test_no_figure_of_a_gpu_is_measured_without_one(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit, match="not measured"):
+    with pytest.raises(SystemExit, match="these failed"):
         figures(tmp_path, {"fast": finds("fast", 1) | {"gpu": True}})
     assert "fast: it needs a GPU" in capsys.readouterr().err
     assert (tmp_path / "fast.md").read_text() == PAGE.format("fast")

@@ -37,12 +37,18 @@ class Report:
             replace_file(self.path, json.dumps(report, indent=1) + "\n")
 
 
-def publish(tables: Iterable[Table], device: torch.device, out: Path | None) -> None:
-    """For the scripts in launch/. Without `out` the tables are only printed."""
+def alone(device: torch.device, out: Path | None) -> Report:
+    """One of a single point, for the scripts in launch/. Without `out` it only prints."""
     if out:
         out.mkdir(parents=True, exist_ok=True)
     report, machine = Report(out and out / FILE), setting.machine(device)
     report.console.print(f"{machine['card']}, torch {machine['torch']}")
     report.begin({}, machine)
+    return report
+
+
+def publish(tables: Iterable[Table], device: torch.device, out: Path | None) -> None:
+    """Add each table to such a report, as soon as it has been measured."""
+    report = alone(device, out)
     for table in tables:
         report.add(table)
