@@ -97,6 +97,7 @@ def fully_shard(
     if "mesh" in fsdp_options:
         raise ConfigError("fully_shard uses the runtime's ranks: give the runtime ep_size or mesh")
     check_wrappable(model, runtime)
+    name = model._get_name()
     refuse_adapters_on_experts(model)
     layout = Layout(model, runtime)
     replicas, everyone = layout.experts(replicate_over), layout.dense(replicate_over)
@@ -135,5 +136,7 @@ def fully_shard(
     if hasattr(model, "get_base_model") and hasattr(model, "generate"):
         # A PEFT model's `generate` calls the model inside, and so misses the hooks that gather.
         fsdp.register_fsdp_forward_method(model, "generate")
+    # FSDP2 renames the class, but Trainer tells by the name whether it must shift the labels.
+    vars(model)["_get_name"] = lambda: name
     vars(model)["__deepcopy__"] = _refuse_copy
     return guard_stage(model, runtime)

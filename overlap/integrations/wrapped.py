@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from overlap._torch_private import uncompiled, uncompiled_name
+from overlap.errors import ConfigError
 from overlap.runtime.sharding import Sharded, expert_modules
 
 #: The attributes in which PEFT's layers note which adapters are on.
@@ -17,9 +18,10 @@ ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP and `torch.compile`."""
+    """The model inside DDP, `torch.compile` and Fabric's wrapper."""
     model = uncompiled(model)
-    return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
+    wraps = isinstance(model, DistributedDataParallel) or type(model).__name__ == "_FabricModule"
+    return unwrap(model.module) if wraps else model  # type: ignore[arg-type]
 
 
 def named_state(model: nn.Module, given: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -41,6 +43,19 @@ def is_spread(model: object) -> bool:
     """Whether it is a model whose runtime has several ranks."""
     found = expert_modules(model) if isinstance(model, nn.Module) else []
     return any(Sharded.on(module).engine.group.size > 1 for module in found)
+
+
+def is_mirrored(model: nn.Module) -> bool:
+    """Whether it has the experts of only one of a mirror's ranks."""
+    return any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(model))
+
+
+def refuse_a_mirror(model: nn.Module, advice: str = "") -> None:
+    """Its files would lack experts, and could replace those of a whole model."""
+    if is_mirrored(model):
+        raise ConfigError(
+            f"a mirror holds only one rank's experts, so it cannot save the model{advice}"
+        )
 
 
 def gather_outside_inference_mode(module: FSDPModule) -> None:

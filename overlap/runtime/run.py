@@ -13,7 +13,7 @@ from overlap.errors import InputError
 from overlap.runtime import decoding
 from overlap.runtime.engine import as_sent
 from overlap.runtime.function import ExpertParallel, Layer
-from overlap.runtime.sharding import Sharded, local
+from overlap.runtime.sharding import Sharded, local, require_one_dtype
 from overlap.runtime.spec import spec_of
 from overlap.runtime.tensor_parallel import Share
 
@@ -40,6 +40,8 @@ def check_input(device: torch.device, x: Tensor, hidden: int, weight: Tensor) ->
 
 def _prepare(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     mine = weight_to_local(parameter) if isinstance(parameter, DTensor) else parameter
+    if mine.dtype is not parameter.dtype:
+        require_one_dtype(parameter, mine)
     if mine.dtype is not dtype:
         mine = mine.to(dtype)
     if mine.is_contiguous() or mine.dim() != 3 or not mine.mT.is_contiguous():

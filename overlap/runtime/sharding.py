@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from overlap import experts
 from overlap._torch_foreach import split_lists_by_mesh
 from overlap._torch_private import local_region
-from overlap.errors import CheckpointError, ConfigError
+from overlap.errors import CheckpointError, ConfigError, InputError
 from overlap.runtime.engine import Engine
 from overlap.runtime.inputs import InputWatch
 from overlap.runtime.quantized import QuantizedWeights
@@ -28,6 +28,16 @@ _COPY_STRIDE, _MOST_COPIES = 10**6, 2000
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def require_one_dtype(weight: Tensor, mine: Tensor) -> None:
+    """Assigning to a DTensor's `.data` changes the dtype that it reports, and not its values."""
+    if mine.dtype is not weight.dtype:
+        raise InputError(
+            f"a weight that is spread over the ranks says {weight.dtype}, but holds {mine.dtype}. "
+            "`.data = ...`, as in PEFT's prepare_model_for_kbit_training, does not reach such "
+            "weights: leave that out, and load with dtype= or call model.to(dtype)"
+        )
 
 
 def spread(mine: Tensor, engine: Engine, dimension: int = 0) -> Tensor:
@@ -158,6 +168,8 @@ def _refuse_plain_ddp() -> None:
 
 def _check_before_saving(module: nn.Module, *_: Any) -> None:
     Sharded.on(module).engine.check()
+    for parameter in module.parameters():
+        require_one_dtype(parameter, local(parameter))
 
 
 def _part(tensor: Tensor) -> list[tuple[int, int]]:

@@ -127,6 +127,7 @@ def fabric_step(before, after, wrapper):
     schedule.step()
     state["steps"] += 1
     fabric.save(after, {**state, "note": "kept"})
+    overlap.save_pretrained(model, f"{after}.pretrained")
     some = {"model": lambda name, _: "down_proj" in name}
     fabric.save(f"{after}.some", {"model": model}, filter=some)
     if after.is_dir():
@@ -145,6 +146,8 @@ def test_fabric_accumulates_clips_saves_and_resumes(pools, tmp_path):
         got = fabric_step(*call) if ranks == 1 else pools(ranks, "cpu").run(fabric_step, *call)[1]
         want = weights(alone(steps))
         assert_close(got, (steps, want))
+        opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / f"{steps}.pretrained")
+        assert_close(weights(opened), want)
         some = torch.load(tmp_path / f"{steps}.some")["model"]
         some = {name.removeprefix("module."): value for name, value in some.items()}
         assert_close(some, {name: value for name, value in want.items() if "down_proj" in name})

@@ -197,22 +197,3 @@ def test_fp8_experts_stay_near_stock(family):
         torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, reference)
     )
     assert torch.cosine_similarity(ours, theirs, 0) > 0.95
-
-
-def test_a_mirror_refuses_every_way_of_saving_before_it_writes(tmp_path):
-    def mirrored():
-        return overlap.parallelize(stock("olmoe"), shared_runtime(device="cpu", mirror=2))
-
-    model, lora = mirrored(), peft.LoraConfig(target_modules=[], target_parameters=["down_proj"])
-    args = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
-    rows = [{"input_ids": row} for row in TEXT]  # with no labels, a step would fail
-    for save in (
-        lambda: overlap.save_pretrained(model, tmp_path),
-        lambda: model.save_pretrained(tmp_path),
-        lambda: model.save_pretrained(tmp_path, state_dict=model.state_dict()),
-        lambda: peft.get_peft_model(mirrored(), lora).save_pretrained(tmp_path),
-        lambda: overlap.adapt_trainer(transformers.Trainer)(model, args, None, rows).train(),
-    ):
-        with pytest.raises(ConfigError, match="only one rank's experts"):
-            save()
-    assert not list(tmp_path.iterdir())

@@ -12,7 +12,14 @@ from overlap._torch_private import uncompiled
 from overlap.errors import CheckpointError, ConfigError
 from overlap.integrations.checkpoint import has_checkpoint, load_checkpoint, save_checkpoint
 from overlap.integrations.whole_state import load_whole, on_rank_zero, taking_own_parts
-from overlap.integrations.wrapped import fsdp_no_sync, is_spread, is_wrapped, reshard, unwrap
+from overlap.integrations.wrapped import (
+    fsdp_no_sync,
+    is_spread,
+    is_wrapped,
+    refuse_a_mirror,
+    reshard,
+    unwrap,
+)
 from overlap.patching import around, changed
 from overlap.runtime.sharding import Sharded, expert_modules
 
@@ -27,7 +34,15 @@ def adapt_accelerate() -> None:
     """From now on, for the whole process."""
     from accelerate import Accelerator
 
-    for method in (prepare, prepare_model, no_sync, get_state_dict, save_state, load_state):
+    for method in (
+        prepare,
+        prepare_model,
+        no_sync,
+        get_state_dict,
+        save_model,
+        save_state,
+        load_state,
+    ):
         around(Accelerator, method.__name__, method)
 
 
@@ -85,6 +100,12 @@ def get_state_dict(stock: Method, accelerator: Any, model: nn.Module, unwrap: bo
     """As under accelerate's FSDP, every rank calls it, and all but the first get an empty one."""
     state = stock(accelerator, model, unwrap)
     return on_rank_zero(state, model) or {} if is_spread(model) or is_wrapped(model) else state
+
+
+def save_model(stock: Method, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Its files have the names of a whole model's."""
+    refuse_a_mirror(model)
+    return stock(accelerator, model, *args, **kwargs)
 
 
 def _prepared(accelerator: Any) -> tuple[nn.ModuleList, list[Any]]:

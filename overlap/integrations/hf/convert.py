@@ -19,7 +19,9 @@ from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.hf.families import Family, experts_in, family_of
 from overlap.integrations.hf.generation import generate_method
 from overlap.integrations.hf.peft_hook import load_adapter_method, watch_for_adapters
-from overlap.integrations.hf.saving import is_mirrored, save_pretrained_method
+from overlap.integrations.hf.saving import save_pretrained_method
+from overlap.integrations.whole_state import take_own_weights
+from overlap.integrations.wrapped import is_mirrored
 from overlap.runtime import Runtime
 from overlap.runtime.address import Address
 from overlap.runtime.compiled import ADDRESS, call_experts
@@ -157,6 +159,7 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
         vars(module)["forward"] = MethodType(_forward, module)
         vars(module)[_RUNTIME], vars(module)[ADDRESS] = runtime, Address(module)
         vars(module)[_FAMILY] = family
+        module.register_load_state_dict_pre_hook(take_own_weights)
     for parent in model.modules():
         for child in parent.children():
             if child in found and (forward := found[child].parent_forward):
@@ -170,11 +173,10 @@ def convert(model: nn.Module, runtime: Runtime, expert_dtype: str | torch.dtype)
             vars(module)["generate"] = MethodType(generate_method, module)
         if isinstance(module, transformers.PreTrainedModel):
             vars(module)["_init_weights"] = MethodType(_init_weights, module)
-    if isinstance(model, transformers.PreTrainedModel):
-        if runtime.mesh is not None or is_mirrored(model):
-            vars(model)["save_pretrained"] = MethodType(save_pretrained_method, model)
-        if runtime.mesh is not None:
-            vars(model)["load_adapter"] = MethodType(load_adapter_method, model)
+            if expert_modules(module) and (runtime.mesh is not None or is_mirrored(module)):
+                vars(module)["save_pretrained"] = MethodType(save_pretrained_method, module)
+    if runtime.mesh is not None and isinstance(model, transformers.PreTrainedModel):
+        vars(model)["load_adapter"] = MethodType(load_adapter_method, model)
 
 
 def _refuse_unloaded(model: nn.Module, runtime: Runtime) -> None:

@@ -18,7 +18,7 @@ from overlap.integrations.checkpoint.team import Team, reason
 from overlap.integrations.hf.boxes import Box, common, held, shape_of, volume, within
 from overlap.integrations.hf.deferred import Deferred
 from overlap.integrations.hf.weight_files import as_bytes
-from overlap.runtime.sharding import local
+from overlap.runtime.sharding import local, require_one_dtype
 
 #: A weight's name, a box of it, and the ranks that hold its parts.
 _Request = tuple[str, Box, list[int]]
@@ -66,6 +66,7 @@ def _broadcast(team: Team, request: _Request | None) -> _Request | None:
 
 def _own_part(tensor: DTensor, box: Box) -> Tensor:
     mine = held(tensor)
+    require_one_dtype(tensor, local(tensor))
     return local(tensor.detach())[within(common(box, mine), mine)].cpu().contiguous()
 
 

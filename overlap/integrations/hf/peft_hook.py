@@ -11,8 +11,9 @@ from torch.distributed.fsdp import FSDPModule
 
 from overlap.errors import ConfigError
 from overlap.integrations.hf.adapters import as_peft_stores, spread_adapters
-from overlap.integrations.hf.saving import refuse_a_mirror, save_pretrained
-from overlap.runtime.sharding import Sharded, expert_modules
+from overlap.integrations.hf.saving import save_pretrained
+from overlap.integrations.wrapped import refuse_a_mirror
+from overlap.runtime.sharding import Sharded, expert_modules, expert_parameter_ids
 
 
 @functools.cache
@@ -46,9 +47,11 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
 
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """PEFT's own would write the experts' adapters in a shape that it cannot load."""
-    if any(hasattr(module, "lora_A") for module in expert_modules(model)):
+    ours = expert_parameter_ids(model)
+    names = (name for name, parameter in model.named_parameters() if id(parameter) in ours)
+    if any(f".{adapter}." in name for name in names for adapter in model.peft_config):
         refuse_a_mirror(model)
-    if not spread_adapters(model):
+    if not spread_adapters(model) and not isinstance(model, FSDPModule):
         return type(model).save_pretrained(model, save_directory, *args, **kwargs)
     if (state := kwargs.pop("state_dict", None)) is not None:
         return type(model).save_pretrained(

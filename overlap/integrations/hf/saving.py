@@ -1,5 +1,6 @@
 """Writing a model that is spread over the ranks, as stock transformers opens it."""
 
+import inspect
 import os
 from functools import partial
 from pathlib import Path
@@ -11,25 +12,11 @@ from torch.distributed.tensor import DTensor
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.checkpoint.pretrained import replace_model
 from overlap.integrations.checkpoint.team import gathered
-from overlap.integrations.hf.adapters import adapter_state
+from overlap.integrations.hf.adapters import adapter_state, as_peft_stores
 from overlap.integrations.hf.gathering import on_first_rank
 from overlap.integrations.hf.transformers_private import writing_with
 from overlap.integrations.hf.weight_files import WEIGHTS_FILE, write_weights
-from overlap.integrations.wrapped import named_state, unwrap
-from overlap.runtime.sharding import Sharded, expert_modules
-
-
-def is_mirrored(model: nn.Module) -> bool:
-    """Whether it has the experts of only one of a mirror's ranks."""
-    return any((Sharded.on(m).engine.config.mirror or 1) > 1 for m in expert_modules(model))
-
-
-def refuse_a_mirror(model: nn.Module, advice: str = "") -> None:
-    """Its files would lack experts, and could replace those of a whole model."""
-    if is_mirrored(model):
-        raise ConfigError(
-            f"a mirror holds only one rank's experts, so it cannot save the model{advice}"
-        )
+from overlap.integrations.wrapped import named_state, refuse_a_mirror, unwrap
 
 
 def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **options: Any) -> None:
@@ -72,8 +59,9 @@ def save_state_dict(model: nn.Module, directory: str | os.PathLike[str]) -> None
 def save_pretrained_method(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers' own would wait for ever for ranks that do not call it."""
     refuse_a_mirror(model)
+    stock = type(model).save_pretrained
+    kwargs |= dict(zip(list(inspect.signature(stock).parameters)[2:], args, strict=False))
     state = kwargs.get("state_dict")
-    is_whole = state is not None and not any(isinstance(v, DTensor) for v in state.values())
-    if args or is_whole:
-        return type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    if state is not None and not any(isinstance(v, DTensor) for v in state.values()):
+        return stock(model, save_directory, **kwargs | {"state_dict": as_peft_stores(model, state)})
     return save_pretrained(model, save_directory, **kwargs)

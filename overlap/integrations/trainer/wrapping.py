@@ -14,10 +14,9 @@ from overlap.integrations.ddp import replicate
 from overlap.integrations.frameworks import adapt_frameworks
 from overlap.integrations.fsdp import fully_shard
 from overlap.integrations.hf.convert import runtime_of
-from overlap.integrations.hf.saving import refuse_a_mirror
 from overlap.integrations.optim import clip_grad_norm_
 from overlap.integrations.trainer.part import TrainerPart
-from overlap.integrations.wrapped import is_wrapped, reshard
+from overlap.integrations.wrapped import is_wrapped, refuse_a_mirror, reshard
 from overlap.patching import changed
 from overlap.runtime import Runtime
 from overlap.runtime.sharding import expert_modules
