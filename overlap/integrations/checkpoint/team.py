@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -92,8 +92,6 @@ class _World:
             while arrivals < number * size:
                 waited = time.monotonic() - start
                 if waited > timeout:
-                    store.add("arrivals", -1)  # so that the program may try again
-                    store.set(f"at/{rank}", "")
                     absent = named([other for other in self._absent(number) if other != rank])
                     raise CheckpointError(f"{absent} did not call {call} within {timeout:g} s")
                 if waited > _REMINDER_SECONDS and not reminded and rank == 0:
@@ -105,6 +103,9 @@ class _World:
                 time.sleep(min(waited / 4, _LONGEST_POLL_SECONDS))
                 arrivals = store.add("arrivals", 0)
         except (OverlapError, dist.DistError) as error:
+            with suppress(dist.DistError):  # or a later meeting would begin with one rank too few
+                store.add("arrivals", -1)
+                store.set(f"at/{rank}", "")
             raise CheckpointError(f"{first_line(error)}. {advice}") from None
         self._meetings = number
 

@@ -78,6 +78,8 @@ def test_ranks_that_have_left_are_not_waited_for(pools, tmp_path):
     assert max(pools(2, "cpu").run(alone_at_the_end, tmp_path)) < 50
     pools(2, "cpu").run(save, tmp_path, 1)
     assert load(tmp_path) == 1
+    (later := tmp_path / "later").mkdir()  # the failed meeting must not count for this one
+    pools(2, "cpu").run(alone_then_together, later, "save_checkpoint", call)
 
 
 def save_while_the_other_loads(folder):
