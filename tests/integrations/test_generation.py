@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import overlap
-from overlap.errors import ConfigError
+from overlap.errors import ExchangeError
 from overlap.integrations.hf import generation
 from tests.integrations.families import TEXT, stock
 from tests.integrations.test_lora import adapted
@@ -59,14 +59,17 @@ def test_options_that_make_other_passes_than_one_a_token(pools, kind):
 
 
 def spread_assistant():
-    model, assistant = (
-        overlap.parallelize(stock("olmoe"), shared_runtime(device="cpu")) for _ in range(2)
-    )
-    with pytest.raises(ConfigError, match="assistant_model cannot have spread experts"):
-        model.generate(TEXT[:1], assistant_model=assistant)
+    models = [stock(family) for family in ("qwen3_moe", "olmoe")]
+    want = models[0].generate(TEXT[:1], assistant_model=models[1], max_new_tokens=4)
+    with new_runtime(device="cpu", timeout=20) as runtime:
+        model, assistant = (overlap.parallelize(one, runtime) for one in models)
+        got = model.generate(TEXT[:1], assistant_model=assistant, max_new_tokens=4)
+        assert got.tolist() == want.tolist()
+        with pytest.raises(ExchangeError, match="out of step inside"):
+            model.generate(TEXT[:1], assistant_model=assistant, max_new_tokens=1 + 5 * runtime.rank)
 
 
-def test_an_assistant_with_spread_experts_is_refused(pools):
+def test_an_assistant_with_spread_experts_needs_ranks_that_do_the_same(pools):
     pools(2, "cpu").run(spread_assistant)
 
 

@@ -6,7 +6,6 @@ the others' tokens. Where that cannot work, the ranks `join` instead, at a reduc
 
 from typing import Any
 
-from overlap.errors import ConfigError
 from overlap.integrations.joining import join
 from overlap.runtime.engine import Engine
 from overlap.runtime.sharding import engine_of
@@ -37,17 +36,13 @@ def generate_method(model: Any, *args: Any, **kwargs: Any) -> Any:
     """A `synced_gpus` that the caller gives is left as it is."""
     stock, engine = type(model).generate, engine_of(model)
     assert engine is not None
-    assistant = kwargs.get("assistant_model")
-    if assistant is not None and (other := engine_of(assistant)) and other.ep_size > 1:
-        raise ConfigError(
-            "an assistant_model cannot have spread experts, since each rank calls it at other "
-            "times: load it with transformers' own from_pretrained"
-        )
     if engine.joining is not None:
         kwargs["synced_gpus"] = False
     elif engine.ep_size > 1 and kwargs.get("synced_gpus") is None:
         kwargs["synced_gpus"] = not _needs_join(model, engine, args, kwargs)
         if not kwargs["synced_gpus"]:
-            with join(model):
+            assistant = kwargs.get("assistant_model")
+            also = [assistant] if assistant is not None and engine_of(assistant) is engine else []
+            with join(model, *also):
                 return stock(model, *args, **kwargs)
     return stock(model, *args, **kwargs)
