@@ -94,7 +94,7 @@ model_search:
   run:
     - >-
       python launch/check_model_search.py DIR configs/models/qwen3_30b_a3b.yaml
-      --keys comm_sms chunks --rounds 1 --only search --exit-zero
+      --keys comm_sms chunks partition --rounds 1 --only search --exit-zero
   text: |
     | link, GB/s | `tune` took | and chose | its step | the best of the sweep and serial | serial |
     |---|---|---|---|---|---|

@@ -84,8 +84,6 @@ def spare_slots(engine: Engine, kind: experts.Kind) -> int:
     """How many a layer gets. More than the node's other experts could not be filled."""
     ranks, count = engine.transport.last_hop.ranks, kind.sizes[0]
     spare = min(engine.config.spare_experts, (ranks - 1) * count)
-    if spare and kind.form.lora_ranks:
-        raise ConfigError("spare_experts cannot copy experts that have LoRA adapters")
     if ranks * (count + spare) > MAX_EXPERTS:
         raise ConfigError(
             f"with spare_experts, a node's {ranks * count} experts and {ranks * spare} slots are "

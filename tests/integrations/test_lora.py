@@ -309,6 +309,10 @@ def refusals():
         overlap.replicate(peft.get_peft_model(layer, config("second")), runtime)
     with pytest.raises(ConfigError, match="before get_peft_model"):
         overlap.parallelize(adapted("qwen3_moe", "second"), runtime)
+    with new_runtime(device="cpu", spare_experts=1) as levelled:
+        adapted("qwen3_moe", "dense", levelled)
+        with pytest.raises(ConfigError, match="spare_experts cannot copy experts that have LoRA"):
+            adapted("qwen3_moe", "second", levelled)
 
 
 def test_what_cannot_be_adapted_is_named(pools):

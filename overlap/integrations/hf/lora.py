@@ -65,6 +65,11 @@ class ParamWrapper(lora.ParamWrapper):
                 f"LoRA adapts the experts' matrices, not {self.parameter_name}: take it out of "
                 "target_parameters"
             )
+        if Sharded.on(self).engine.transport.last_hop.spares is not None:
+            raise ConfigError(
+                "spare_experts cannot copy experts that have LoRA adapters: set it to 0, or adapt "
+                "the dense layers only"
+            )
         super().update_layer(adapter_name, *args, **kwargs)
         self.keep_own_parts()
 

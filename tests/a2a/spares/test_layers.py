@@ -335,9 +335,6 @@ def alone_on_their_nodes():
 def test_what_cannot_be_levelled_is_refused(pools):
     pools(2, "cpu").run(alone_on_their_nodes)
     engine = shared_runtime(device="cpu", mirror=2, spare_experts=1).engine
-    matrices, factor = torch.zeros(2, 8, 8), torch.zeros(2, 4, 8)
-    with pytest.raises(ConfigError, match="spare_experts cannot copy experts that have LoRA"):
-        spare_slots(engine, Weights(matrices, matrices, lora=(factor,) * 4).kind())
     with pytest.raises(ConfigError, match="4096 experts and 2 slots are more than 4096"):
         spare_slots(engine, Weights(*torch.zeros(2, 2048, 1, 1)).kind())
 
