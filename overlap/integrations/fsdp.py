@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard
 
 from overlap.errors import ConfigError
 from overlap.integrations.ddp import check_wrappable, refuse_adapters_on_experts
+from overlap.integrations.late_parameters import refuse_late_parameters
 from overlap.integrations.layout import Layout
 from overlap.integrations.wrapped import gather_outside_inference_mode
 from overlap.integrations.zero_bubble import guard_stage
@@ -136,6 +137,8 @@ def fully_shard(
     if hasattr(model, "get_base_model") and hasattr(model, "generate"):
         # A PEFT model's `generate` calls the model inside, and so misses the hooks that gather.
         fsdp.register_fsdp_forward_method(model, "generate")
+    if everyone.size() > 1:
+        refuse_late_parameters(model)
     # FSDP2 renames the class, but Trainer tells by the name whether it must shift the labels.
     vars(model)["_get_name"] = lambda: name
     vars(model)["__deepcopy__"] = _refuse_copy

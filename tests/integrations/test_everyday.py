@@ -9,8 +9,11 @@ import transformers
 
 import overlap
 from overlap.errors import CheckpointError, ConfigError, InputError
+from overlap.integrations.hf.reloading import reload
 from overlap.integrations.whole_state import on_rank_zero
+from overlap.runtime.sharding import local
 from tests.integrations.families import TEXT, assert_close, stock
+from tests.integrations.models import weights
 from tests.integrations.test_lora import adapted, config
 from tests.ranks import new_runtime, shared_runtime
 
@@ -126,3 +129,52 @@ def mirror_saves(out):
 def test_a_mirror_writes_no_file_of_a_whole_model(pools, tmp_path):
     pools(1, "cpu").run(mirror_saves, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def adds_parameters_late():
+    runtime = shared_runtime(device="cpu")
+    model = overlap.fully_shard(converted(), runtime)
+    model(TEXT, labels=TEXT).loss.backward()
+    model.lm_head = torch.nn.Linear(model.config.hidden_size, 64)
+    with torch.no_grad():
+        model(TEXT)
+    with pytest.raises(ConfigError, match=r"lm_head\.weight came after fully_shard"):
+        model(TEXT)
+    torch.distributed.fsdp.fully_shard(model.lm_head)
+    model(TEXT)
+
+    model = overlap.fully_shard(adapted("qwen3_moe", "dense", runtime), runtime)
+    for second in (config("dense"), config("second", inference_mode=True)):
+        with pytest.raises(ConfigError, match="adapter b comes after fully_shard"):
+            model.add_adapter("b", second)
+    model.add_adapter("b", config("dense", inference_mode=True))
+    model(TEXT, labels=TEXT).loss.backward()
+    model.set_adapter("b")
+    with pytest.raises(ConfigError, match=r"lora_A\.b\.weight came after fully_shard"):
+        model(TEXT)
+
+
+def test_what_fsdp_would_not_average_is_not_trained(pools):
+    pools(2, "cpu").run(adds_parameters_late)
+
+
+def saves_prompts(out):
+    runtime, models = shared_runtime(device="cpu"), []
+    for base in (stock("qwen3_moe"), converted()):
+        torch.manual_seed(0)
+        prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        models.append(peft.get_peft_model(base, prompts))
+    want, model = weights(models[0].prompt_encoder), overlap.fully_shard(models[1], runtime)
+    overlap.save_pretrained(model, out)
+    opened = peft.PeftModel.from_pretrained(stock("qwen3_moe"), out)
+    assert_close(weights(opened.prompt_encoder), want)
+    local(model.prompt_encoder["default"].embedding.weight.data).zero_()
+    reload(model, out)
+    assert_close(weights(model.prompt_encoder), want)
+
+
+def test_sharded_prompts_are_saved_and_read_and_the_model_card_stays(pools, tmp_path):
+    (tmp_path / "README.md").write_text("---\nlicense: mit\n---\n# My notes\n")
+    pools(2, "cpu").run(saves_prompts, tmp_path)
+    card = (tmp_path / "README.md").read_text()
+    assert "My notes" in card and "license: mit" in card and "PEFT" in card

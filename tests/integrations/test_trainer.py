@@ -304,11 +304,35 @@ def test_an_epoch_may_end_inside_an_update(pools, folder, tmp_path):
     pools(2, "cpu").run(ragged, folder, tmp_path)
 
 
+def with_lost_losses(base):
+    class Lossy(base):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
+            return loss + torch.nan if inputs["input_ids"][0, 0] % 3 == 0 else loss
+
+    return Lossy
+
+
+def logs_past_nans(folder, out):
+    curves = []
+    for wrapper in ("stock", "ddp"):
+        options = {"subclass": with_lost_losses, "max_steps": 2, "gradient_accumulation_steps": 4}
+        trainer = make_trainer("plain", folder, out, wrapper, CPU, **options)
+        trainer.train()
+        curves.append(logged(trainer, "loss"))
+    assert_close(*curves)
+
+
+def test_a_loss_that_is_not_finite_costs_the_log_only_its_micro_batch(pools, folder, tmp_path):
+    pools(2, "cpu").run(logs_past_nans, folder, tmp_path)
+
+
 def refusals(folder, out):
     make = functools.partial(make_trainer, "plain", folder, out, "ddp", CPU)
     for word, arguments in {
         "auto_find_batch_size": {"auto_find_batch_size": True},
         "save_on_each_node": {"save_on_each_node": True},
+        "needs bf16=True": {"fsdp": True, "bf16_full_eval": True},
         "only FSDP2": {"fsdp": True, "fsdp_config": {"version": 1}},
     }.items():
         with pytest.raises((ConfigError, ValueError), match=f"{word}|FSDP1"):
@@ -328,6 +352,11 @@ def refusals(folder, out):
     with pytest.raises(InputError, match="takes the class"):
         overlap.adapt_trainer(trainer)
     assert overlap.adapt_trainer(adapted) is adapted
+    sharded = overlap.from_pretrained(
+        folder, shared_runtime(**CPU), fully_shard=True, dtype=torch.bfloat16
+    )
+    with pytest.warns(UserWarning, match="trained in 16 bits"):
+        adapted(sharded, make(fsdp=True, bf16=True).args)
 
     trainer = make(max_steps=1, save_strategy="steps", save_steps=1, save_only_model=True)
     trainer.train()

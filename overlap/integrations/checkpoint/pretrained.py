@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from overlap import files
@@ -22,14 +22,20 @@ def _family(name: str) -> str | None:
     return match and match["stem"] + (match["variant"] or match["indexed"] or "")
 
 
-def replace_model(folder: Path, write: Callable[[Path], None]) -> None:
-    """Have `write` fill a new folder, and move its files into `folder` once all are whole."""
+def replace_model(folder: Path, write: Callable[[Path], None], kept: Sequence[str] = ()) -> None:
+    """Have `write` fill a new folder, and move its files into `folder` once all are whole.
+
+    The new folder starts with copies of the old one's files that `kept` names.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with files.locked(folder / f"{_DRAFT}.lock", "another job is saving there"):
         shutil.rmtree(folder / _DRAFT, ignore_errors=True)  # what a killed save has left
         draft = folder / _DRAFT / folder.resolve().name  # `push_to_hub` takes it for the name
         try:
             draft.mkdir(parents=True)
+            for name in kept:
+                if (folder / name).is_file():
+                    shutil.copyfile(folder / name, draft / name)
             write(draft)
             written = [path for path in draft.rglob("*") if path.is_file()]
             for path in written:

@@ -1,5 +1,8 @@
 """The state of PEFT's adapters on a converted model."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +11,8 @@ from torch.distributed.tensor import DTensor
 from overlap._torch_private import uncompiled_name
 from overlap.integrations.wrapped import named_state
 from overlap.runtime.sharding import expert_parameter_ids, whole
+
+_PROMPTS = "prompt_encoder"
 
 
 def spread_adapters(model: nn.Module) -> set[str]:
@@ -42,3 +47,22 @@ def adapter_state(model: Any, given: dict[str, Tensor] | None = None) -> dict[st
         if not is_frozen_matrix(name, value)
     }
     return as_peft_stores(model, state)
+
+
+def prompt_modules(model: nn.Module) -> list[nn.Module]:
+    """The encoder of a PEFT model's learned prompts, if it has one, and then all inside it."""
+    encoder = dict(model.named_children()).get(_PROMPTS)
+    return [] if encoder is None else list(encoder.modules())
+
+
+@contextmanager
+def whole_prompts(model: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
+    """PEFT saves learned prompts by calling their encoder, and so gets one made from `state`."""
+    if modules := prompt_modules(model):
+        encoder = vars(model)[_PROMPTS] = copy.deepcopy(modules[0])
+        names = encoder.state_dict()
+        encoder.load_state_dict({name: state[f"{_PROMPTS}.{name}"] for name in names}, assign=True)
+    try:
+        yield
+    finally:
+        vars(model).pop(_PROMPTS, None)

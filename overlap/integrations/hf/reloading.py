@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from overlap.errors import CheckpointError
 from overlap.integrations.checkpoint.team import gathered
 from overlap.integrations.hf import boxes
+from overlap.integrations.hf.adapters import prompt_modules
 from overlap.integrations.hf.deferred import Deferred
 from overlap.integrations.hf.loading import stored_state
 from overlap.integrations.hf.weight_files import WEIGHTS_FILE, open_weights
@@ -64,7 +65,7 @@ def _reload_adapters(model: Any, folder: Path) -> None:
         own = folder if name == "default" else folder / name
         if not (own / "adapter_config.json").is_file():  # else PEFT would ask the hub
             raise FileNotFoundError(f"it has no adapter named {name}")
-        with taking_own_parts(model):
+        with taking_own_parts(model, *prompt_modules(model)):
             weights = peft.load_peft_weights(str(own), device="cpu")
             missing, unexpected = peft.set_peft_model_state_dict(model, weights, name)
         unread = [key for key in missing if f".{name}." in f"{key}."]

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from overlap.errors import ConfigError, require_types
 from overlap.integrations.checkpoint.pretrained import replace_model
 from overlap.integrations.checkpoint.team import gathered
-from overlap.integrations.hf.adapters import adapter_state, as_peft_stores
+from overlap.integrations.hf.adapters import adapter_state, as_peft_stores, whole_prompts
 from overlap.integrations.hf.gathering import on_first_rank
 from overlap.integrations.hf.transformers_private import writing_with
 from overlap.integrations.hf.weight_files import WEIGHTS_FILE, write_weights
@@ -32,13 +33,17 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str], **optio
     refuse_a_mirror(inner)
     given = options.pop("state_dict", None)
 
-    def write(state: dict[str, Any]) -> None:
+    def write(state: dict[str, Any], kept: Sequence[str] = ()) -> None:
         save = partial(inner.save_pretrained, state_dict=state, **options)
-        replace_model(Path(directory), lambda draft: save(str(draft)))
+        replace_model(Path(directory), lambda draft: save(str(draft)), kept)
+
+    def write_adapters(state: dict[str, Any]) -> None:
+        with whole_prompts(inner, state):
+            write(state, ["README.md"])  # PEFT adds to the model card that it finds
 
     with gathered("save_pretrained", f"save the model in {directory}", inner) as team:
         if hasattr(inner, "peft_config"):
-            team.first(partial(write, adapter_state(inner, given)))
+            team.first(partial(write_adapters, adapter_state(inner, given)))
             return
         with writing_with(write_weights):
             on_first_rank(team, named_state(inner, given), write)

@@ -79,4 +79,14 @@ class PairedSteps(TrainerPart):
 
         each = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         forward_backward(model, loss_of, batches, reduce_each=each)
-        return torch.stack(reported).sum()
+        return self._logged_sum(reported)
+
+    def _logged_sum(self, losses: list[Tensor]) -> Tensor:
+        """`Trainer` logs its running mean in place of a micro-batch's loss that is not finite."""
+        if not self.args.logging_nan_inf_filter:
+            return torch.stack(losses).sum()
+        updates = 1 + self.state.global_step - self._globalstep_last_logged
+        total = torch.zeros_like(self._tr_loss)
+        for loss in losses:
+            total += loss.where(loss.isfinite(), (self._tr_loss + total) / updates)
+        return total

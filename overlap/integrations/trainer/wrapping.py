@@ -1,6 +1,7 @@
 """Our DDP or FSDP2 in place of accelerate's, as the training arguments say."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -82,6 +83,24 @@ def _keep_master_weights(model: nn.Module) -> None:
             torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().float()))
 
 
+def _warn_of_no_master_weights(model: Any) -> None:
+    """FSDP2 cannot change the dtype of weights that it has sharded."""
+    if any(p.requires_grad and p.dtype != torch.float32 for p in model.parameters()):
+        warnings.warn(
+            "the model is sharded already, so its weights are trained in 16 bits, where small "
+            "updates are rounded away. To train them in fp32, load it with dtype=torch.float32 and "
+            'fully_shard={"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}',
+            stacklevel=1,
+        )
+
+
+def _refuse_full_eval(args: Any, mixed_precision: str) -> None:
+    """It casts the model, while FSDP2 goes on gathering in the dtype of its first call."""
+    for name in _DTYPES:
+        if getattr(args, f"{name}_full_eval") and mixed_precision != name:
+            raise ConfigError(f"under fsdp, {name}_full_eval needs {name}=True too")
+
+
 def _refuse_adafactor(optimizer: torch.optim.Optimizer) -> None:
     """transformers' own keeps its row and column means in plain tensors."""
     from transformers.optimization import Adafactor
@@ -112,6 +131,11 @@ class Wrapping(TrainerPart):
             environment({"ACCELERATE_USE_FSDP": "false"}),
         ):
             super().create_accelerator_and_postprocess()
+        if self._fsdp is not None:
+            precision = self.accelerator.mixed_precision
+            _refuse_full_eval(self.args, precision)
+            if precision in _DTYPES and isinstance(self.model, FSDPModule):
+                _warn_of_no_master_weights(self.model)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         """Check the model that it makes."""
