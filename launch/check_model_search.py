@@ -22,13 +22,14 @@ import overlap
 from overlap import config_file
 from overlap.cli import bench_report
 from overlap.cli.job import make_room_for_streams
-from overlap.config import KNOBS, NO_MIRROR, Config
+from overlap.config import KNOBS, NO_MIRROR, Config, RuntimeConfig
 from overlap.experiments import named_model
 from overlap.experiments.bench.harness import Harness
 from overlap.experiments.bench.model_step import ModelStep
-from overlap.experiments.bench.table import Row, Table
+from overlap.experiments.bench.table import Row, Table, Timing
 from overlap.experiments.bench.timing import interleave
 from overlap.experiments.sweep.recommendation import label
+from overlap.experiments.sweep.results import Log
 from overlap.experiments.trace.summary import Summary
 from overlap.runtime.sharding import expert_modules
 from overlap.schedulers.costs import BUDGETS, EVEN_CHUNKS
@@ -39,8 +40,9 @@ GRID: dict[str, Any] = {
     "partition": ["green", "cap"],
     "confine_dense": [False, True],
 }
-#: A sweep's fastest point is partly a lucky one, so its best few are timed again beside tune's.
-FINALISTS, FINAL_ROUNDS = 4, 11
+#: The fastest of several times is partly a lucky one. So a sweep's best few points are timed again
+#: with serial, and the winner once more beside tune's choice.
+FINALISTS, FINALIST_ROUNDS, FINAL_ROUNDS = 4, 7, 25
 MOST_SECONDS, MOST_SLOWER, MOST_ERROR, MOST_GROWTH = 120, 0.02, 0.15, 2**22
 
 #: Whether a target was met, and what was measured.
@@ -50,16 +52,15 @@ Check = tuple[bool, str]
 class Checks:
     """Each starts from the config's own settings."""
 
-    def __init__(
-        self, config: Config, runtime: overlap.Runtime, out: Path, keys: list[str], rounds: int
-    ) -> None:
-        self.config, self.runtime, self.out, self.rounds = config, runtime, out, rounds
+    def __init__(self, config: Config, runtime: overlap.Runtime, args: argparse.Namespace) -> None:
+        self.config, self.runtime, self.out = config, runtime, args.out
+        self.rounds, self.swept = args.rounds, args.swept
         self.subject = ModelStep(config, runtime)
         self.step = self.subject.step
-        self.report = bench_report.alone(runtime.device, out)
+        self.report = bench_report.alone(runtime.device, self.out)
         self.single_steps = config.updated({"bench.seconds": 0}).bench
         self.grid = {
-            key: GRID[key] for key in (keys if runtime.device.type == "cuda" else ["chunks"])
+            key: GRID[key] for key in (args.keys if runtime.device.type == "cuda" else ["chunks"])
         }
 
     def search(self, rate: float) -> Iterator[Check]:
@@ -71,24 +72,37 @@ class Checks:
         yield seconds < MOST_SECONDS, f"tune took {seconds:.0f} s and chose {best}"
 
         runtime.configure(**given.model_dump(include=set(KNOBS)))
-        folder = self.out / f"sweep-{rate:g}"
-        rows = overlap.sweep(step, runtime, self.grid, out=folder, rounds=self.rounds, seconds=0)
+        rows = self.sweep(rate)
         failed = [row for row in rows if row["error"]]
         yield not failed, f"{len(failed)} of the sweep's {len(rows)} points failed"
 
-        rivals = {"tune": given.changed(best), "serial": Harness.plain_serial(given)}
+        rivals = {"serial": Harness.plain_serial(given)}
         for row in sorted(rows, key=lambda row: -row.get("speed_up", 0))[:FINALISTS]:
             point = {key: row[f"runtime.{key}"] for key in self.grid}
             rivals[label(point)] = given.changed(point)
-        harness = Harness(self.subject, self.single_steps, runtime.engine.group)
-        times = harness.time({name: (one, step) for name, one in rivals.items()}, FINAL_ROUNDS)
-        fastest = min(ms.median for name, ms in times.items() if name != "tune")
-        slower = times["tune"].median / fastest - 1
+        times = self.time(rivals, FINALIST_ROUNDS)
+        winner = min(times, key=lambda name: times[name].median)
+        final = self.time({"tune": given.changed(best), winner: rivals[winner]}, FINAL_ROUNDS)
+        slower = final["tune"].median / final[winner].median - 1
         summary = {"GB/s": rate, "points": len(rows), "tune took, s": seconds}
-        summary |= {"the sweep's best, ms": fastest, "tune is slower by": slower}
-        finalists = [Row(*pair) for pair in times.items()]
-        self.report.add(Table("search", "The best points", finalists, summary, [label(best)]))
-        yield slower <= MOST_SLOWER, f"tune's step is {slower:+.1%} from the sweep's best"
+        summary |= {"tune is slower by": slower}
+        summary |= {"serial / best": times["serial"].median / times[winner].median}
+        pair = [Row("tune", final["tune"]), Row("best", final[winner])]
+        self.report.add(Table("search", "The final", pair, summary, [label(best), winner]))
+        yield slower <= MOST_SLOWER, f"tune's step is {slower:+.1%} from the best, {winner}"
+
+    def sweep(self, rate: float) -> list[dict[str, Any]]:
+        name = f"sweep-{rate:g}"
+        if self.swept:
+            if not (points := Log(self.swept / name).ended):
+                sys.exit(f"error: {self.swept / name} holds no sweep")
+            return [point.row() for point in points.values()]
+        timing: dict[str, Any] = {"rounds": self.rounds, "seconds": 0}
+        return overlap.sweep(self.step, self.runtime, self.grid, out=self.out / name, **timing)
+
+    def time(self, settings: dict[str, RuntimeConfig], rounds: int) -> dict[str, Timing]:
+        harness = Harness(self.subject, self.single_steps, self.runtime.engine.group)
+        return harness.time({name: (one, self.step) for name, one in settings.items()}, rounds)
 
     def traced(self, name: str) -> Summary:
         self.step()
@@ -168,6 +182,7 @@ parser.add_argument("--rates", nargs="+", type=float, default=[160, 50], metavar
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--keys", nargs="+", choices=GRID, default=list(GRID), help="of the sweep")
 parser.add_argument("--rounds", type=int, default=2, help="of the sweep")
+parser.add_argument("--swept", type=Path, help="an earlier run's folder, whose sweeps to use")
 parser.add_argument("--exit-zero", action="store_true", help="also if a target is missed")
 args = parser.parse_args()
 
@@ -176,7 +191,7 @@ config, results = config_file.load(args.config, args.settings), list[Check]()
 if not (config.model.transformers and config.runtime.mirror):
     parser.error("the config needs model.transformers and runtime.mirror")
 with overlap.Runtime(**config.runtime.keywords()) as runtime:
-    checks = Checks(config, runtime, args.out, args.keys, args.rounds)
+    checks = Checks(config, runtime, args)
     for part in args.only:
         for rate in args.rates[: 1 if part in ("faults", "leaks") else None]:
             runtime.configure(**config.runtime.keywords(link_gb_s=rate))

@@ -96,10 +96,10 @@ model_search:
       python launch/check_model_search.py DIR configs/models/qwen3_30b_a3b.yaml
       --keys comm_sms chunks partition --rounds 1 --only search --exit-zero
   text: |
-    | link, GB/s | `tune` took | and chose | its step | the best of the sweep and serial | serial |
-    |---|---|---|---|---|---|
+    | link, GB/s | `tune` took | and chose | its step | the best point | its step | `tune` is slower by | serial / best |
+    |---|---|---|---|---|---|---|---|
     {% for t in model_search %}
-    | {{ t["GB/s"] | whole }} | {{ t["tune took, s"] | whole }} s | `{{ t.notes[0].split()[:4] | join(" ") }}` | {{ t.tune | spread }} | {{ t["the sweep's best, ms"] | number }}, of {{ t.points }} points | {{ t.serial | ms }} |
+    | {{ t["GB/s"] | whole }} | {{ t["tune took, s"] | whole }} s | `{{ t.notes[0].split()[:4] | join(" ") }}` | {{ t.tune | spread }} | `{{ t.notes[1] }}`, of {{ t.points }} | {{ t.best | spread }} | **{{ (1 + t["tune is slower by"]) | change }}** | {{ t["serial / best"] | number }} |
     {% endfor %}
 
 exposed:

@@ -132,3 +132,8 @@ def test_the_script_that_checks_the_search(device, tmp_path):
     assert leave.call_args.args[0] == ("MISSED" in output) and output.count("; off by ") == 4
     for target in ("a slow host", "a hot rank 7", "100 changes added 0 streams"):
         assert f"ok at 50 GB/s: {target}" in output
+    if device == "cpu":
+        again = [tmp_path / "again", config, *small, "--only=search", f"--swept={tmp_path}"]
+        with mock.patch("sys.exit"), mock.patch.dict("os.environ"):
+            output = script("check_model_search.py", *again)
+        assert "0 of the sweep's 3 points" in output and "overlap.sweep calls" not in output

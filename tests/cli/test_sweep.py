@@ -243,6 +243,23 @@ def test_tune_has_a_fixed_order_and_counts_only_right_results(pools):
     assert pools(2, "cpu").run(search, 2) == [([(value, value != 2) for value in order], 1)] * 2
 
 
+def test_tune_does_not_follow_a_median_that_a_busy_host_has_moved():
+    config = Config().updated(TINY | {"runtime.mirror": 2, "runtime.chunks": 2})
+
+    def timed(_, variants, rounds):
+        """Every candidate has the lower median, but only one chunk is faster in fast rounds too."""
+        settings, usual = variants["new"][0], Timing.of([10, 10, 10, 13, 13, 13, 13])
+        fast = 9 if settings.chunks == 1 and settings.schedule != "serial" else 10
+        return {"new": Timing.of([fast] * 3 + [12] * 4), "old": usual}
+
+    with (
+        open_harness(config, shared_runtime(device="cpu").engine.group) as bench,
+        mock.patch.object(harness.Harness, "time", timed),
+    ):
+        trials = list(tuner.Search(bench, config.runtime, 120).trials())
+    assert len(trials) > 2 and [trial.value for trial in trials if trial.kept] == [1, "serial"]
+
+
 @pytest.mark.parametrize("command", ["train", "bench"])
 def test_a_trace_has_every_step_on_its_track(overlap_command, device, command):
     small = [

@@ -49,7 +49,7 @@ def new_accelerator(device="cpu", **options):
     os.environ["OMP_NUM_THREADS"] = "1"  # or accelerate starts a thread for each core
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    if device == "cuda":  # accelerate takes it for the GPU, which ranks may share
+    if device == "cuda" and "RANK" in os.environ:  # accelerate takes it for the shared GPU
         os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())
     return Accelerator(cpu=device == "cpu", step_scheduler_with_optimizer=False, **options)
 

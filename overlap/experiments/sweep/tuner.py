@@ -44,6 +44,12 @@ class Trial:
         return f"{self.key}={self.value}: {outcome}{', kept' * self.kept}"
 
 
+def _leads(new: Timing, old: Timing, in_fast_rounds_too: bool) -> bool:
+    """A busy host slows rounds at random, which moves a median far more than the fast rounds."""
+    pairs = [(new.median, old.median)] + [(new.usual_low, old.usual_low)] * in_fast_rounds_too
+    return all(ours < theirs * (1 - _MARGIN) for ours, theirs in pairs)
+
+
 def _gemm_ladders(runtime: Runtime) -> Iterator[Ladder]:
     """PyTorch's grouped GEMM may beat the portable kernels, but no CUDA graph can capture it."""
     marks = filter(None, map(Sharded.of, runtime.engine.modules))
@@ -173,7 +179,8 @@ class Search:
             harness.check(candidate)
             for rounds in _ROUNDS:
                 times = harness.time({"new": (candidate, step), "old": (best, step)}, rounds)
-                if not (kept := times["new"].median < times["old"].median * (1 - _MARGIN)):
+                strict = rounds == _ROUNDS[-1] and value != "serial"
+                if not (kept := _leads(times["new"], times["old"], strict)):
                     break
             return Trial(key, value, times["new"], times["old"], kept)
 
