@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import runpy
 from pathlib import Path
@@ -37,10 +38,15 @@ def pytest_configure():
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks all that was imported
+
+
 def is_slow(item):
     quick = item.get_closest_marker("quick")
     if quick and not item.get_closest_marker("gpu"):
-        return any(item.callspec.params[name] != value for name, value in quick.kwargs.items())
+        kept = {name: v if isinstance(v, list) else [v] for name, v in quick.kwargs.items()}
+        return any(item.callspec.params[name] not in values for name, values in kept.items())
     return item.get_closest_marker("slow")
 
 

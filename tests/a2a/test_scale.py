@@ -83,6 +83,7 @@ def allocations(paired):
 
 
 @pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.quick(paired=True)
 def test_the_formula_gives_what_is_allocated(pools, paired):
     pools(4, "cpu").run(allocations, paired)
 

@@ -99,6 +99,7 @@ layer(torch.ones(1, 8))
 
 
 @NEEDS_MPI
+@pytest.mark.slow
 def test_mpiexec_ends_though_a_rank_is_stuck():
     done = run(["mpiexec", "-n", "2", sys.executable, "-c", STUCK])
     assert done.returncode != 0

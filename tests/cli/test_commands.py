@@ -38,7 +38,7 @@ def curve(settings, changes=SHORT):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.quick(settings="collective")
+@pytest.mark.quick(settings="collective", size=2)
 def test_any_number_of_ranks_gives_the_same_curve(on_ranks, device, size):
     """Six sequences do not divide among four ranks. The norms would show a wrong factor."""
     alone = curve({"device": device})
@@ -47,6 +47,7 @@ def test_any_number_of_ranks_gives_the_same_curve(on_ranks, device, size):
 
 
 @pytest.mark.parametrize("schedule", ["paired", "chunked", "serial"])
+@pytest.mark.quick(schedule="paired")
 def test_microbatches_give_the_same_curve(pools, device, schedule):
     """Three sequences in four micro-batches leave one empty."""
     changes = {**SHORT, "train.steps": 3}
@@ -121,7 +122,7 @@ def kill_a_rank(process):
     [
         ("train.steps=100000", interrupt, 130, ""),
         pytest.param("train.steps=100000", kill_a_rank, 1, "by SIGKILL", marks=pytest.mark.slow),
-        ("runtime.ranks_per_node=3", None, 2, "ranks_per_node"),
+        pytest.param("runtime.ranks_per_node=3", None, 2, "ranks_per_node", marks=pytest.mark.slow),
     ],
     ids=["interrupted", "killed", "refused"],
 )

@@ -43,6 +43,7 @@ def findings_of(settings):
     return list(examine(Config.parse({"runtime": {**settings, "ranks_per_node": 2}})))
 
 
+@pytest.mark.quick(settings="peer")
 def test_it_rates_each_link(on_ranks, settings):
     findings, *others = on_ranks(4, findings_of)
     report = {finding.topic: finding.text for finding in findings}

@@ -65,6 +65,7 @@ def assert_like_one_process(results, device, frozen=False):
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @pytest.mark.parametrize("ep_size", [1, 2, 4])
+@pytest.mark.quick(ep_size=2)
 def test_four_ranks_train_like_one(pools, device, wrapper, ep_size):
     settings = {"device": device, "ep_size": ep_size}
     assert_like_one_process(pools(4, device).run(three_steps, settings, wrapper), device)

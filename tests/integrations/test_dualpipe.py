@@ -74,7 +74,7 @@ def pipelined(settings, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-@pytest.mark.quick(settings="host")
+@pytest.mark.quick(settings="host", wrapper="fsdp")
 def test_two_by_two_equal_one_process(on_ranks, device, wrapper):
     runtime = shared_runtime(device=device)
     model, (x, target) = nn.Sequential(*four_stages(runtime)), data(runtime)

@@ -54,6 +54,7 @@ def generates(kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "sharded", "lora"])
+@pytest.mark.quick(kind="lora")
 def test_options_that_make_other_passes_than_one_a_token(pools, kind):
     pools(2, "cpu").run(generates, kind)
 

@@ -38,6 +38,7 @@ def evaluates(settings, wrapper):
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @pytest.mark.parametrize(("ranks", "ep_size"), [(2, 2), (4, 2)])
+@pytest.mark.quick(ranks=2)
 def test_ranks_evaluate_and_generate_as_much_as_each_has(pools, device, wrapper, ranks, ep_size):
     pools(ranks, device).run(evaluates, {"device": device, "ep_size": ep_size}, wrapper)
 

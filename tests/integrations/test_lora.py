@@ -89,7 +89,7 @@ def trains_like_stock(settings, folder, family, targets, wrapper):
         (2, 2, "granitemoe", "second", "fsdp"),
         (4, 2, "deepseek_v3", "first", "ddp"),
         (4, 2, "qwen3_moe", "both", "fsdp"),
-        (4, 2, "qwen3_moe", "both", "ddp"),
+        pytest.param(4, 2, "qwen3_moe", "both", "ddp", marks=pytest.mark.quick(device="cuda")),
     ],
 )
 def test_it_trains_like_stock_peft_which_opens_what_it_saves(

@@ -119,6 +119,7 @@ def tensor_parallel(device, wrapper, sequence, ep_size, stock_clip=False):
     ("sequence", "ep_size", "stock_clip"),
     [(False, 4, False), (True, 4, False), (False, 1, True), (True, 2, True)],
 )
+@pytest.mark.quick(sequence=True)
 def test_tensor_parallel_ranks_train_like_one(
     pools, device, wrapper, sequence, ep_size, stock_clip
 ):
@@ -198,8 +199,8 @@ def saved(device, wrapper, kind, folder):
     "kind",
     [
         pytest.param("tensor", marks=pytest.mark.quick(wrapper="ddp")),
-        pytest.param("sequence", marks=pytest.mark.quick(wrapper="fsdp")),
-        "context",
+        pytest.param("sequence", marks=pytest.mark.quick(device="cuda")),
+        pytest.param("context", marks=pytest.mark.quick(wrapper="fsdp")),
     ],
 )
 def test_a_checkpoint_resumes_with_and_without_them(pools, device, tmp_path, wrapper, kind):

@@ -33,9 +33,8 @@ from tests.integrations.models import WRAPPERS, gradients
 from tests.ranks import new_runtime, shared_runtime
 
 
-@pytest.mark.parametrize(
-    "count", [1, 2, 3, pytest.param(8, marks=pytest.mark.quick(settings="peer"))]
-)
+@pytest.mark.parametrize("count", [1, 2, 3, 8])
+@pytest.mark.quick(settings=["peer", "collective"], count=[1, 3])
 def test_unequal_microbatches_with_dropout(on_ranks, count):
     on_ranks(2, like_the_loop, SIZES[:count])
 
@@ -112,7 +111,7 @@ def converted(settings, family, count, wrapper, checkpointing):
         ("qwen3_moe", 1, "ddp", False),
         ("gpt_oss", 2, "ddp", True),
         ("mixtral", 3, "fsdp", True),
-        ("qwen3_moe", 8, "fsdp", False),
+        pytest.param(("qwen3_moe", 8, "fsdp", False), marks=pytest.mark.quick(device="cuda")),
     ],
     ids=str,
 )

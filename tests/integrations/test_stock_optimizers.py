@@ -47,6 +47,7 @@ def clipped_steps(settings, wrapper):
 
 
 @pytest.mark.parametrize(("ranks", "ep_size", "wrapper"), LAYOUTS)
+@pytest.mark.quick(ranks=2)
 def test_stock_optimizers_and_clipping_give_one_process_result(
     pools, device, ranks, ep_size, wrapper
 ):
@@ -73,6 +74,7 @@ def scaled_steps(settings, wrapper):
 
 
 @pytest.mark.parametrize(("ranks", "ep_size", "wrapper"), LAYOUTS)
+@pytest.mark.quick(wrapper="ddp")
 def test_an_overflow_in_one_ranks_experts_makes_all_skip_the_step(
     pools, device, ranks, ep_size, wrapper
 ):
@@ -133,6 +135,7 @@ def eight_bits(settings, wrapper, folder):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.quick(wrapper="fsdp")
 def test_torchaos_8_bit_adamw_trains_and_resumes(pools, device, tmp_path, wrapper):
     pools(2, device).run(eight_bits, {"device": device}, wrapper, tmp_path)
 

@@ -63,16 +63,15 @@ def matches_stock(settings, kind, folder, out, adapted):
         assert_close(trained(resumed.model), want)
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param("plain", marks=pytest.mark.quick(device="cuda")), "sft", "dpo"]
-)
+@pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
+@pytest.mark.quick(kind="sft")
 def test_it_gives_stock_ddps_weights_also_after_a_resume(pools, device, folder, tmp_path, kind):
     pools(2, device).run(matches_stock, {"device": device}, kind, folder, tmp_path, False)
 
 
 @pytest.mark.parametrize("kind", ["plain", "sft", "dpo"])
 @pytest.mark.parametrize("ep_size", [2, 4])
-@pytest.mark.quick(kind="plain", ep_size=2)
+@pytest.mark.slow
 def test_so_it_does_on_four_ranks(pools, folder, tmp_path, kind, ep_size):
     settings = {**CPU, "ep_size": ep_size}
     pools(4, "cpu").run(matches_stock, settings, kind, folder, tmp_path, False)
@@ -160,7 +159,10 @@ def keeps_the_best(folder, out, wrapper, adapted):
     assert_close(opened(TEXT).logits, ours.model(TEXT).logits)
 
 
-@pytest.mark.parametrize(("wrapper", "adapted"), [("ddp", False), ("fsdp", False), ("fsdp", True)])
+@pytest.mark.parametrize(
+    ("wrapper", "adapted"),
+    [("ddp", False), pytest.param("fsdp", False, marks=pytest.mark.slow), ("fsdp", True)],
+)
 def test_it_evaluates_and_ends_on_the_best_model_which_transformers_opens(
     pools, folder, tmp_path, wrapper, adapted
 ):
@@ -182,6 +184,7 @@ def in_mixed_precision(settings, folder, out, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.quick(wrapper="fsdp")
 def test_bf16_computes_in_bf16_on_weights_in_fp32(pools, device, folder, tmp_path, wrapper):
     pools(2, device).run(in_mixed_precision, {"device": device}, folder, tmp_path, wrapper)
 
@@ -230,6 +233,7 @@ def learns_a_reward(settings, folder, out, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.quick(wrapper="fsdp")
 def test_grpo_learns_a_reward(pools, device, folder, tmp_path, wrapper):
     pools(2, device).run(learns_a_reward, {"device": device}, folder, tmp_path, wrapper)
 

@@ -40,6 +40,7 @@ def matches_stock(settings, family, wrapper, checkpointing=None):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("size", "wrapper"), [(2, "ddp"), (4, "ddp"), (4, "fsdp")])
+@pytest.mark.quick(size=2)
 def test_logits_loss_and_gradients(pools, device, size, wrapper, family):
     settings = {"device": device, "ep_size": 2 if wrapper == "fsdp" else size}
     pools(size, device).run(matches_stock, settings, family, wrapper)
@@ -84,7 +85,10 @@ def load_and_save(ep_size, wrapper, source, target):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("size", "wrapper"), [(2, "ddp"), (4, "fsdp")])
+@pytest.mark.parametrize(
+    ("size", "wrapper"),
+    [(2, "ddp"), pytest.param(4, "fsdp", marks=pytest.mark.quick(family="gpt_oss"))],
+)
 def test_loading_and_saving(pools, tmp_path, size, wrapper, family):
     reference = stock(family).eval()
     reference.save_pretrained(tmp_path / "in")

@@ -84,7 +84,7 @@ def whole_model(settings, backend, options):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.quick(backend="aot_eager")
+@pytest.mark.quick(backend="aot_eager", options="all parts")
 def test_one_graph_whatever_the_routing(pools, device, backend, options):
     settings = {"device": device, "transport": "peer"}
     pools(2, device).run(whole_model, settings, backend, OPTIONS[options])

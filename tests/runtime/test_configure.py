@@ -53,6 +53,7 @@ def same_bits_as_from_the_start(settings, changes=CHANGES):
                 assert str(runtime) == str(fresh)
 
 
+@pytest.mark.quick(settings="host")
 def test_the_bits_are_those_of_a_new_runtime(on_ranks):
     on_ranks(2, same_bits_as_from_the_start)
 

@@ -74,6 +74,7 @@ def slow_then_absent(settings):
             forward(case, layer)
 
 
+@pytest.mark.quick(every_way=["peer", "host by copy engines", "collective", "two hops by puts"])
 def test_a_slow_rank_passes_and_an_absent_one_is_named(every_way):
     every_way(slow_then_absent)
 
@@ -112,6 +113,7 @@ def absent_from_backward(settings):
         assert all(map(torch.equal, before, map(local, layer.parameters())))
 
 
+@pytest.mark.quick(every_way=["host", "peer by copy engines", "collective", "two hops"])
 def test_a_failure_in_the_last_backward_leaves_the_weights(every_way):
     every_way(absent_from_backward)
 

@@ -61,6 +61,7 @@ def forked_workers(settings):
     matches(settings)
 
 
+@pytest.mark.quick(settings="peer")
 def test_forked_data_loaders(on_ranks):
     on_ranks(2, forked_workers)
 

@@ -60,6 +60,7 @@ def assert_level(by_rank, most):
 
 
 @pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.quick(size=[2, 4])
 def test_granites_routing_and_a_hot_expert_change_from_call_to_call(pools, device, size):
     case = Case(tokens=(128,) * size, hidden=32, intermediate=16, experts=32, top_k=8)
     calls = [replace(case, picks=tuple(map(tuple, GRANITE[n, :128].tolist()))) for n in (11, 3)]
@@ -108,6 +109,7 @@ CASES = {
 }
 
 
+@pytest.mark.quick(settings=["peer", "collective"])
 def test_every_case_on_every_transport(on_ranks):
     for case in CASES.values():
         on_ranks(2, levelled, case)
