@@ -39,7 +39,8 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every collection walks all that was imported
+    if not torch.cuda.is_available():
+        gc.freeze()  # or every collection walks all that was imported
 
 
 def is_slow(item):
