@@ -68,8 +68,8 @@ class _Watch:
 
 
 def _add_adapter(model: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """Said at once, since PEFT or TRL would fail on the way to the first call."""
-    if not peft_config.inference_mode or getattr(peft_config, "target_parameters", None):
+    """PEFT cannot wrap sharded experts. A dense adapter works as long as it is not trained."""
+    if getattr(peft_config, "target_parameters", None):
         raise ConfigError(f"the adapter {adapter_name} comes after fully_shard. {_ADVICE}")
     return type(model).add_adapter(model, adapter_name, peft_config, *args, **kwargs)
 

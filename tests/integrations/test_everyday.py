@@ -144,14 +144,18 @@ def adds_parameters_late():
     model(TEXT)
 
     model = overlap.fully_shard(adapted("qwen3_moe", "dense", runtime), runtime)
-    for second in (config("dense"), config("second", inference_mode=True)):
+    for second in (config("second"), config("second", inference_mode=True)):
         with pytest.raises(ConfigError, match="adapter b comes after fully_shard"):
             model.add_adapter("b", second)
-    model.add_adapter("b", config("dense", inference_mode=True))
-    model(TEXT, labels=TEXT).loss.backward()
-    model.set_adapter("b")
-    with pytest.raises(ConfigError, match=r"lora_A\.b\.weight came after fully_shard"):
-        model(TEXT)
+    for name, frozen in (("b", True), ("c", False)):
+        model.set_adapter("default")
+        model.add_adapter(name, config("dense", inference_mode=frozen))
+        model(TEXT, labels=TEXT).loss.backward()
+        model.set_adapter(name)
+        with torch.no_grad():
+            model(TEXT)
+        with pytest.raises(ConfigError, match=rf"lora_A\.{name}\.weight came after fully_shard"):
+            model(TEXT)
 
 
 def test_what_fsdp_would_not_average_is_not_trained(pools):
