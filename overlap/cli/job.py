@@ -192,5 +192,5 @@ def experiment(command: str, config: Config, out: Path | None) -> Iterator[Job]:
     with Runtime(device=device, timeout=timeout, partition="off", ep_size=1) as runtime:
         _require_same(config, runtime)
         group = runtime.engine.group
-        where = group.gather(folder.named(command, out), "name the folder")[0]
+        where = folder.agreed(command, out, group)
         yield Job(group, runtime.device, where, partial(open_harness, group=group))

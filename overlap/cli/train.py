@@ -39,7 +39,7 @@ def train(
     with job.running(config) as runtime, ExitStack() as held:
         trainer, group = Trainer(config, runtime, trace=trace), runtime.engine.group
         group.require_same({"the size of train.text": len(trainer.text)})
-        folder = group.gather(folders.named("train", out), "name the folder")[0]
+        folder = folders.agreed("train", out, group)
         checkpoint = folder / "checkpoint"
         found = group.gather(runtime.rank == 0 and _claim(checkpoint, held), "claim the folder")[0]
         if isinstance(found, Exception):

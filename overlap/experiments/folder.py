@@ -9,6 +9,7 @@ from pathlib import Path
 
 from overlap import config_file, files
 from overlap.config import Config
+from overlap.distributed import Group
 from overlap.errors import ConfigError
 
 
@@ -18,6 +19,11 @@ def named(command: str, out: Path | None) -> Path:
     restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and job != "none"
     name = re.sub(r"[^\w.-]", "_", job) if restarts else time.strftime("%Y%m%d-%H%M%S")
     return out or Path("runs") / f"{command}-{name}"
+
+
+def agreed(command: str, out: Path | None, group: Group) -> Path:
+    """The first rank's name for it, since the ranks' clocks differ. Every rank calls it."""
+    return group.gather(named(command, out), "name the folder")[0]
 
 
 def prepare(

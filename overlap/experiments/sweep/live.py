@@ -59,8 +59,8 @@ def _job(name: str, step: Step, runtime: Runtime, config: Config, out: Out) -> I
             stacklevel=1,
         )
     with second_channel(runtime) as group, leaving_no_trace(step, runtime) as subject:
-        mine = (folder.named(name, None if out is None else Path(out)), uuid.uuid4().hex)
-        where, run = group.gather(mine, "name the folder")[0]
+        where = folder.agreed(name, None if out is None else Path(out), group)
+        run = group.gather(uuid.uuid4().hex, "name the run")[0]
         harness = Harness(subject, config.bench, group)
         try:
             yield Job(group, runtime.device, where, lambda _: nullcontext(harness), run)
