@@ -14,12 +14,17 @@ from torch.distributed.fsdp import FSDPModule
 
 from overlap.errors import ConfigError
 
-_ADVICE = (
-    "Load the model without fully_shard, add the adapters or layers, and then shard it. To go on "
-    "from a trainer's model, save that and load it again"
-)
 #: How many modules and parameters have been assigned to modules in this process.
 _assignments = 0
+
+
+def too_late(what: str) -> ConfigError:
+    """The refusal of a parameter or an adapter."""
+    return ConfigError(
+        f"{what} came after fully_shard, so FSDP2 would not average its gradients. Load the model "
+        "without fully_shard, add the adapters or layers, and then shard it. To go on from a "
+        "trainer's model, save that and load it again"
+    )
 
 
 def _count(*_: object) -> None:
@@ -61,16 +66,13 @@ class _Watch:
             self._clean_at = _assignments
         for name, parameter in late:
             if parameter.requires_grad and torch.is_grad_enabled():
-                raise ConfigError(
-                    f"{name} came after fully_shard, so FSDP2 would not average its gradients. "
-                    f"{_ADVICE}"
-                )
+                raise too_late(name)
 
 
 def _add_adapter(model: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
     """PEFT cannot wrap sharded experts. A dense adapter works as long as it is not trained."""
     if getattr(peft_config, "target_parameters", None):
-        raise ConfigError(f"the adapter {adapter_name} comes after fully_shard. {_ADVICE}")
+        raise too_late(f"the adapter {adapter_name}")
     return type(model).add_adapter(model, adapter_name, peft_config, *args, **kwargs)
 
 

@@ -39,10 +39,14 @@ def is_wrapped(model: object) -> bool:
     return ours and bool(expert_modules(outer))
 
 
+def ranks_of(model: nn.Module) -> int:
+    """How many ranks its runtime has. A model with no experts of ours has one."""
+    return max((Sharded.on(m).engine.group.size for m in expert_modules(model)), default=1)
+
+
 def is_spread(model: object) -> bool:
     """Whether it is a model whose runtime has several ranks."""
-    found = expert_modules(model) if isinstance(model, nn.Module) else []
-    return any(Sharded.on(module).engine.group.size > 1 for module in found)
+    return isinstance(model, nn.Module) and ranks_of(model) > 1
 
 
 def is_mirrored(model: nn.Module) -> bool:

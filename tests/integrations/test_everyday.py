@@ -145,7 +145,7 @@ def adds_parameters_late():
 
     model = overlap.fully_shard(adapted("qwen3_moe", "dense", runtime), runtime)
     for second in (config("second"), config("second", inference_mode=True)):
-        with pytest.raises(ConfigError, match="adapter b comes after fully_shard"):
+        with pytest.raises(ConfigError, match="adapter b came after fully_shard"):
             model.add_adapter("b", second)
     for name, frozen in (("b", True), ("c", False)):
         model.set_adapter("default")

@@ -16,12 +16,13 @@ from overlap.integrations.wrapped import (
     fsdp_no_sync,
     is_spread,
     is_wrapped,
+    ranks_of,
     refuse_a_mirror,
     reshard,
     unwrap,
 )
 from overlap.patching import around, changed
-from overlap.runtime.sharding import Sharded, expert_modules
+from overlap.runtime.sharding import expert_modules
 
 #: In a folder of `save_state`: our checkpoint of all its models and optimizers.
 _FOLDER = "overlap"
@@ -73,7 +74,7 @@ def prepare_model(
                 "first; for transformers' Trainer, use overlap.adapt_trainer"
             )
         return stock(accelerator, model, device_placement, evaluation_mode or spread)
-    ranks = Sharded.on(expert_modules(model)[0]).engine.group.size
+    ranks = ranks_of(model)
     if ranks != accelerator.num_processes:
         raise ConfigError(
             f"the runtime has {ranks} rank(s), but accelerate has {accelerator.num_processes}, so "

@@ -14,9 +14,15 @@ from torch.optim import Optimizer
 from overlap.errors import CheckpointError, ConfigError
 from overlap.integrations.checkpoint import load_checkpoint, save_checkpoint
 from overlap.integrations.whole_state import load_whole, on_rank_zero, taking_own_parts
-from overlap.integrations.wrapped import fsdp_no_sync, is_spread, is_wrapped, reshard, unwrap
+from overlap.integrations.wrapped import (
+    fsdp_no_sync,
+    is_spread,
+    is_wrapped,
+    ranks_of,
+    reshard,
+    unwrap,
+)
 from overlap.patching import around, changed
-from overlap.runtime.sharding import Sharded, expert_modules
 
 #: What `fabric.save` writes in its folder: our checkpoint, and a file of Fabric's with the rest.
 _FOLDER, _REST = "overlap", "rest.ckpt"
@@ -44,7 +50,7 @@ def adapt_fabric(package: str) -> None:
 
 
 def _check(model: nn.Module, fabric: Any, uses_ddp: bool) -> None:
-    ranks = Sharded.on(expert_modules(model)[0]).engine.group.size
+    ranks = ranks_of(model)
     if not uses_ddp or fabric.world_size != ranks:
         raise ConfigError(
             f'experts that are spread over {ranks} ranks need Fabric(strategy="ddp") on as many, '

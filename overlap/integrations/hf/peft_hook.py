@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed import get_world_size
 from torch.distributed.fsdp import FSDPModule
 
-from overlap.errors import ConfigError
 from overlap.integrations.hf.adapters import as_peft_stores, spread_adapters
 from overlap.integrations.hf.saving import save_pretrained
+from overlap.integrations.late_parameters import too_late
 from overlap.integrations.wrapped import refuse_a_mirror
 from overlap.runtime.sharding import Sharded, expert_modules, expert_parameter_ids
 
@@ -33,10 +33,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
 
     adapts = isinstance(parent, peft.PeftModel | peft.tuners.tuners_utils.BaseTuner)
     if adapts and isinstance(child, FSDPModule) and expert_modules(child) and get_world_size() > 1:
-        raise ConfigError(
-            "FSDP2 would not average the gradients of adapters that come after it: load the model "
-            "without fully_shard, add the adapters, and then call overlap.fully_shard"
-        )
+        raise too_late("PEFT's adapter")
     if isinstance(parent, peft.PeftModel) and expert_modules(child):
         vars(parent)["save_pretrained"] = MethodType(_save_pretrained, parent)
     elif isinstance(parent, peft.tuners.lora.ParamWrapper) and Sharded.of(child):

@@ -76,16 +76,19 @@ def _fsdp_settings(args: Any) -> Any:
     return FullyShardedDataParallelPlugin(**given)
 
 
+def _trained_in_16_bits(model: nn.Module) -> list[nn.Parameter]:
+    return [p for p in model.parameters() if p.requires_grad and p.dtype != torch.float32]
+
+
 def _keep_master_weights(model: nn.Module) -> None:
     """Under FSDP2 with mixed precision, accelerate trains the weights in fp32."""
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype != torch.float32:
-            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().float()))
+    for parameter in _trained_in_16_bits(model):
+        torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().float()))
 
 
 def _warn_of_no_master_weights(model: Any) -> None:
     """FSDP2 cannot change the dtype of weights that it has sharded."""
-    if any(p.requires_grad and p.dtype != torch.float32 for p in model.parameters()):
+    if _trained_in_16_bits(model):
         warnings.warn(
             "the model is sharded already, so its weights are trained in 16 bits, where small "
             "updates are rounded away. To train them in fp32, load it with dtype=torch.float32 and "
