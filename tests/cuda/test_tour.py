@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import overlap
+from overlap.a2a import probe
 from overlap.cuda import kernel
 from overlap.experiments.kernels import catalogue
 from overlap.experts.hopper import quantizers
@@ -27,7 +28,8 @@ STEPS = [
     ({"transport": "peer"}, replace(RAGGED, bias=True)),
     ({"transport": "peer", "kernels": "portable"}, replace(RAGGED, bias=True)),
     ({"transport": "host"}, FP8),
-    ({"transport": "peer", "chunks": 1}, replace(FP8, tokens=(1100,))),
+    # So large that both FP8 products fill each stage again.
+    ({"transport": "peer", "chunks": 1}, replace(FP8, tokens=(1100,), hidden=768)),
 ]
 
 
@@ -46,6 +48,9 @@ def test_every_kernel_runs(monkeypatch):
         return load(source, device)
 
     monkeypatch.setattr(kernel, "load", note_and_load)
+    # Under racecheck, timing a link with the usual rows takes minutes.
+    for name, value in {"_STAGED_ROWS": 16, "_DIRECT_ROWS": 16, "_known": {}}.items():
+        monkeypatch.setattr(probe, name, value)
     # Kernels are loaded when a plan is lowered, so none may be left from another test.
     close_runtimes()
     fused._plan.cache_clear()

@@ -54,7 +54,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
     mbarrier_init(shared.tile_taken(), 2 * kTileReaders);
     for (int stage = 0; stage < kStages; ++stage) {
       mbarrier_init(shared.stage_loaded(stage), kGathers ? kGatherThreads + kBoxesOfB : 1);
-      mbarrier_init(shared.stage_used(stage), 2 * kMultiplyingWarps);
+      mbarrier_init(shared.stage_used(stage), kReleasesOfWarp * kMultiplyingWarps);
     }
     fence_mbarrier_init_cluster();
   }

@@ -3,8 +3,18 @@
 
 #include "experts/hopper/wgmma.cuh"
 
+// A warp's arrivals on a stage's two barriers. In FP8 each thread reads scales from its own block's
+// stage, so each arrives there: racecheck does not follow one lane's arrival for the whole warp.
+constexpr int kReleasesOfWarp = kFp8 ? 32 + 1 : 2;
+
 DEVICE void release(Shared shared, int stage) {
-  if (lane_index() < 2) mbarrier_arrive_remote(in_block(shared.stage_used(stage), lane_index()));
+  const u32 used = shared.stage_used(stage);
+  if constexpr (kFp8) {
+    mbarrier_arrive(used);
+    if (lane_index() == 0) mbarrier_arrive_remote(in_block(used, cluster_rank() ^ 1));
+  } else if (lane_index() < 2) {
+    mbarrier_arrive_remote(in_block(used, lane_index()));
+  }
 }
 
 // A multiplying warp's place in the ring.
@@ -155,7 +165,7 @@ class PicksMultiplier : public Fp8Sums {
   DEVICE void begin(const Feed& feed, int steps) {
     Fp8Sums::begin(feed, steps);
     units_[0] = units_[1] = least_[0] = least_[1] = 1;
-    read_exponents(feed);
+    if (steps > 0) read_exponents(feed);
   }
 
   template <class Meanwhile>
@@ -194,7 +204,6 @@ class PicksMultiplier : public Fp8Sums {
       }
       settle(sums);
     }
-    __syncwarp();
     release(feed.shared, stage);
   }
 
