@@ -123,6 +123,7 @@ TEMPLATES.filters |= {
     "percent": lambda share, digits=0: "" if share is None else f"{share:.{digits}%}",
     "change": lambda ratio: f"{ratio - 1:+.1%}",
     "ms": lambda row: number(row["ms"]),
+    "link": lambda entry: entry["runtime"].rpartition("; ")[2],
     "spread": lambda row: f"{number(row['ms'])} ({number(row['low'])} to {number(row['high'])})",
 }
 

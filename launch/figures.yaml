@@ -26,10 +26,10 @@ no_traffic:
 model:
   run: [overlap bench configs/links/model.yaml]
   text: |
-    | link, GB/s | `local` | `forward_backward` | plain loop | **step / `local`** | step / plain loop |
-    |---|---|---|---|---|---|
+    | link, GB/s | `local` | `forward_backward` | plain loop | **step / `local`** | step / plain loop | exposed traffic |
+    |---|---|---|---|---|---|---|
     {% for t in model %}
-    | {{ t["runtime.link_gb_s"] | whole }} | {{ t.local | ms }} | {{ t.step | spread }} | {{ t["plain loop"] | ms }} | **{{ t["step / local"] | number }}** | {{ t["step / plain loop"] | number }} |
+    | {{ t["runtime.link_gb_s"] | whole }} | {{ t.local | ms }} | {{ t.step | spread }} | {{ t["plain loop"] | ms }} | **{{ t["step / local"] | number }}** | {{ t["step / plain loop"] | number }} | {{ t["exposed in a trace / step"] | percent }} |
     {% endfor %}
 
 blocks:
@@ -43,6 +43,7 @@ blocks:
     {% endfor %}
 
     Pairing{{ ", here `confined`," if "those of confined" in t.notes[-1] }} **hides {{ t.hidden | percent }}** of the traffic, and is {{ t["speed-up over serial"] | number }}x faster than serial and {{ t["speed-up over chunked"] | number }}x faster than chunks alone.
+    Over PCIe, {{ t | link }}.
 
 trainer:
   run: [python launch/bench_trainer.py --steps 6]
@@ -69,6 +70,16 @@ spares:
     | the mean of all {{ layers | length }} | {{ mean.imbalance | number }} | | {{ mean["over the even step"] | number }} times the even step | | **{{ mean["speed-up"] | number }}** |
 
     Under even routing the slots cost {{ (spares | one(name="even"))["the slots cost"] | percent(1) }}.
+
+loads:
+  run: [python launch/bench_loads.py]
+  gpu: false
+  text: |
+    | slots | the mean of its 24 layers | the worst layer |
+    |---|---|---|
+    {% for t in loads %}
+    | {{ t.slots | whole }} | {{ t.mean | number }} | {{ t.worst | number }} |
+    {% endfor %}
 
 two_hops:
   run:
@@ -131,7 +142,7 @@ host:
     |---|---|---|---|---|
     {% for name in ["one rank", "peer, chunks 1", "peer, chunks 4", "host, chunks 1", "host, chunks 4"] %}
     {% set routed = t[name ~ ", with the router"] %}
-    | {{ name if loop.first else "one of 8 over " ~ name }} | {{ t[name] | spread }} | **{{ t[name]["over bare"] | round(1) }}** | {{ routed | ms }} | {{ routed["over bare"] | round(1) }} |
+    | {{ name if loop.first else "one of 8 over `%s`, `chunks: %s`" % (name[:4], name[-1]) }} | {{ t[name] | spread }} | **{{ t[name]["over bare"] | round(1) }}** | {{ routed | ms }} | {{ routed["over bare"] | round(1) }} |
     {% endfor %}
 
 latency:
@@ -145,7 +156,7 @@ latency:
     {% endfor %}
 
 budget:
-  run: [overlap sweep runtime.chunks=4]
+  run: [overlap sweep runtime.chunks=4 bench.rounds=5 bench.seconds=0.1]
   pictures: true
   text: |
     | comm SMs | step | speed-up over serial, timed beside it | the link alone, GB/s | the experts alone, TFLOP/s |
@@ -159,7 +170,7 @@ lanes:
     - overlap bench runtime.comm_sms=4 runtime.mover=sms 'bench.tables=[lanes,scaling]'
     - overlap bench configs/partition.yaml
   text: |
-    | comm SMs | the experts lose to the smaller lane | and to the traffic beside them |
+    | comm SMs | the experts lose to the smaller lane | and to PCIe traffic beside them |
     |---|---|---|
     {% for t in lanes | where(name="lanes") %}
     | {{ t.comm_sms }} | {{ t["lost to the partition"] | percent(1) }} | {{ t.get("lost to traffic") | percent(1) }} |
@@ -271,6 +282,7 @@ fp8:
     {% endfor %}
 
     The FP8 product reaches {{ product.fp8["TFLOP/s"] | whole }} TFLOP/s. Quantising the 32 experts' weights takes {{ alone["weights, once an optimizer step"] | ms }} ms more, once an optimizer step.
+    Over PCIe, {{ step | link }}.
 
 fp8_loss:
   run: [python launch/bench_fp8_loss.py DIR]
@@ -350,7 +362,8 @@ readme:  # repeats the headline figures of other parts
     {% set lora = trainer | one(name="lora") %}
     - **Whole models.** [Paired micro-batches](docs/schedules.md#paired-micro-batches) run the forward pass
       of one micro-batch together with the backward pass of another. A 4-layer Qwen3 model then takes {{ longer(160) }}
-      longer at 160 GB/s than with no traffic, and {{ longer(50) }} longer at 50 GB/s. Over PCIe, pairing hides {{ (blocks | one).hidden | percent }} of
+      longer at 160 GB/s than with no traffic, and {{ longer(50) }} longer at 50 GB/s. A [slow CPU](docs/benchmarks.md#a-whole-model-on-each-link)
+      limited the step with no traffic, so on a fast one these gaps are larger. Over PCIe, pairing hides {{ (blocks | one).hidden | percent }} of
       the traffic of DeepSeek-sized blocks.
     - **Uneven routing.** Under a real router's loads, [copies of busy experts](docs/spare_experts.md)
       make the slowest rank {{ (spares | one(name="mean"))["speed-up"] | number }}x faster.

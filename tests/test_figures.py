@@ -115,6 +115,12 @@ def test_the_docs_say_what_the_stored_results_say(tmp_path):
     assert script("figures.py", "--write", "--root", tmp_path) == ""
 
 
+def test_the_loads_are_those_in_the_docs():
+    stored = json.loads((ROOT / "docs/figures/loads.json").read_text())["entries"]
+    means = re.findall(r"mean: (\S+)", script("bench_loads.py"))
+    assert list(map(float, means)) == pytest.approx([one["mean"] for one in stored], abs=1e-3)
+
+
 @pytest.mark.slow
 def test_the_cold_start_and_the_loss_are_measured(tmp_path):
     command = [sys.executable, ROOT / "launch/bench_cold_start.py", "--small"]
