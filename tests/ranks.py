@@ -16,7 +16,7 @@ from overlap.a2a.host import HostTransport
 from overlap.distributed import world
 from overlap.runtime import spec
 
-_runtimes, _MOST_GROUPS = {}, 10
+_runtimes = {}
 # So that the tests' calls, though small, also have several pieces, and wait for their counts.
 HostTransport.least_piece_bytes, spec.SMALL_CALL_BYTES = 2**19, 2**15
 
@@ -37,10 +37,6 @@ def shared_runtime(**settings):
 def close_runtimes():
     while _runtimes:
         _runtimes.popitem()[1].close()
-
-
-def _process_groups():
-    return len(torch.distributed.distributed_c10d._world.pg_map)
 
 
 def free_port():
@@ -114,15 +110,9 @@ class Pool:
         return [results[pipe] for pipe in self._pipes]
 
     def tidy(self):
-        """Every open runtime has threads that wake several times a second.
-
-        So has every gloo group, a hundred times, and a mesh's groups last as long as their process.
-        Two hundred of them take a third of a core, so CPU ranks that have many are replaced.
-        """
+        """Every open runtime has threads that wake several times a second."""
         if self._processes:
             self.run(close_runtimes)
-            if self.device == "cpu" and max(self.run(_process_groups)) > _MOST_GROUPS:
-                self.stop()
 
     def stop(self, patience=20):
         for pipe in self._pipes:
