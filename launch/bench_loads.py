@@ -6,7 +6,6 @@ The copies are planned on the host, as they would be over NVLink. It needs no GP
 """
 
 import argparse
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from overlap import config_file
 from overlap.cli.bench_report import publish
 from overlap.experiments import routing
 from overlap.experiments.bench.table import Table
-from overlap.experiments.loads import Slots
+from overlap.experiments.loads import Loads, Slots, balance
 from overlap.schedulers import costs
 
 CONFIG = Path(__file__).parents[1] / "configs/spare_experts.yaml"
@@ -25,16 +24,16 @@ LAYERS, RANKS = 24, 8
 
 def tables() -> Iterator[Table]:
     """Every rank has the same picks, as in a mirror."""
-    config, random, layers = config_file.load(CONFIG), torch.Generator().manual_seed(0), []
+    config, random, layers = config_file.load(CONFIG), torch.Generator().manual_seed(0), {}
     for layer in range(LAYERS):
         one = config.updated({"bench.routing_layer": layer})
         ids = routing.picks(one, config.bench.tokens, random)
-        layers.append(RANKS * ids.flatten().bincount(minlength=config.model.num_experts).numpy())
+        layers[layer] = ids.flatten().bincount(minlength=config.model.num_experts).tolist()
+    loads = [Loads(tuple(range(RANKS)), layers)] * RANKS
     for spare in (0, 1, 2, 4):
-        slots = Slots(spare, RANKS, costs.least_picks_of_a_copy(costs.NVLINK))
-        loads = [slots.loads(picks, RANKS) for picks in layers]
-        busiest = [float(one.max() / one.mean()) for one in loads]
-        summary = {"slots": spare, "mean": statistics.fmean(busiest), "worst": max(busiest)}
+        found = balance(loads, Slots(spare, RANKS, costs.least_picks_of_a_copy(costs.NVLINK)))
+        assert found.by_rank is not None
+        summary = {"slots": spare, "mean": found.imbalance, "worst": max(found.by_rank.values())}
         yield Table("loads", f"{spare} slot(s)", [], summary)
 
 
