@@ -115,7 +115,7 @@ def test_keywords_reach_fully_shard(tmp_path):
 
 def adapt_too_late(folder):
     model = overlap.from_pretrained(folder, shared_runtime(device="cpu"), fully_shard=True)
-    with pytest.raises(ConfigError, match="adapter came after fully_shard"):
+    with pytest.raises(ConfigError, match=r"adapter came after fully_shard.*add the adapters"):
         peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     return [name for name, p in model.named_parameters() if p.requires_grad]
 
